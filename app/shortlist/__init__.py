@@ -1,0 +1,1 @@
+"""Shortlist: low-latency candidate retrieval."""

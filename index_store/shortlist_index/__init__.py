@@ -1,0 +1,1 @@
+"""The catalogue, vector search, and the store that releases live in."""

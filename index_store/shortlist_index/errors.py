@@ -1,0 +1,13 @@
+"""The errors that a user can act on. Each message names the cause and the fix."""
+
+
+class ShortlistError(Exception):
+    """Base of them all. The command line prints the message and exits with status 2."""
+
+
+class InputError(ShortlistError):
+    """A file, an option or a request cannot be used as given."""
+
+
+class ReleaseError(ShortlistError):
+    """A release is missing, damaged, or written in a newer format."""

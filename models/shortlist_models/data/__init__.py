@@ -1,0 +1,1 @@
+"""Reading and shaping event logs, item files and user files."""

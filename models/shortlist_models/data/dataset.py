@@ -1,0 +1,63 @@
+"""What every build starts from: items, users, and the events between them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import Floats, Mask, Offsets, Rows
+
+IMPRESSION = "impression"
+"""The event type that means "shown". It is never a positive."""
+
+
+@dataclass(frozen=True)
+class Events:
+    """Parallel arrays, ordered by user row, then time, then place in the file."""
+
+    user: Rows
+    item: Rows
+    time: NDArray[np.int64] | None
+    """Microseconds since 1970 in UTC, or None for a log without times."""
+    type: NDArray[np.uint8]
+    """Positions in `type_names`."""
+    weight: Floats
+    type_names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.user)
+
+    def where(self, keep: Mask) -> Self:
+        return replace(
+            self,
+            user=self.user[keep],
+            item=self.item[keep],
+            time=None if self.time is None else self.time[keep],
+            type=self.type[keep],
+            weight=self.weight[keep],
+        )
+
+    def is_positive(self) -> Mask:
+        """Mark the events that show interest in their item."""
+        shows_interest = np.array([name != IMPRESSION for name in self.type_names], np.bool_)
+        return shows_interest[self.type] & (self.weight > 0)
+
+    def offsets(self, user_count: int) -> Offsets:
+        """User u's events are those from offsets[u] up to offsets[u + 1]."""
+        return np.searchsorted(self.user, np.arange(user_count + 1, dtype=np.int32))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Both tables start with a string column `id`, and keep the row order of their file.
+
+    Their other columns are attributes, each of them string, int64, float64, bool,
+    timestamp[us, UTC] or list<string>, with null for a missing value. An event whose user row
+    lies past the end of `users` belongs to an anonymous session.
+    """
+
+    items: pa.Table
+    users: pa.Table
+    events: Events
