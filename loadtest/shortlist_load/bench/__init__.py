@@ -1,0 +1,6 @@
+"""Benchmarks that run Shortlist beside a peer, on one machine, in one run."""
+
+import os
+
+# ONNX Runtime reads this at its first import, and reports usage without it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
