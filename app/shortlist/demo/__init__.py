@@ -1,0 +1,1 @@
+"""The built-in demo: a generated shop, and a release trained on it."""
