@@ -1,0 +1,60 @@
+# Each target installs what it needs into .venv. Keep this file working with macOS's make 3.81.
+
+VENV := .venv
+BIN := $(VENV)/bin
+DEMO_HOME := app/shortlist/demo/home
+
+# Take the first Python that is new enough: on macOS, python3 is often older than its neighbours.
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
+	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
+
+.PHONY: help demo install test lint format demo-release
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.has-plain ## Serve the built-in shop, with no PyTorch; options go in ARGS="..."
+	$(BIN)/shortlist demo $(ARGS)
+
+install: $(VENV)/.has-train $(VENV)/.has-load ## Install Shortlist with training and load testing
+	@echo "Installed. To put shortlist on your PATH: . $(BIN)/activate"
+
+test: lint ## Run the linters, then the tests
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.has-dev ## Format the code and apply the safe lint fixes
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
+	shop=$$(mktemp -d) && trap 'rm -rf "$$shop"' EXIT && \
+	$(BIN)/shortlist demo --write-data "$$shop" && \
+	rm -rf $(DEMO_HOME) && \
+	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo
+
+bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
+	$(BIN)/python -m shortlist_load.bench.$* $(ARGS)
+
+$(BIN)/pip:
+	@"$(PYTHON)" $(NEW_ENOUGH) || { \
+		echo "Shortlist needs Python 3.11 or newer, and $(PYTHON) is older or missing."; \
+		echo "Install one, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python3.11"; \
+		exit 1; } >&2
+	"$(PYTHON)" -m venv $(VENV)
+
+# One stamp file for each extra, and one for none, so that an install is redone only when stale.
+STAMPS := $(addprefix $(VENV)/.has-,plain train load dev bench)
+
+$(STAMPS): $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable ".$(filter-out [plain],[$*])"
+	@touch $@
+
+# Two runs of pip in one environment would trip over each other.
+.NOTPARALLEL:
