@@ -27,7 +27,7 @@ lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: $(VENV)/.has-dev ## Format the code and apply the safe lint fixes
 	$(BIN)/ruff check --fix-only .
