@@ -9,7 +9,15 @@ Rows = NDArray[np.int32]
 """Positions in a table. An *id* is the user's own string; a *row* is our integer."""
 
 Floats = NDArray[np.float32]
+Matrix = np.ndarray[tuple[int, int], np.dtype[np.float32]]
+Counts = NDArray[np.int32]
 Offsets = NDArray[np.int64]
+Times = NDArray[np.int64]
+"""Microseconds since 1970, in UTC."""
+
+Bits = NDArray[np.uint64]
+"""One bit a row, lowest first."""
+
 Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 
@@ -23,3 +31,17 @@ class Hits(NamedTuple):
 
 NO_ROWS: Rows = np.empty(0, np.int32)
 NO_HITS = Hits(NO_ROWS, np.empty(0, np.float32))
+
+LARGEST_VALUE = 1e15
+"""The bound on a vector's components, below which no dot product overflows float32."""
+
+
+def is_usable(vectors: Floats) -> Mask:
+    """Mark the vectors, along the last axis, that hold no NaN, infinite or huge value."""
+    return np.asarray((np.abs(vectors) <= LARGEST_VALUE).all(axis=-1))
+
+
+def unit_length(vectors: Floats) -> Floats:
+    """Scale along the last axis. A zero vector stays zero."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=lengths > 0)
