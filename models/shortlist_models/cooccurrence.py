@@ -1,0 +1,127 @@
+"""The item-to-item table: which items the same users take up close together."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import Floats, Offsets, Rows
+from shortlist_models.data.dataset import Events
+from shortlist_models.timeline import is_discovery, starts_instant
+
+MAX_NEIGHBOURS = 50
+WINDOW = 20
+"""How many of a user's items, on each side, an item is paired with."""
+BACKWARD_WEIGHT = 0.5
+"""What came before an item says less about what to show next than what came after it."""
+POPULARITY_DAMPING = 0.25
+
+
+class Neighbours(NamedTuple):
+    """Item i's neighbours, best first, are those from offsets[i] up to offsets[i + 1]."""
+
+    offsets: Offsets
+    rows: Rows
+    scores: Floats
+
+
+def item_neighbours(events: Events, item_count: int) -> Neighbours:
+    """Score each pair by the sum over users of 1 / (instants apart), damped by popularity."""
+    events = events.where(is_discovery(events, item_count))
+    instant = np.cumsum(starts_instant(events), dtype=np.int32)
+    item = _shuffle_within_instants(events.item, instant)
+    counts = np.bincount(item, minlength=item_count)
+    capacity = int(np.minimum(counts * 2 * WINDOW, MAX_NEIGHBOURS).sum())
+    # Memory that is reserved here but never written costs nothing.
+    rows, scores = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
+    offsets = _fill_table(events.user, item, instant, counts, rows, scores)
+    return Neighbours(offsets, rows[: offsets[-1]], scores[: offsets[-1]])
+
+
+@numba.njit(cache=True, nogil=True)
+def _scramble(first: int, second: int) -> np.uint64:
+    """A hash of two numbers: an order that owes nothing to ids or to the file's order."""
+    mixed = (np.uint64(first) << np.uint64(32)) + np.uint64(second)
+    for _ in range(2):
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+    return mixed
+
+
+@numba.njit(cache=True, nogil=True)
+def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
+    """Make the window a fair sample of a large basket, however its lines were sorted."""
+    shuffled = item.copy()
+    start = 0
+    for end in range(1, len(item) + 1):
+        if end == len(item) or instant[end] != instant[start]:
+            if end - start > 1:
+                keys = np.array([_scramble(instant[start], row) for row in item[start:end]])
+                shuffled[start:end] = item[start:end][np.argsort(keys)]
+            start = end
+    return shuffled
+
+
+@numba.njit(cache=True, nogil=True)
+def _fill_table(
+    user: Rows, item: Rows, instant: Rows, counts: NDArray[np.intp], rows: Rows, scores: Floats
+) -> Offsets:
+    """Sum one item's pairs at a time, so that the pairs of the whole log are never held."""
+    latest_event = np.full(len(counts), -1, np.int32)
+    previous_event = np.empty(len(item), np.int32)
+    for event in range(len(item)):
+        previous_event[event] = latest_event[item[event]]
+        latest_event[item[event]] = event
+
+    damping = (np.maximum(counts, 1) ** -POPULARITY_DAMPING).astype(np.float32)
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    totals = np.zeros(len(counts), np.float32)
+    met = np.empty(len(counts), np.int32)
+    for source in range(len(counts)):
+        met_count = 0
+        event = latest_event[source]
+        while event >= 0:
+            for other in range(max(event - WINDOW, 0), min(event + WINDOW + 1, len(item))):
+                if other != event and user[other] == user[event]:
+                    if totals[item[other]] == 0:
+                        met[met_count] = item[other]
+                        met_count += 1
+                    totals[item[other]] += _pair_weight(instant[other] - instant[event])
+            event = previous_event[event]
+
+        start = end = offsets[source]
+        for row in met[:met_count]:
+            score = totals[row] * damping[row] / np.float32(np.sqrt(counts[source]))
+            end = _insert(source, row, score, rows, scores, start, end)
+            totals[row] = 0
+        offsets[source + 1] = end
+    return offsets
+
+
+@numba.njit(cache=True, nogil=True)
+def _pair_weight(instants_later: int) -> float:
+    if instants_later < 0:
+        return BACKWARD_WEIGHT / -instants_later
+    return 1 / max(instants_later, 1)
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def _insert(
+    source: int, row: int, score: float, rows: Rows, scores: Floats, start: int, end: int
+) -> int:
+    """Put a neighbour into the sorted list from start to end, and return the list's new end."""
+    limit = start + MAX_NEIGHBOURS
+    place = end
+    while place > start and (
+        score > scores[place - 1]
+        or (
+            score == scores[place - 1]
+            and _scramble(source, row) < _scramble(source, rows[place - 1])
+        )
+    ):
+        if place < limit:
+            rows[place], scores[place] = rows[place - 1], scores[place - 1]
+        place -= 1
+    if place < limit:
+        rows[place], scores[place] = row, score
+    return min(end + 1, limit)

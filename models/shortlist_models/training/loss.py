@@ -1,0 +1,40 @@
+"""Sampled softmax with the logQ correction (Yi et al. 2019) and mixed negatives."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+MASKED = -1e4
+"""A logit that adds nothing to a softmax. Minus infinity would give NaN when all are masked."""
+
+
+def log_inclusion(share: Tensor, batch_size: int, uniform_count: int, item_count: int) -> Tensor:
+    """Log of each item's chance q of being among a step's candidates, by either draw.
+
+    `share` is its part of all targets. A candidate counts once however often it is drawn.
+    """
+    log_missed = batch_size * torch.log1p(-share.double())
+    log_missed += uniform_count * torch.tensor(-1 / item_count, dtype=torch.double).log1p()
+    return torch.log(-torch.expm1(log_missed)).float()
+
+
+def correct_for_sampling(logits: Tensor, log_q: Tensor) -> Tensor:
+    """A candidate that is drawn with chance q stands for 1/q items like it."""
+    return logits - log_q
+
+
+def sampled_softmax_loss(positive: Tensor, negative: Tensor) -> Tensor:
+    """Each positive's loss [batch, targets] against its row of negatives [batch, candidates].
+
+    A positive is always present, so only the negatives come corrected for sampling.
+    """
+    return functional.softplus(negative.logsumexp(dim=1, keepdim=True) - positive)
+
+
+def mask_own_items(logits: Tensor, own_columns: Tensor) -> Tensor:
+    """Hide each row's own items [batch, any] among its logits [batch, candidates].
+
+    Column -1 stands for an item that is no candidate.
+    """
+    penalty = logits.new_zeros(len(logits), logits.shape[1] + 1)
+    return logits + penalty.scatter_(1, own_columns + 1, MASKED)[:, 1:]

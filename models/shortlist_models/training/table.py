@@ -1,0 +1,37 @@
+"""An embedding table whose updates cost the same however many rows it has."""
+
+import torch
+from torch import Tensor
+
+SQUARE_DECAY = 0.99
+
+
+class SparseTable:
+    """Rows are trained by RMSprop with one scale a row, which adds no second table to memory."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights
+        self._mean_square = torch.zeros(len(weights))
+        self._updates = torch.zeros(len(weights))
+        self._lent: list[tuple[Tensor, Tensor]] = []
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """The embeddings of distinct rows. `step` applies the gradient that they gather."""
+        values = self.weights.index_select(0, rows)
+        if torch.is_grad_enabled():
+            self._lent.append((rows, values.requires_grad_()))
+        return values
+
+    @torch.no_grad()
+    def step(self, rate: float, weight_decay: float) -> None:
+        while self._lent:
+            rows, values = self._lent.pop()
+            assert values.grad is not None
+            square = values.grad.square().mean(dim=1)
+            self._mean_square[rows] = mean_square = square.lerp(
+                self._mean_square[rows], SQUARE_DECAY
+            )
+            self._updates[rows] = updates = self._updates[rows] + 1
+            scale = (mean_square / (1 - SQUARE_DECAY**updates)).sqrt() + 1e-8
+            values.mul_(1 - rate * weight_decay).addcdiv_(values.grad, scale[:, None], value=-rate)
+            self.weights.index_copy_(0, rows, values)
