@@ -1,0 +1,234 @@
+"""The event log: from files, through text in DuckDB, to sorted arrays of integer rows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import Events
+from shortlist_models.data.files import identifier, literal
+from shortlist_models.data.names import USUAL_NAMES, Role
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.sheet import Sheet, first_line
+from shortlist_models.data.tables import with_titles
+from shortlist_models.data.values import event_time, number, typed
+
+ID_ROLES = ("user", "item", "session")
+DEFAULT_TYPE = "event"
+MAX_TYPES = 256
+BATCH_ROWS = 1 << 20
+UNKNOWN_ITEM = "item not in the items file"
+
+
+class Log:
+    """Call `select`, then `items` if no file gave them, `users`, and last `events`."""
+
+    def __init__(self, sheet: Sheet, paths: Sequence[Path], options: ReadOptions) -> None:
+        self._sheet, self._db, self._options = sheet, sheet.db, options
+        self.skipped: Counter[str] = Counter()
+        self.types: Counter[str] = Counter()
+        self._load(paths)
+        self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
+        self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
+        self._values |= {role: role for role in self.columns}
+        for role in self.columns:
+            if role in ID_ROLES:
+                sheet.check_ids(role)
+            elif role == "time":
+                self._values[role] = event_time(sheet, role, options)
+            elif role == "weight":
+                self._values[role] = f"try_cast({number(sheet, role, options)} AS FLOAT)"
+
+    def _load(self, paths: Sequence[Path]) -> None:
+        """Load just the columns in use, in one pass over each file."""
+        sheet, options = self._sheet, self._options
+        roles = [
+            Role(
+                name, f"--{name}-col", getattr(options, f"{name}_col"), usual, name in ID_ROLES[:2]
+            )
+            for name, usual in USUAL_NAMES.items()
+        ]
+        roles += [
+            Role(f"field{index}", "--item-fields", title)
+            for index, title in enumerate(options.item_fields)
+        ]
+        for path in paths:
+            file = sheet.open(path, roles)
+            if not sheet.titles:
+                roles += [
+                    Role(f"where{index}", "--where", title)
+                    for index, title in enumerate(file.header)
+                    if _mentions(options.where or "", title)
+                ]
+            found = {role.name: role.find(file.header, file.name) for role in roles}
+            titles = {name: title for name, title in found.items() if title}
+            if titles["user"] == titles["item"]:
+                raise InputError(
+                    f"{file.name}: {titles['user']!r} cannot be both the user and the item. "
+                    "Check --user-col and --item-col."
+                )
+            if sheet.titles and (odd := sorted(titles.keys() ^ sheet.titles.keys())):
+                raise InputError(
+                    f"Only one of {paths[0]} and {path} has a {odd[0]} column. "
+                    f"Add it to the other, or ignore it with --{odd[0]}-col ''."
+                )
+            ids = {titles.get(role) for role in ID_ROLES}
+            sheet.append(file, titles, [name for name, title in titles.items() if title in ids])
+
+    def select(self, items: pa.Table | None) -> None:
+        """Decide which rows are events, and count the rest by the first reason that applies."""
+        sheet = self._sheet
+        reasons = {
+            "empty row": sheet.is_empty_row,
+            "repeated header": sheet.is_header_row,
+            "left out by --where": "chosen IS NOT TRUE",
+            "no user": f"coalesce(user, {self._values['session']}) IS NULL",
+            "no item": "item IS NULL",
+        }
+        for role in ("time", "type", "weight"):
+            if role in self.columns:
+                reasons[f"no {role}"] = f"{role} IS NULL"
+        if items is not None:
+            self._number_rows("item_rows", items["id"])
+            reasons[UNKNOWN_ITEM] = "item NOT IN (SELECT id FROM item_rows)"
+        cases = " ".join(f"WHEN {test} THEN {code}" for code, test in enumerate(reasons.values()))
+        try:
+            self._db.execute(f"""CREATE VIEW judged AS SELECT *, CASE {cases} END AS reason
+                FROM ({self._with_where()})""")
+            self._db.execute("CREATE VIEW kept AS FROM judged WHERE reason IS NULL")
+            query = f"SELECT reason, {self._values['type']}, count(*) FROM judged GROUP BY ALL"
+            counts = self._db.sql(f"SELECT reason, lower(t), n FROM ({query}) _(reason, t, n)")
+            for reason, name, count in sorted(counts.fetchall(), key=str):
+                if reason is None:
+                    self.types[name] += count
+                else:
+                    self.skipped[list(reasons)[reason]] += count
+        except (duckdb.ProgrammingError, duckdb.DataError) as error:
+            raise InputError(
+                f"--where {self._options.where!r} cannot be used: {first_line(error)} Write SQL "
+                """over the file's columns, as in: "Unit Price" > 0 AND country = 'UK'."""
+            ) from error
+        self._check_counts(items)
+
+    def _with_where(self) -> str:
+        """SQL for the rows with one more column, `chosen`."""
+        sheet = self._sheet
+        if not self._options.where:
+            return f"SELECT rowid AS place, *, true AS chosen FROM {sheet.table}"
+        role_of = {title: role for role, title in self.columns.items()}
+        # Our own columns hide inside a struct, so that the file's names cannot clash with them.
+        named = [f"struct_pack(place := rowid, {', '.join(sheet.titles)}) AS _row"]
+        for column, title in sheet.titles.items():
+            if column.startswith("where"):
+                role = role_of.get(title)
+                value = self._values[role] if role else typed(sheet, column, self._options)
+                value += " COLLATE NOCASE" * (role == "type")
+                named.append(f"{value} AS {identifier(title)}")
+        return f"""SELECT _row.*, ({self._options.where}\n)::BOOLEAN AS chosen
+            FROM (SELECT {", ".join(named)} FROM {sheet.table})"""
+
+    def _check_counts(self, items: pa.Table | None) -> None:
+        if not self.types and items is not None and self.skipped[UNKNOWN_ITEM]:
+            self._sheet.refuse(
+                "item",
+                "item NOT IN (SELECT id FROM item_rows)",
+                f"is not in the items file, whose ids look like {items['id'][0].as_py()!r}, and "
+                "nor is any other event's item. Check --item-col and --item-id-col.",
+            )
+        if not self.types:
+            why = ", ".join(f"{reason}: {n:,}" for reason, n in self.skipped.items() if n)
+            raise InputError(
+                f"{self._sheet.name} has no usable rows ({why or 'there is only a header'}). "
+                "Check the file, the column options and --where."
+            )
+        if len(self.types) > MAX_TYPES:
+            raise InputError(
+                f"{self._sheet.name}: column {self.columns['type']!r} holds {len(self.types):,} "
+                f"event types, and the limit is {MAX_TYPES}. Name another column with --type-col, "
+                "or none with --type-col ''."
+            )
+
+    def items(self) -> pa.Table:
+        """The items that have events, by id. Each attribute takes its latest value."""
+        sheet = self._sheet
+        fields = [column for column in sheet.titles if column.startswith("field")]
+        order = f"({self._values['time']}, place)" if "time" in self.columns else "place"
+        latest = [f"arg_max({field}, {order}) AS {field}" for field in fields]
+        values = [typed(sheet, field, self._options) for field in fields]
+        table = self._db.sql(f"""SELECT {", ".join(["item", *values])}
+            FROM (SELECT {", ".join(["item", *latest])} FROM kept GROUP BY item)
+            ORDER BY item""").to_arrow_table()
+        self._number_rows("item_rows", table["item"])
+        return with_titles(table, [sheet.titles[field] for field in fields])
+
+    def users(self, listed: pa.Table) -> pa.Table:
+        """The listed users, and then the log's others, by id."""
+        self._db.register("listed", listed.select(["id"]))
+        others = self._db.sql("""SELECT id FROM (SELECT DISTINCT user AS id FROM kept)
+            ANTI JOIN listed USING (id) WHERE id NOT NULL ORDER BY id""").to_arrow_table()
+        users = pa.concat_tables([listed, others], promote_options="default")
+        self._number_rows("user_rows", users["id"])
+        return users
+
+    def _number_rows(self, table: str, ids: pa.ChunkedArray) -> None:
+        self._db.from_arrow(
+            pa.table({"id": ids, "position": np.arange(len(ids), dtype=np.int32)})
+        ).create(table)
+
+    def events(self) -> Events:
+        """Sort the events as integers, and stream them into arrays of their final size."""
+        values, type_names = self._values, tuple(sorted(self.types))
+        user, sessions = "u.position", ""
+        if "session" in self.columns:
+            user = "coalesce(u.position, s.position)"
+            sessions = """LEFT JOIN (SELECT id,
+                    (SELECT count(*) FROM user_rows) + row_number() OVER (ORDER BY id) - 1 AS position
+                FROM (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)
+                ) s ON session = s.id"""
+        columns = {"user": f"{user}::INTEGER", "item": "i.position"}
+        if "time" in self.columns:
+            columns["time"] = f"epoch_us({values['time']})"
+        if "type" in self.columns:
+            enum = f"ENUM ({', '.join(map(literal, type_names))})"
+            columns["type"] = f"enum_code(lower(type)::{enum})::UTINYINT"
+        if "weight" in self.columns:
+            columns["weight"] = values["weight"]
+        count = self.types.total()
+        time = np.empty(count, np.int64) if "time" in columns else None
+        events = Events(
+            user=np.empty(count, np.int32),
+            item=np.empty(count, np.int32),
+            time=time,
+            type=np.zeros(count, np.uint8),
+            weight=np.ones(count, np.float32),
+            type_names=type_names,
+        )
+        query = f"""SELECT {", ".join(columns.values())} FROM kept
+            LEFT JOIN user_rows u ON user = u.id JOIN item_rows i ON item = i.id {sessions}
+            ORDER BY 1, {"" if time is None else "3,"} place"""
+        start = 0
+        for batch in self._db.sql(query).to_arrow_reader(BATCH_ROWS):
+            for name, array in zip(columns, batch.columns, strict=True):
+                if array.null_count:
+                    self._refuse_unreadable(name)
+                getattr(events, name)[start : start + len(batch)] = array.to_numpy()
+            start += len(batch)
+        return events
+
+    def _refuse_unreadable(self, role: str) -> None:
+        problem = {
+            "time": "is not a time. Fix it, or pass --time-format, as in '%d/%m/%Y %H:%M'.",
+            "weight": "is not a number. Fix it, or name another column with --weight-col.",
+        }
+        rows = f"SELECT place FROM kept WHERE {self._values[role]} IS NULL"
+        self._sheet.refuse(role, f"rowid IN ({rows})", problem[role])
+
+
+def _mentions(sql: str, column: str) -> bool:
+    outside_strings = re.sub(r"""("[^"]*")|'[^']*'""", r"\1", sql)
+    return bool(column and re.search(rf"(?i)(?<!\w){re.escape(column)}(?!\w)", outside_strings))

@@ -1,0 +1,74 @@
+"""Which column plays which role, judged by its name."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shortlist_index.errors import InputError
+
+
+def plain(name: str) -> str:
+    """Make `User ID`, `user_id` and `userId` equal."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _ids_of(nouns: str) -> set[str]:
+    endings = ("id", "no", "number", "code", "key", "uuid")
+    return {noun + ending for noun in nouns.split() for ending in endings}
+
+
+_PEOPLE = "user customer visitor member client shopper buyer reviewer"
+_THINGS = "item product movie article book song track video listing post stock content game"
+_TIMES = """timestamp ts datetime eventtime eventtimestamp eventts eventdate occurredat invoicedate
+    ordertime orderdate purchasetime purchasedate transactiontime transactiondate unixreviewtime"""
+
+# A name of the second set counts only in a file with none of the first.
+USUAL_NAMES = {
+    "user": (_ids_of(_PEOPLE) | {"uid"}, {*_PEOPLE.split(), "username"}),
+    "item": (_ids_of(_THINGS) | {"sku", "skuid", "asin", "isbn"}, {*_THINGS.split()} - {"stock"}),
+    "time": ({*_TIMES.split()}, {"time", "date", "createdat"}),
+    "type": ({"eventtype", "eventname", "actiontype", "interactiontype", "behaviortype"},
+             {"type", "event", "action", "interaction", "behavior", "behaviour"}),
+    "session": ({"sessionid", "usersession"}, {"session"}),
+    "weight": (set(), set()),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Role:
+    """A column to look for: the one that the user named, or else one with a usual name."""
+
+    name: str
+    option: str
+    given: str | None
+    usual: Sequence[set[str]] = ()
+    required: bool = True
+
+    def candidates(self, header: Iterable[str]) -> list[str]:
+        columns = [column for column in header if column]
+        if self.given in columns:
+            return [column for column in columns if column == self.given]
+        for names in self.usual if self.given is None else [{plain(self.given)}]:
+            if found := [column for column in columns if plain(column) in names]:
+                return found
+        return []
+
+    def find(self, header: Sequence[str], file: str) -> str | None:
+        found = self.candidates(header)
+        if len(found) == 1:
+            return found[0]
+        if len(set(found)) < len(found):
+            raise InputError(f"{file} has two columns named {found[0]!r}. Rename one.")
+        if found:
+            raise InputError(
+                f"{file}: the {self.name} column could be {' or '.join(map(repr, found))}. "
+                f"Choose one with {self.option}."
+            )
+        if not self.given and not self.required:
+            return None
+        missing = f"column {self.given!r}" if self.given else f"{self.name} column"
+        columns = [column[:40] for column in header if column]
+        listed = ", ".join(columns[:20]) + (" ..." if len(columns) > 20 else "")
+        raise InputError(
+            f"{file} has no {missing}. Its columns are: {listed}. Name one with {self.option}."
+        )

@@ -1,0 +1,135 @@
+"""The one reader: event logs, an items file and a users file in, a Dataset out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shortlist_index.arrays import NO_ROWS
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.files import expand
+from shortlist_models.data.log import BATCH_ROWS, DEFAULT_TYPE, UNKNOWN_ITEM, Log
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.report import ReadReport
+from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.tables import describe, read_table
+from shortlist_models.data.values import MACROS
+
+__all__ = ["ReadReport", "read_dataset"]
+
+MEMORY_LIMIT = "3GB"
+"""DuckDB spills to disk beyond this. The arrays that it fills take 21 bytes an event more."""
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
+
+
+def read_dataset(
+    events: Sequence[str], items: Path | None, users: Path | None, options: ReadOptions
+) -> tuple[Dataset, ReadReport]:
+    """Read the files, or raise an InputError that names the place and the fix.
+
+    `events` are paths or globs, and may be empty when `items` is given.
+    """
+    if not events and items is None:
+        raise InputError("There is nothing to read. Name an event log, or pass --items.")
+    if options.item_fields and items is not None:
+        raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
+    paths = expand(events)
+    with _database() as (db, scratch):
+        log = Log(Sheet(db, scratch, "log"), paths, options) if paths else None
+        columns = log.columns if log else {}
+        item_table, item_report = None, None
+        user_table, user_report = pa.table({"id": pa.array([], pa.string())}), None
+        if items is not None:
+            named = columns.get("item", options.item_col)
+            sheet = Sheet(db, scratch, "items")
+            item_table, item_report = read_table(sheet, items, "item", named, options)
+        if users is not None:
+            named = columns.get("user", options.user_col)
+            sheet = Sheet(db, scratch, "users")
+            user_table, user_report = read_table(sheet, users, "user", named, options)
+        if log:
+            log.select(item_table)
+            item_table = log.items() if item_table is None else item_table
+            dataset = Dataset(item_table, log.users(user_table), log.events())
+        else:
+            dataset = Dataset(item_table, user_table, _no_events())
+
+    kept, skipped = dataset.events, dict(log.skipped) if log else {}
+    listed_users = user_report or describe(user_table, None, {})
+    report = ReadReport(
+        files=[str(path) for path in paths],
+        columns=columns,
+        rows_read=len(kept) + sum(skipped.values()),
+        events=len(kept),
+        skipped=skipped,
+        event_types=dict(log.types.most_common()) if log else {},
+        time_span=_time_span(kept),
+        repeat_share=_repeat_share(kept),
+        anonymous_sessions=max(0, int(kept.user[-1]) + 1 - len(dataset.users)) if log else 0,
+        items=item_report or describe(dataset.items, None, {}),
+        users=describe(dataset.users, listed_users.id_column, listed_users.skipped),
+        advice=[],
+    )
+    report.advice.extend(_advise(dataset, report, listed_users.count))
+    return dataset, report
+
+
+@contextmanager
+def _database() -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
+    with TemporaryDirectory(prefix="shortlist-") as scratch:
+        settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": f"{scratch}/spill"}
+        with duckdb.connect(config={"autoinstall_known_extensions": False, **settings}) as db:
+            db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            db.execute(MACROS.read_text(encoding="utf-8"))
+            yield db, Path(scratch)
+
+
+def _no_events() -> Events:
+    types, weights = np.empty(0, np.uint8), np.empty(0, np.float32)
+    return Events(NO_ROWS, NO_ROWS, None, types, weights, (DEFAULT_TYPE,))
+
+
+def _time_span(events: Events) -> tuple[datetime, datetime] | None:
+    if events.time is None:
+        return None
+    first, last = int(events.time.min()), int(events.time.max())
+    return EPOCH + timedelta(microseconds=first), EPOCH + timedelta(microseconds=last)
+
+
+def _repeat_share(events: Events) -> float:
+    """Count a few users at a time, so that the sort needs little memory."""
+    positive, repeats = events.is_positive(), 0
+    cuts = np.searchsorted(events.user, events.user[::BATCH_ROWS])
+    for start, end in pairwise([*cuts, len(events)]):
+        pairs = events.user[start:end].astype(np.int64) << 32 | events.item[start:end]
+        pairs = np.sort(pairs[positive[start:end]])
+        repeats += int(np.count_nonzero(pairs[1:] == pairs[:-1]))
+    return repeats / max(1, int(np.count_nonzero(positive)))
+
+
+def _advise(dataset: Dataset, report: ReadReport, listed_users: int) -> Iterator[str]:
+    """Say where the files were read as asked, but perhaps not as meant."""
+    if not report.events:
+        return
+    if report.skipped.get("no user", 0) > report.rows_read / 10 and "session" not in report.columns:
+        yield "Many rows have no user. If a column groups them, name it with --session-col."
+    if report.skipped.get(UNKNOWN_ITEM, 0) > report.rows_read / 10:
+        yield "Many events are on items that the items file lacks. Is it complete?"
+    if listed_users and dataset.events.user[0] >= listed_users:
+        yield "No user of the users file has an event. Check --user-id-col."
+    if report.time_span is None:
+        yield "With no time column, each user's rows count as oldest first. See --time-col."
+    elif report.time_span[0].year <= 1970 or report.time_span[1].year > 2100:
+        yield "The time span looks wrong. Check the time column, or pass --time-format."
+    ids = dataset.users["id"]
+    for name in ids.filter(pc.is_in(pc.ascii_lower(ids), pa.array(PLACEHOLDERS))).to_pylist():
+        yield f"{name!r} counts as one user. If it means no user, leave it out with --where."

@@ -1,0 +1,34 @@
+"""What the reader understood, for the user to check before a build."""
+
+from datetime import datetime
+
+import msgspec
+
+
+class TableReport(msgspec.Struct, frozen=True):
+    """The items or the users."""
+
+    count: int
+    id_column: str | None
+    """None when they come from the log."""
+    attributes: dict[str, str]
+    """Each one's type: text, integer, number, boolean, time or list."""
+    skipped: dict[str, int]
+
+
+class ReadReport(msgspec.Struct, frozen=True):
+    files: list[str]
+    columns: dict[str, str]
+    """The log's column for each role that it has: user, item, time, type, weight, session."""
+    rows_read: int
+    """The events plus the skipped rows."""
+    events: int
+    skipped: dict[str, int]
+    event_types: dict[str, int]
+    time_span: tuple[datetime, datetime] | None
+    repeat_share: float
+    """The share of positive events whose user already had one on that item."""
+    anonymous_sessions: int
+    items: TableReport
+    users: TableReport
+    advice: list[str]
