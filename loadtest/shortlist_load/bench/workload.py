@@ -4,8 +4,8 @@ An item's vector is 0.7 x its topic + 0.5 x its niche + 0.5 x low-rank noise, no
 takes their events from three niches, so a query lands between clusters, as real ones do.
 """
 
-import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from shortlist_index.arrays import Floats, Rows
+from shortlist_load.bench.cache import cached_folder
 
 WIDTH = 128
 HIDDEN_WIDTH = 512
@@ -89,13 +90,8 @@ def generate(folder: Path, items: int, seed: int, users: int = USERS) -> Workloa
 def cached(data: Path, items: int, seed: int) -> Workload:
     """Return the workload kept under `data`, generating it the first time."""
     size = f"{items // 1_000_000}m" if items % 1_000_000 == 0 else str(items)
-    folder = data / f"{size}-seed{seed}"
-    if not folder.exists():
-        unfinished = folder.with_suffix(".unfinished")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        generate(unfinished, items, seed)
-        unfinished.rename(folder)
-    return Workload(folder)
+    fill = partial(generate, items=items, seed=seed)
+    return Workload(cached_folder(data / f"{size}-seed{seed}", fill))
 
 
 def topic_of(niches: Rows) -> Rows:

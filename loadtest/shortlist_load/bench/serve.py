@@ -1,0 +1,153 @@
+"""A whole request, on one core: Shortlist beside the baseline server, at the same ANN recall."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import typer
+
+from shortlist_index.arrays import Rows
+from shortlist_index.errors import ShortlistError
+from shortlist_load.api import Api
+from shortlist_load.bench import baseline_build, wrk
+from shortlist_load.bench.cache import cached_folder
+from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.processes import Server, pinned, python, require, run, serving, two_cores
+from shortlist_load.bench.recall import TARGET_RECALL, Truth
+from shortlist_load.bench.workload import ITEM_PREFIX, USER_PREFIX, Workload, cached
+
+KS = (100, 1_000)
+CONNECTIONS = (16, 1)
+RUNS = 3
+WARM_UP_S = 1
+BASELINE, SHORTLIST = "baseline", "Shortlist"
+
+COLUMNS = ("k", "connections", "server", "req/s", "ratio", "p50 ms", "p99 ms", "recall", "failed")
+
+
+class Item(msgspec.Struct):
+    id: str
+
+
+class Answer(msgspec.Struct):
+    items: list[Item]
+
+
+class Result(msgspec.Struct, frozen=True):
+    k: int
+    connections: int
+    server: str
+    timing: wrk.Timing
+    ratio: float
+    """Requests a second, as a multiple of the baseline's."""
+    recall: float
+
+    def cells(self) -> list[str]:
+        return [
+            f"{self.k:,}",
+            str(self.connections),
+            self.server,
+            f"{self.timing.requests_per_s:,.0f}",
+            f"{self.ratio:.2f}",
+            f"{self.timing.p50_ms:.2f}",
+            f"{self.timing.p99_ms:.2f}",
+            f"{self.recall:.3f}",
+            str(self.timing.failed),
+        ]
+
+
+def import_release(home: Path, workload: Workload) -> None:
+    files: list[str | Path] = [
+        *("--items", workload.items),
+        *("--vectors", workload.vectors),
+        *("--tower", workload.tower),
+        *("--events", workload.events),
+    ]
+    run(python("shortlist", "import", *files, "--home", home))
+
+
+def served_recall(api: Api, truth: Truth, k: int) -> float:
+    """The recall of the ANN source as a client gets it: tower, search and exclusion together."""
+
+    def answer(user: int) -> Rows:
+        query = {"user": f"{USER_PREFIX}{user}", "k": k, "sources": ["ann"]}
+        items = api.post("/v1/retrieve", query, Answer).items
+        return np.array([int(item.id.removeprefix(ITEM_PREFIX)) for item in items], np.int32)
+
+    return truth.recall(map(answer, range(len(truth.queries))), k)
+
+
+def race(servers: Mapping[str, Server], truth: Truth, seconds: int, core: int) -> Iterator[Result]:
+    """Time the servers in turns, so that a noisy minute falls on both."""
+    for k in KS:
+        recalls = {name: served_recall(server.api, truth, k) for name, server in servers.items()}
+        for connections in CONNECTIONS:
+            say(f"Timing k = {k}, connections = {connections}")
+            measure = partial(wrk.measure, k=k, connections=connections, core=core)
+            for server in servers.values():
+                measure(server.api.url, seconds=WARM_UP_S, seed=RUNS)
+            runs: dict[str, list[wrk.Timing]] = {name: [] for name in servers}
+            for seed, name in product(range(RUNS), servers):
+                runs[name].append(measure(servers[name].api.url, seconds=seconds, seed=seed))
+            timings = {name: wrk.typical(runs[name]) for name in servers}
+            for name, timing in timings.items():
+                ratio = timing.requests_per_s / timings[BASELINE].requests_per_s
+                yield Result(k, connections, name, timing, ratio, recalls[name])
+
+
+def benchmark(data: Path, items: int, seed: int, seconds: int, reuse: bool) -> list[Result]:
+    require("wrk", "taskset")
+    server_core, client_core = two_cores()
+    say("Preparing the workload and the baseline")
+    workload = cached(data, items, seed)
+    truth = Truth.of(workload, max(KS))
+    build_baseline = partial(baseline_build.build, workload=workload, truth=truth, ks=KS)
+    indexes = cached_folder(workload.folder / "baseline", build_baseline)
+    home = workload.folder / "shortlist"
+    if home.exists() and not reuse:
+        shutil.rmtree(home)
+    cached_folder(home, partial(import_release, workload=workload))
+
+    theirs = python("shortlist_load.bench.baseline", workload.folder, indexes)
+    ours = python("shortlist", "serve", "--home", home, "--workers", "1")
+    with (
+        serving(pinned(server_core, theirs)) as baseline,
+        serving(pinned(server_core, ours)) as shortlist,
+    ):
+        servers = {BASELINE: baseline, SHORTLIST: shortlist}
+        results = list(race(servers, truth, seconds, client_core))
+        memory = [f"{name} {server.private_mb():,.0f} MB" for name, server in servers.items()]
+
+    print(f"{items:,} items, seed {seed}, one core; the median of {RUNS} runs of {seconds} s.\n")
+    print_table(COLUMNS, [result.cells() for result in results])
+    print(f"\nA worker's private memory: {', '.join(memory)}.")
+    for k, plan in baseline_build.read_plans(indexes).items():
+        print(f"The baseline's index at k = {k:,}: {plan}.")
+    return results
+
+
+def main(
+    data: Annotated[Path, typer.Option(help="Keeps workloads and indexes.")] = Path("bench-data"),
+    items: Annotated[int, typer.Option(min=10_000, help="Size of the catalogue.")] = 1_000_000,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the workload.")] = 0,
+    seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 5,
+    reuse: Annotated[bool, typer.Option("--reuse", help="Keep the last run's release.")] = False,
+) -> None:
+    """Race Shortlist against the baseline server. Exits with 1 if the race was not a fair one."""
+    try:
+        results = benchmark(data, items, seed, seconds, reuse)
+    except ShortlistError as error:
+        say(str(error))
+        raise typer.Exit(2) from None
+    if any(result.timing.failed or result.recall < TARGET_RECALL for result in results):
+        say(f"These figures do not count: requests failed, or recall was under {TARGET_RECALL}.")
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
