@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Self
 from uuid import uuid4
@@ -23,6 +23,7 @@ BLOCK_BYTES = 1 << 20
 HEADER_SEARCH_ROWS = 50
 SEPARATORS = ",;\t|"
 MAX_ROW_BYTES = 2_000_000
+DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d\d?")
 
 
 def literal(text: str) -> str:
@@ -77,6 +78,7 @@ class DelimitedFile:
     separator: str
     header_rows: int
     """The header and all rows above it."""
+    suggests_decimal_comma: bool
 
     @property
     def scan(self) -> str:
@@ -176,12 +178,13 @@ def _find_header(name: str, path: Path, start: str, roles: Sequence[Role]) -> De
         reader = csv.reader(start.split("\n"), delimiter=separator, skipinitialspace=True)
         rows = [[cell.strip() for cell in row] for row in islice(reader, HEADER_SEARCH_ROWS)]
         filled = [sum(map(bool, row)) for row in rows]
+        comma = separator == ";" or any(map(DECIMAL_COMMA.fullmatch, chain(*rows)))
         for index, row in enumerate(rows):
             if filled[index]:
                 is_full = 2 * filled[index] > max(filled)
                 found = sum(bool(role.candidates(row)) for role in roles if role.required)
                 rank = (found, is_full, filled[index] > 1 or found > 0, -index)
-                choices.append((rank, DelimitedFile(name, row, path, separator, index + 1)))
+                choices.append((rank, DelimitedFile(name, row, path, separator, index + 1, comma)))
     if not choices:
         raise InputError(f"{name} is empty. It needs a header and at least one row.")
     return max(choices, key=lambda choice: choice[0])[1]
@@ -192,13 +195,16 @@ def _as_utf8(path: Path, name: str, scratch: Path) -> Path:
     evidence, has_returns = b"", False
     with path.open("rb") as file:
         while block := file.read(BLOCK_BYTES):
-            has_returns |= b"\r" in block
             if not evidence and (not block.isascii() or b"\0" in block):
-                # End on a whole character: at a line end, or in UTF-16 after a whole pair.
-                evidence = block if b"\0" in block else block + file.readline()
-    match = charset_normalizer.from_bytes(
+                # The sample must end on a whole character, which in UTF-16 is a pair of bytes.
+                block += file.readline()
+                evidence = block = block + file.read(len(block) % 2 if b"\0" in block else 0)
+            has_returns |= b"\r" in block
+    matches = charset_normalizer.from_bytes(
         evidence, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
-    ).best()
+    )
+    # Its `best()` can take a lone ™ in valid UTF-8 for three letters of Windows-1252.
+    match = max(matches, key=lambda match: match.encoding == "utf_8", default=None)
     if match is None:
         raise _not_text(name)
     if match.encoding == "utf_8" and not match.bom and not has_returns:

@@ -1,6 +1,7 @@
 """The event log: from files, through text in DuckDB, to sorted arrays of integer rows."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ class Log:
         self._sheet, self._db, self._options = sheet, sheet.db, options
         self.skipped: Counter[str] = Counter()
         self.types: Counter[str] = Counter()
+        self._type_of: dict[str, str] = {}
         self._load(paths)
         self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
         self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
@@ -97,22 +99,25 @@ class Log:
             self._number_rows("item_rows", items["id"])
             reasons[UNKNOWN_ITEM] = "item NOT IN (SELECT id FROM item_rows)"
         cases = " ".join(f"WHEN {test} THEN {code}" for code, test in enumerate(reasons.values()))
+        # A --where such as random() < 0.1 must be asked just once about each row.
+        storage = "TABLE" if self._options.where else "VIEW"
         try:
-            self._db.execute(f"""CREATE VIEW judged AS SELECT *, CASE {cases} END AS reason
+            self._db.execute(f"""CREATE {storage} judged AS SELECT *, CASE {cases} END AS reason
                 FROM ({self._with_where()})""")
-            self._db.execute("CREATE VIEW kept AS FROM judged WHERE reason IS NULL")
-            query = f"SELECT reason, {self._values['type']}, count(*) FROM judged GROUP BY ALL"
-            counts = self._db.sql(f"SELECT reason, lower(t), n FROM ({query}) _(reason, t, n)")
-            for reason, name, count in sorted(counts.fetchall(), key=str):
-                if reason is None:
-                    self.types[name] += count
-                else:
-                    self.skipped[list(reasons)[reason]] += count
         except (duckdb.ProgrammingError, duckdb.DataError) as error:
             raise InputError(
                 f"--where {self._options.where!r} cannot be used: {first_line(error)} Write SQL "
                 """over the file's columns, as in: "Unit Price" > 0 AND country = 'UK'."""
             ) from error
+        self._db.execute("CREATE VIEW kept AS FROM judged WHERE reason IS NULL")
+        counts = f"""SELECT reason, {self._values["type"]}, count(*) FROM judged
+            GROUP BY ALL ORDER BY ALL"""
+        for reason, spelling, count in self._db.sql(counts).fetchall():
+            if reason is None:
+                name = self._type_of[spelling] = unicodedata.normalize("NFKC", spelling).lower()
+                self.types[name] += count
+            else:
+                self.skipped[list(reasons)[reason]] += count
         self._check_counts(items)
 
     def _with_where(self) -> str:
@@ -182,43 +187,46 @@ class Log:
 
     def events(self) -> Events:
         """Sort the events as integers, and stream them into arrays of their final size."""
-        values, type_names = self._values, tuple(sorted(self.types))
-        user, sessions = "u.position", ""
-        if "session" in self.columns:
-            user = "coalesce(u.position, s.position)"
-            sessions = """LEFT JOIN (SELECT id,
-                    (SELECT count(*) FROM user_rows) + row_number() OVER (ORDER BY id) - 1 AS position
-                FROM (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)
-                ) s ON session = s.id"""
-        columns = {"user": f"{user}::INTEGER", "item": "i.position"}
-        if "time" in self.columns:
-            columns["time"] = f"epoch_us({values['time']})"
-        if "type" in self.columns:
-            enum = f"ENUM ({', '.join(map(literal, type_names))})"
-            columns["type"] = f"enum_code(lower(type)::{enum})::UTINYINT"
-        if "weight" in self.columns:
-            columns["weight"] = values["weight"]
         count = self.types.total()
-        time = np.empty(count, np.int64) if "time" in columns else None
         events = Events(
             user=np.empty(count, np.int32),
             item=np.empty(count, np.int32),
-            time=time,
+            time=np.empty(count, np.int64) if "time" in self.columns else None,
             type=np.zeros(count, np.uint8),
             weight=np.ones(count, np.float32),
-            type_names=type_names,
+            type_names=tuple(sorted(self.types)),
         )
-        query = f"""SELECT {", ".join(columns.values())} FROM kept
-            LEFT JOIN user_rows u ON user = u.id JOIN item_rows i ON item = i.id {sessions}
-            ORDER BY 1, {"" if time is None else "3,"} place"""
         start = 0
-        for batch in self._db.sql(query).to_arrow_reader(BATCH_ROWS):
-            for name, array in zip(columns, batch.columns, strict=True):
-                if array.null_count:
-                    self._refuse_unreadable(name)
-                getattr(events, name)[start : start + len(batch)] = array.to_numpy()
-            start += len(batch)
+        with self._sorted(events.type_names).to_arrow_reader(BATCH_ROWS) as batches:
+            for batch in batches:
+                if unreadable := [name for name in batch.schema.names if batch[name].null_count]:
+                    break
+                for name in batch.schema.names:
+                    getattr(events, name)[start : start + len(batch)] = batch[name].to_numpy()
+                start += len(batch)
+        if unreadable:
+            self._refuse_unreadable(unreadable[0])
         return events
+
+    def _sorted(self, type_names: tuple[str, ...]) -> duckdb.DuckDBPyRelation:
+        """The columns of `Events` that this log has."""
+        columns = {"user": "u.position", "item": "i.position"}
+        tables = "kept JOIN item_rows i ON item = i.id LEFT JOIN user_rows u ON user = u.id"
+        if "session" in self.columns:
+            columns["user"] = "coalesce(u.position, (SELECT count(*) FROM user_rows) + s.n - 1)"
+            tables += """ LEFT JOIN (SELECT id, row_number() OVER (ORDER BY id) AS n FROM
+                (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)) s ON session = s.id"""
+        if "time" in self.columns:
+            columns["time"] = f"epoch_us({self._values['time']})"
+        if "type" in self.columns:
+            codes = [type_names.index(name) for name in self._type_of.values()]
+            spellings = f"ENUM ({', '.join(map(literal, self._type_of))})"
+            columns["type"] = f"({codes}::UTINYINT[])[enum_code(type::{spellings})::INTEGER + 1]"
+        if "weight" in self.columns:
+            columns["weight"] = self._values["weight"]
+        named = ", ".join(f"{value} AS {name}" for name, value in columns.items())
+        order = "1, 3, place" if "time" in columns else "1, place"
+        return self._db.sql(f"SELECT {named} FROM {tables} ORDER BY {order}")
 
     def _refuse_unreadable(self, role: str) -> None:
         problem = {

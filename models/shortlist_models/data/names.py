@@ -67,8 +67,8 @@ class Role:
         if not self.given and not self.required:
             return None
         missing = f"column {self.given!r}" if self.given else f"{self.name} column"
-        columns = [column[:40] for column in header if column]
-        listed = ", ".join(columns[:20]) + (" ..." if len(columns) > 20 else "")
+        columns = [repr(column[:40])[1:-1] for column in header if column]
+        listed = ", ".join(columns[:20]) + (" and more" if len(columns) > 20 else "")
         raise InputError(
             f"{file} has no {missing}. Its columns are: {listed}. Name one with {self.option}."
         )

@@ -1,11 +1,13 @@
 """The one reader: event logs, an items file and a users file in, a Dataset out."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -19,7 +21,7 @@ from shortlist_models.data.files import expand
 from shortlist_models.data.log import BATCH_ROWS, DEFAULT_TYPE, UNKNOWN_ITEM, Log
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
-from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
 
@@ -27,6 +29,8 @@ __all__ = ["ReadReport", "read_dataset"]
 
 MEMORY_LIMIT = "3GB"
 """DuckDB spills to disk beyond this. The arrays that it fills take 21 bytes an event more."""
+MAX_THREADS = 8
+"""Each thread needs its own share of that memory."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
 
@@ -86,11 +90,22 @@ def read_dataset(
 @contextmanager
 def _database() -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
     with TemporaryDirectory(prefix="shortlist-") as scratch:
-        settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": f"{scratch}/spill"}
-        with duckdb.connect(config={"autoinstall_known_extensions": False, **settings}) as db:
+        config: dict[str, Any] = {
+            "autoinstall_known_extensions": False,
+            "memory_limit": MEMORY_LIMIT,
+            "temp_directory": f"{scratch}/spill",
+            "threads": min(MAX_THREADS, os.cpu_count() or 1),
+        }
+        with duckdb.connect(config=config) as db:
             db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             db.execute(MACROS.read_text(encoding="utf-8"))
-            yield db, Path(scratch)
+            try:
+                yield db, Path(scratch)
+            except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+                raise InputError(
+                    f"Reading ran out of room: {first_line(error)} "
+                    "Set TMPDIR to a disk with about three times the files' unpacked size free."
+                ) from error
 
 
 def _no_events() -> Events:

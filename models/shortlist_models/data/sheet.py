@@ -87,8 +87,8 @@ class Sheet:
         return " AND ".join(f"{name} = {literal(title)}" for name, title in self.titles.items())
 
     @property
-    def has_semicolons(self) -> bool:
-        return any(getattr(file, "separator", None) == ";" for _, file in self._files)
+    def delimited_files(self) -> list[DelimitedFile]:
+        return [file for _, file in self._files if isinstance(file, DelimitedFile)]
 
     def refuse(self, column: str, condition: str, problem: str) -> None:
         """Raise for the first row that meets the SQL condition, if any does."""

@@ -42,7 +42,13 @@ def read_table(
     attributes = {f"field{index}": title for index, title in enumerate(others)}
     sheet.append(file, {"id": id_title, **attributes}, ids=["id"])
 
-    reasons = {"empty row": sheet.is_empty_row, "repeated header": sheet.is_header_row}
+    (last,) = sheet.select("coalesce(max(rowid), 0)", "id NOT NULL")
+    has_gap = " OR ".join(f"{column} IS NULL" for column in sheet.titles)
+    reasons = {
+        "empty row": sheet.is_empty_row,
+        "repeated header": sheet.is_header_row,
+        "total row": f"rowid = {last} AND lower(id) IN ('total', 'grand total') AND ({has_gap})",
+    }
     skipped = {reason: sheet.select("count(*)", test)[0] for reason, test in reasons.items()}
     kept = f"({' OR '.join(reasons.values())}) IS NOT TRUE"
     sheet.check_ids("id")

@@ -1,6 +1,7 @@
 """What the text of a column means. Each function studies the whole column and returns SQL."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import duckdb
@@ -25,35 +26,54 @@ def typed(sheet: Sheet, column: str, options: ReadOptions) -> str:
     if plain(title) in map(plain, options.text_cols):
         return column
     sheet.db.execute(f"""CREATE OR REPLACE TABLE cells AS
-        SELECT {column} AS cell, count(*) AS n, kind_of(cell) AS kind FROM {sheet.table}
-        WHERE NOT means_missing(cell) AND NOT ({sheet.is_header_row}) IS TRUE GROUP BY cell""")
-    kinds = sheet.db.sql("SELECT kind, sum(n), count(*) FROM cells GROUP BY 1").fetchall()
-    rows = {kind: count for kind, count, _ in kinds}
-    total, distinct = sum(rows.values()), sum(count for *_, count in kinds)
-    ((is_flag, piped),) = sheet.db.sql("""SELECT bool_and(as_boolean(cell) NOT NULL),
-        coalesce(sum(n) FILTER (contains(cell, '|')), 0) FROM cells""").fetchall()
-    if is_flag and ("boolean" in rows or ("text" in rows and distinct > 1)):
-        return f"as_boolean({column})"
-    is_piped = piped and (10 * piped >= total or 2 * distinct <= total)
-    if 2 * rows.get("list", 0) > total or (is_piped and not PROSE.search(plain(title))):
-        return f"as_list({column})"
-    if "code" in rows:
+        SELECT cell, n, kind_of(cell) AS kind FROM (SELECT {column} AS cell, count(*) AS n
+            FROM {sheet.table} WHERE ({sheet.is_header_row}) IS NOT TRUE GROUP BY cell)
+        WHERE NOT means_missing(cell)""")
+    kind = _kind(sheet, is_prose=bool(PROSE.search(plain(title))))
+    if kind == "text":
         return column
+    if kind == "list":
+        return f"as_list({column})"
+    misfit = "as_boolean(cell) IS NULL" if kind == "boolean" else f"kind != '{kind}'"
+    sheet.refuse(
+        column,
+        f"{column} IN (SELECT cell FROM cells WHERE {misfit})",
+        f"is not a {kind}, as the rest of the column is. "
+        f"Fix or empty the cell, or pass --text-cols {title!r}.",
+    )
+    if kind == "boolean":
+        return f"as_boolean({column})"
+    if kind == "time":
+        return _time_attribute(sheet, column, options)
+    value = number(sheet, column, options)
+    ((is_whole,),) = sheet.db.sql(f"""SELECT bool_and(x % 1 = 0 AND abs(x) < 2^53)
+        FROM (SELECT {value} AS x FROM cells AS _({column}))""").fetchall()
+    return f"{value}::BIGINT" if is_whole else value
+
+
+def _kind(sheet: Sheet, is_prose: bool) -> str:
+    """The kind that the table `cells` is meant to have, allowing for a few strays."""
+    kinds = sheet.db.sql("SELECT kind, sum(n), count(*) FROM cells GROUP BY 1").fetchall()
+    rows = Counter({kind: count for kind, count, _ in kinds})
+    total, distinct = rows.total(), sum(count for *_, count in kinds)
+    ((is_flag, piped, has_decimals, is_fixed_width),) = sheet.db.sql("""SELECT
+        bool_and(as_boolean(cell) NOT NULL), sum(n) FILTER (contains(cell, '|')),
+        bool_or(kind = 'number' AND regexp_matches(cell, '[.,]')),
+        min(length(cell)) = max(length(cell)) FROM cells""").fetchall()
+    if is_flag and (rows["boolean"] or (rows["text"] and distinct > 1)):
+        return "boolean"
+    is_piped = piped and not is_prose and (10 * piped >= total or 2 * distinct <= total)
+    if is_piped or 2 * rows["list"] > total:
+        return "list"
+    if rows["code"] and not has_decimals and (is_fixed_width or 10 * rows["code"] >= total):
+        return "text"
+    # Digits alone may be references, such as 536365 among a few C536379. Decimals are amounts.
+    nearly_all = (0.9 if has_decimals else 0.99) * total
     for kind, fitting, fitting_distinct in kinds:
-        has_few_strays = distinct - fitting_distinct <= 3 or fitting >= 0.99 * total
+        has_few_strays = distinct - fitting_distinct <= 3 or fitting >= nearly_all
         if kind in ("boolean", "number", "time") and 2 * fitting > total and has_few_strays:
-            sheet.refuse(
-                column,
-                f"{column} IN (SELECT cell FROM cells WHERE kind != '{kind}')",
-                f"is not a {kind}, as the rest of the column is. "
-                f"Fix or empty the cell, or pass --text-cols {title!r}.",
-            )
-            if kind == "time":
-                return _time_attribute(sheet, column, options)
-            value = number(sheet, column, options)
-            (is_whole,) = sheet.select(f"bool_and({value} % 1 = 0 AND abs({value}) < 2^53)")
-            return f"{value}::BIGINT" if is_whole else value
-    return column
+            return str(kind)
+    return "text"
 
 
 def number(sheet: Sheet, column: str, options: ReadOptions) -> str:
@@ -61,33 +81,39 @@ def number(sheet: Sheet, column: str, options: ReadOptions) -> str:
     if options.decimal not in (None, ".", ","):
         raise InputError(f"--decimal is {options.decimal!r}, but must be '.' or ','.")
     point, comma = f"with_point({column})", f"with_comma({column})"
-    only_point, only_comma, either, has_commas = sheet.db.sql(f"""SELECT
-        bool_or({point} NOT NULL AND {comma} IS NULL), bool_or({comma} NOT NULL AND {point} IS NULL),
-        bool_or({point} != {comma}), bool_or(contains({column}, ','))
-        FROM (SELECT DISTINCT {column} FROM {sheet.table})""").fetchall()[0]
-    if options.decimal is None and only_point == only_comma and either:  # noqa: SIM102
-        if has_commas or sheet.has_semicolons:
+    ((only_point, only_comma, either, has_commas),) = sheet.db.sql(f"""SELECT
+        bool_or(point NOT NULL AND comma IS NULL), bool_or(comma NOT NULL AND point IS NULL),
+        bool_or(point != comma), bool_or(contains({column}, ','))
+        FROM (SELECT *, {point} AS point, {comma} AS comma
+            FROM (SELECT DISTINCT {column} FROM {sheet.table}))""").fetchall()
+    is_comma = only_comma and not only_point
+    if either and only_point == only_comma:
+        files = sheet.delimited_files
+        is_in_doubt = has_commas or any(file.suggests_decimal_comma for file in files)
+        if is_in_doubt and options.decimal is None:
             problem = "could have decimals or thousands. Pass --decimal '.' or --decimal ','."
             sheet.refuse(column, f"{point} != {comma}", problem)
-    if not has_commas and not sheet.has_semicolons and options.decimal != ",":
-        return f"coalesce(plain_number({column}), {point})"
-    prefers_comma = options.decimal == "," if options.decimal else only_comma
-    return f"coalesce({comma}, {point})" if prefers_comma else f"coalesce({point}, {comma})"
+        is_comma = options.decimal == "," and (has_commas or files)
+    if is_comma:
+        return f"coalesce(plain_number(translate({column}, ',.', '.,')), {comma})"
+    return f"coalesce(plain_number({column}), {point}, {comma})"
 
 
 def event_time(sheet: Sheet, column: str, options: ReadOptions) -> str:
     """The SQL gives a timestamp in UTC, or NULL for what is no time."""
     if options.time_format in TIME_UNITS:
         start = EXCEL_DAYS_TO_1970 if options.time_format == "excel" else 0
-        count = f"({number(sheet, column, options)} - {start})"
-        return f"from_micros({count} * {TIME_UNITS[options.time_format]})"
+        count = f"plain_number(replace({column}, ',', '.')) - {start}"
+        micros = f"({count}) * {TIME_UNITS[options.time_format]}"
+        # A spreadsheet's fraction of a day is only good to the millisecond.
+        return f"from_micros(round({micros}, {-3 if start else 0}))"
     if options.time_format is None:
-        # Days from 1982 to 2064. A row outside them usually comes first, and ends the search.
-        other = f"""SELECT 1 FROM {sheet.table} WHERE {column} NOT NULL
-            AND coalesce(try_cast(replace({column}, ',', '.') AS DOUBLE), 0) NOT BETWEEN 3e4 AND 6e4"""
-        if not sheet.db.sql(f"{other} LIMIT 1").fetchall():
+        # As days, these are the years 1982 to 2064. Any other value ends the search.
+        days = f"plain_number(replace({column}, ',', '.')) BETWEEN 3e4 AND 6e4"
+        others = f"FROM {sheet.table} WHERE {column} NOT NULL AND ({days}) IS NOT TRUE LIMIT 1"
+        if not sheet.db.sql(others).fetchall():
             problem = "could count days or seconds. Pass --time-format excel or --time-format s."
-            sheet.refuse(column, f"{column} NOT NULL", problem)
+            sheet.refuse(column, days, problem)
     return _calendar_time(sheet, column, options)
 
 
@@ -102,33 +128,37 @@ def _time_attribute(sheet: Sheet, column: str, options: ReadOptions) -> str:
 
 
 def _calendar_time(sheet: Sheet, column: str, options: ReadOptions) -> str:
-    pattern = None if options.time_format in TIME_UNITS else options.time_format
-    day, month = f"date_part_at({column}, 1)", f"date_part_at({column}, 2)"
-    day_first, month_first, differ = sheet.select(
-        f"bool_or({day} > 12), bool_or({month} > 12), bool_or({day} != {month})",
-        f"may_lead_with_day({column})",
-    )
-    if day_first == month_first and differ:
-        if order := re.search("%-?([dm])", pattern or ""):
-            day_first = order[1] == "d"
-        else:
-            sheet.refuse(
-                column,
-                f"{month} > 12" if day_first else f"{day} != {month}",
-                ("has the month first, but other rows the day. " if day_first else "")
-                + ("" if day_first else "could have the day or the month first. ")
-                + "Pass --time-format '%d/%m/%Y' or --time-format '%m/%d/%Y'.",
-            )
-    usual = f"as_time({column}, {bool(day_first)})"
-    if pattern is None:
-        return usual
+    pattern = options.time_format
+    if pattern is None or pattern in TIME_UNITS:
+        return f"as_time({column}, {_has_day_first(sheet, column)})"
+    advice = f"Give a pattern such as '%d/%m/%Y %H:%M', or one of {', '.join(TIME_UNITS)}."
+    if "%" not in pattern:
+        raise InputError(f"--time-format {pattern!r} has no % field. {advice}")
     try:
-        sheet.db.execute(f"SELECT try_strptime('', {literal(pattern)})")
-        if "%" not in pattern:
-            raise duckdb.InvalidInputException("Error: it has no % field")
+        sheet.db.sql(f"SELECT try_strptime('', {literal(pattern)})").fetchall()
     except duckdb.Error as error:
-        raise InputError(
-            f"--time-format {pattern!r} cannot be used: {first_line(error)} Give a pattern such "
-            f"as '%d/%m/%Y %H:%M', or one of {', '.join(TIME_UNITS)}."
-        ) from error
-    return f"coalesce(by_pattern({column}, {literal(pattern)}), {usual})"
+        raise InputError(f"--time-format: {first_line(error)} {advice}") from error
+    exact = f"by_pattern({column}, {literal(pattern)})"
+    # The pattern's order of day and month also holds for the cells that it does not fit.
+    order = re.match("%-?([dm])", pattern)
+    day_first = order[1] == "d" if order else _has_day_first(sheet, column, f"{exact} IS NULL")
+    return f"coalesce({exact}, as_time({column}, {day_first}))"
+
+
+def _has_day_first(sheet: Sheet, column: str, rows: str = "true") -> bool:
+    first, second = f"date_part_at({column}, 1)", f"date_part_at({column}, 2)"
+    ((day_first, month_first, differ),) = sheet.db.sql(f"""SELECT
+        bool_or({first} > 12), bool_or({second} > 12), bool_or({first} != {second})
+        FROM (SELECT DISTINCT left({column}, 10) AS {column} FROM {sheet.table}
+            WHERE may_lead_with_day({column}) AND {rows})""").fetchall()
+    if day_first and month_first:
+        problem = "has the month first, but other rows have the day first. Write them one way."
+        sheet.refuse(column, f"{second} > 12", problem)
+    if differ and not day_first and not month_first:
+        sheet.refuse(
+            column,
+            f"{first} != {second}",
+            "could have the day or the month first. "
+            "Pass --time-format '%d/%m/%Y' or --time-format '%m/%d/%Y'.",
+        )
+    return bool(day_first)

@@ -45,7 +45,10 @@ CREATE MACRO from_epoch(n) AS
          WHEN abs(n) < 100_000_000_000_000_000 THEN from_micros(n)
          ELSE from_micros(n // 1000) END;
 
-CREATE MACRO by_pattern(cell, pattern) AS try_strptime(cell, pattern)::TIMESTAMPTZ::TIMESTAMP;
+-- %Y would take 24 for the year 24.
+CREATE MACRO by_pattern(cell, pattern) AS
+    CASE WHEN try_strptime(cell, pattern) >= '1000-01-01'
+    THEN make_timestamp(epoch_us(try_strptime(cell, pattern))) END;
 
 -- A cheap test that spares ISO and epoch times the regular expressions.
 CREATE MACRO may_lead_with_day(cell) AS
@@ -77,12 +80,13 @@ CREATE MACRO from_parts(part, day_first) AS
     - to_minutes((part.sign || '1')::INTEGER
         * (('0' || part.hours)::INTEGER * 60 + ('0' || part.minutes)::INTEGER));
 
--- The first three cases are the quick ways. A bare cast would ignore "PM" and read 02-04-24 as year 2.
+-- The first cases are the quick ways. A bare cast would ignore PM and zones, and misread 02-04-24.
 CREATE MACRO as_time(cell, day_first) AS
-    CASE WHEN cell LIKE '____-__-_____:__:__' OR cell LIKE '____-__-__T%Z'
-            OR cell LIKE '____-__-__ __:__:__+00' THEN try_cast(cell AS TIMESTAMP)
+    CASE WHEN cell LIKE '____-__-_____:__:__' THEN try_cast(cell AS TIMESTAMP)
          WHEN NOT contains(cell, '.') AND try_cast(cell AS BIGINT) NOT NULL
             THEN from_epoch(try_cast(cell AS BIGINT))
+         WHEN regexp_full_match(cell, '\d{4}-\d\d-\d\d([ T][\d:.]+(Z|\+00|\+00:00| UTC)?)?')
+            THEN try_cast(cell AS TIMESTAMP)
          WHEN regexp_full_match(cell, '\d+[.,]\d+')
             THEN from_epoch(try_cast(replace(cell, ',', '.') AS DECIMAL(30, 6)))
          ELSE [from_parts(part, day_first) FOR part IN [regexp_extract(cell, date_pattern(),
@@ -96,7 +100,7 @@ CREATE MACRO bracketed(cell) AS
 
 CREATE MACRO as_list(cell) AS nullif(
     [trimmed(entry) FOR entry IN coalesce(bracketed(cell), string_split(cell, '|'))
-        IF trimmed(entry) NOT NULL], []);
+        IF trimmed(entry) NOT NULL AND NOT means_missing(cell)], []);
 
 -- A code is digits that a number would damage: 007, +4420..., or more than a double holds.
 CREATE MACRO kind_of(cell) AS
