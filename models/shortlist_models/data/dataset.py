@@ -61,3 +61,5 @@ class Dataset:
     items: pa.Table
     users: pa.Table
     events: Events
+    listed_users: int = 0
+    """How many users, from the first, came from a users file."""

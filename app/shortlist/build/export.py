@@ -1,0 +1,96 @@
+"""Every user's answer, streamed to a Parquet or CSV file."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from shortlist.retrieval.blend import ORIGIN_NAMES
+from shortlist.retrieval.pipeline import Stopwatch, retrieve
+from shortlist.retrieval.query import decode
+from shortlist.schema import Request
+from shortlist.state.view import View
+from shortlist_index.errors import InputError
+
+_USERS_AT_ONCE = 32
+_ROWS_AT_ONCE = 200_000
+_SOURCE_LISTS = pa.array(["|".join(names) for names in ORIGIN_NAMES])
+
+
+def export_all(
+    view: View, request: Request, path: Path, progress: Callable[[int, int], None]
+) -> int:
+    """Write `request`'s answer for each user, a row an item. Return the number of rows."""
+    is_csv = path.suffix.lower() == ".csv"
+    if not is_csv and path.suffix.lower() != ".parquet":
+        raise InputError(f"--output {path} must end in .parquet or .csv.")
+    if not len(view.users.ids):
+        raise InputError("This release has no users. Build it with an event log or --users.")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    tables = _tables(view, request, progress)
+    tables = map(_for_spreadsheets, tables) if is_csv else tables
+    first = next(tables)
+    rows = len(first)
+    try:
+        with draft.open("wb") as file:
+            if is_csv:
+                file.write("\N{BYTE ORDER MARK}".encode())  # Or Excel guesses another encoding.
+            writer_type = pyarrow.csv.CSVWriter if is_csv else pyarrow.parquet.ParquetWriter
+            with writer_type(file, first.schema) as writer:
+                writer.write_table(first)
+                for table in tables:
+                    writer.write_table(table)
+                    rows += len(table)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return rows
+
+
+def _tables(
+    view: View, request: Request, progress: Callable[[int, int], None]
+) -> Iterator[pa.Table]:
+    user_count, step = len(view.users.ids), max(1, _ROWS_AT_ONCE // request.k)
+    for start in range(0, user_count, step):
+        users = view.users.ids.ids(range(start, min(start + step, user_count)))
+        answers = []
+        for at in range(0, len(users), _USERS_AT_ONCE):
+            batch = [
+                msgspec.structs.replace(request, user=it) for it in users[at : at + _USERS_AT_ONCE]
+            ]
+            answers += retrieve(view, [decode(view, it) for it in batch], Stopwatch())
+            progress(start + len(answers), user_count)
+        counts = [len(answer.rows) for answer in answers]
+        rows = np.concatenate([answer.rows for answer in answers])
+        columns = {
+            "user": pa.array(users).take(np.repeat(np.arange(len(users)), counts)),
+            "rank": np.concatenate([np.arange(1, count + 1, dtype=np.int32) for count in counts]),
+            "item": view.items.catalogue.take("id", rows),
+            "score": np.concatenate([answer.scores for answer in answers]),
+            "sources": _SOURCE_LISTS.take(np.concatenate([answer.origins for answer in answers])),
+        }
+        for name in request.fields:
+            columns[f"item_{name}" if name in columns else name] = view.items.catalogue.take(
+                name, rows
+            )
+        yield pa.table(columns)
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+
+    def defused(column: pa.Array) -> pa.Array:
+        if pa.types.is_list(column.type):
+            column = pc.binary_join(column, "|")
+        if column.type not in (pa.string(), pa.large_string()):
+            return column
+        return pc.replace_substring_regex(column, r"^([=+\-@\t\r'])", r"'\1")
+
+    names = defused(pa.array(table.column_names)).to_pylist()
+    return pa.table([defused(column) for column in table.columns], names=names)

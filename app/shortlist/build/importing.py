@@ -1,0 +1,64 @@
+"""`import`: take the user's own item vectors and tower."""
+
+from pathlib import Path
+
+import numpy as np
+
+from shortlist.build.assemble import Model
+from shortlist.build.towers import TowerOptions, copy_tower, describe_tower
+from shortlist.release import Metric
+from shortlist_index.arrays import LARGEST_VALUE, Matrix, is_usable
+from shortlist_index.errors import InputError
+from shortlist_index.store.files import load_array
+from shortlist_index.vectors.partition import CHUNK_ROWS
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.training.launch import TOWER_FILE
+
+MAX_WIDTH = 8192
+
+
+def import_model(
+    folder: Path,
+    dataset: Dataset,
+    vectors: Path,
+    metric: Metric,
+    tower: Path | None,
+    options: TowerOptions,
+) -> Model:
+    settings = None
+    if tower:
+        settings = describe_tower(tower, options, dataset)
+        copy_tower(tower, folder / TOWER_FILE)
+    elif options != TowerOptions():
+        raise InputError("Options that describe a tower were given, but no --tower.")
+    return Model(_read_vectors(vectors, dataset), settings, metric)
+
+
+def _read_vectors(path: Path, dataset: Dataset) -> Matrix:
+    try:
+        vectors = load_array(path)
+    except OSError as error:
+        raise InputError(f"--vectors {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, EOFError):
+        raise InputError(f"--vectors {path} is not a whole array from `numpy.save`.") from None
+    if vectors.ndim != 2 or vectors.dtype.kind not in "fiu" or not vectors.shape[1]:
+        raise InputError(
+            f"--vectors {path} holds {vectors.dtype} of shape {vectors.shape}. "
+            "It needs numbers of shape [items, width], from `numpy.save`."
+        )
+    if vectors.shape[1] > MAX_WIDTH:
+        raise InputError(f"--vectors {path} is past the limit of {MAX_WIDTH:,} dimensions.")
+    if len(vectors) != len(dataset.items):
+        raise InputError(
+            f"--vectors {path} has {len(vectors):,} rows, but the items file has "
+            f"{len(dataset.items):,}. Row i of the vectors must be row i of the items."
+        )
+    for start in range(0, len(vectors), CHUNK_ROWS):
+        unusable = np.flatnonzero(~is_usable(vectors[start : start + CHUNK_ROWS]))
+        if len(unusable):
+            row = start + int(unusable[0])
+            raise InputError(
+                f"--vectors {path}: row {row:,} (item {dataset.items['id'][row].as_py()!r}) holds "
+                f"NaN, infinity or a value above {LARGEST_VALUE:g}. Fix or remove that item."
+            )
+    return vectors

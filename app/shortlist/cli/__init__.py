@@ -1,0 +1,31 @@
+"""The command line. Each command imports what it needs as it runs, so that --help is instant."""
+
+import sys
+
+import typer
+
+from shortlist.cli import building, load, recommend, serving
+from shortlist_index.errors import ShortlistError
+
+app = typer.Typer(
+    help="Low-latency candidate retrieval: an event log in, a top-K API out.",
+    epilog="New here? Run `shortlist demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serving.demo)
+app.command()(building.train)
+app.command("import")(building.import_)
+app.command()(serving.serve)
+app.command()(recommend.recommend)
+app.command()(load.load)
+
+
+def main() -> None:
+    """Exit 0 when done, 1 when a check failed, and 2 for bad input."""
+    try:
+        app(prog_name="shortlist")
+    except (ShortlistError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,108 @@
+"""The groups of options that describe files, towers and releases."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from shortlist_index.errors import InputError
+from shortlist_models.data.options import ReadOptions
+
+if TYPE_CHECKING:
+    from shortlist.build.towers import TowerOptions
+
+
+def _in(panel: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+    return Option(help=help, metavar=metavar, rich_help_panel=panel, **more)
+
+
+def _column(help: str) -> Any:
+    return _in("Reading files", help, "NAME")
+
+
+@dataclass
+class Reading:
+    users: Annotated[Path | None, Option(metavar="FILE", help="Users and their attributes.")] = None
+    user_col: Annotated[str | None, _column("Who acted. Usual names are recognised.")] = None
+    item_col: Annotated[str | None, _column("On which item.")] = None
+    time_col: Annotated[str | None, _column("When.")] = None
+    type_col: Annotated[str | None, _column("How: view, purchase, impression ...")] = None
+    weight_col: Annotated[str | None, _column("How much it counts. Never guessed.")] = None
+    session_col: Annotated[str | None, _column("Stands in for a missing user.")] = None
+    where: Annotated[
+        str | None, _in("Reading files", 'The rows to learn from: "Quantity > 0".', "SQL")
+    ] = None
+    item_fields: Annotated[
+        str, _in("Reading files", "Columns of the log that describe its item.", "A,B")
+    ] = ""
+    item_id_col: Annotated[str | None, _column("The id column of the items file.")] = None
+    user_id_col: Annotated[str | None, _column("The id column of the users file.")] = None
+    time_format: Annotated[
+        str | None, _in("Reading files", "Such as %d/%m/%Y, or s, ms, us, ns, excel.", "FORMAT")
+    ] = None
+    decimal: Annotated[Literal[".", ","] | None, _in("Reading files", "The decimal mark.")] = None
+    text_cols: Annotated[
+        str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
+    ] = ""
+
+    def options(self) -> ReadOptions:
+        given = asdict(self)
+        del given["users"]
+        for name in ("item_fields", "text_cols"):
+            given[name] = tuple(it.strip() for it in given[name].split(",") if it.strip())
+        return ReadOptions(**given)
+
+
+@dataclass
+class Publishing:
+    index: Annotated[
+        Literal["auto", "exact", "ivf-sq", "ivf-pq", "hnsw"],
+        _in("The release", "`auto` is exact when small, and else the fastest as measured."),
+    ] = "auto"
+    recall: Annotated[
+        float, _in("The release", "The recall that search is tuned to.", min=0.5, max=0.999)
+    ] = 0.95
+    name: Annotated[str | None, _in("The release", "Its id. By default, the time.", "ID")] = None
+
+
+@dataclass
+class Feeding:
+    feed: Annotated[
+        list[str] | None, _in("The tower", "What an input is fed. Repeatable.", "INPUT=FEED")
+    ] = None
+    default: Annotated[
+        list[str] | None, _in("The tower", "For a missing value. Repeatable.", "FEED=VALUE")
+    ] = None
+    history_length: Annotated[
+        int | None, _in("The tower", "If the model leaves it open; 50.", min=1, max=10_000)
+    ] = None
+    padding_side: Annotated[
+        Literal["left", "right"] | None, _in("The tower", "Where a short history is padded; left.")
+    ] = None
+    row_offset: Annotated[int, _in("The tower", "The model's row for the first item.")] = 0
+    padding_row: Annotated[int, _in("The tower", "Its row for padding, and for no seed.")] = 0
+    unknown_row: Annotated[int | None, _in("The tower", "Its row for a new item; padding.")] = None
+    user_row_offset: Annotated[int, _in("The tower", "Its row for the first user.")] = 0
+    unknown_user_row: Annotated[int, _in("The tower", "Its row for an unlisted user.")] = 0
+
+    def options(self) -> "TowerOptions":
+        from shortlist.build.towers import TowerOptions
+        from shortlist_models.runtime.feeds import Numbering
+
+        unknown_row = self.padding_row if self.unknown_row is None else self.unknown_row
+        return TowerOptions(
+            _pairs("--feed", self.feed),
+            _pairs("--default", self.default),
+            self.history_length,
+            self.padding_side,
+            Numbering(self.row_offset, self.padding_row, unknown_row),
+            Numbering(self.user_row_offset, unknown=self.unknown_user_row),
+        )
+
+
+def _pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    for text in given or []:
+        if "=" not in text:
+            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+    return dict(text.split("=", 1) for text in given or [])

@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+DEFAULT_HOME = Path("shortlist-data")
+
+Home = Annotated[
+    Path,
+    Option(envvar="SHORTLIST_HOME", metavar="DIR", help="The folder that holds the releases."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass, whose fields Typer then sees as options of their own."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: it.annotation
+        for name, it in parameters.items()
+        if dataclasses.is_dataclass(it.annotation)
+    }
+
+    @functools.wraps(command)
+    def regrouped(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{it.name: given.pop(it.name) for it in dataclasses.fields(group)})
+        command(**given)
+
+    flat = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, it in parameters.items()
+        for parameter in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [it]
+        )
+    ]
+    regrouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    regrouped.__annotations__ = {it.name: it.annotation for it in flat}
+    return regrouped

@@ -1,0 +1,71 @@
+"""`recommend`: answers without a server."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from shortlist.cli.options import DEFAULT_HOME, Home, Json
+from shortlist.cli.output import print_json, printable, steps
+from shortlist.schema import MAX_LIST, Answer, Request, encode_json, parse
+from shortlist_index.errors import InputError
+
+
+def recommend(
+    user: Annotated[str | None, Option(metavar="ID", help="Answer for this user.")] = None,
+    everyone: Annotated[bool, Option("--all", help="Answer for every user.")] = False,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="With --all: a .parquet or .csv file.")
+    ] = None,
+    k: Annotated[int, Option("-k", min=1, max=MAX_LIST, help="Items for each user.")] = 10,
+    filter: Annotated[str, Option(metavar="JSON", help="As in a request.")] = "{}",
+    fields: Annotated[str, Option(metavar="A,B", help="Attributes to show.")] = "",
+    home: Home = DEFAULT_HOME,
+    json: Json = False,
+) -> None:
+    """Print one user's items, or write everyone's to a file."""
+    if everyone == (user is not None) or everyone != (output is not None):
+        raise InputError("Pass either --user ID, or --all with --output FILE.")
+    from shortlist.engine import Engine
+
+    names = [name.strip() for name in fields.split(",") if name.strip()]
+    try:
+        wanted = parse(b'{"filter":%s}' % filter.encode(), Request).filter
+    except InputError:
+        raise InputError('--filter takes a JSON object, such as {"price": {"$lt": 9}}.') from None
+    engine = Engine.open(home)
+    if output:
+        from shortlist.build.export import export_all
+
+        with steps() as progress:
+            progress.announce("Recommending")
+            request = Request(k=k, filter=wanted, fields=names)
+            rows = export_all(engine.view, request, output, progress.advance)
+        if json:
+            print_json({"output": str(output), "rows": rows})
+        else:
+            print(f"Wrote {rows:,} rows to {output}.")
+        return
+    # With nothing asked for, show enough to tell what the items are.
+    shown = names or [*engine.view.items.catalogue.fields][1 : 1 if json else 4]
+    answer = engine.retrieve(user=user, k=k, filter=wanted, fields=shown)
+    if json:
+        print_json(answer)
+    else:
+        _print_table(answer, shown)
+
+
+def _print_table(answer: Answer, fields: list[str]) -> None:
+    headers = ("id", "score", "sources", *fields)
+    table = Table(box=None, caption=", ".join(answer.flags) or None)
+    for header in headers:
+        table.add_column(Text(printable(header)), overflow="fold")
+    for item in answer.items:
+        values = [(item.fields or {})[name] for name in fields]
+        shown = [it if isinstance(it, str) else encode_json(it).decode() for it in values]
+        cells = (item.id, f"{item.score:.3f}", " ".join(item.sources), *shown)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    Console().print(table)

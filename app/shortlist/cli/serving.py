@@ -1,0 +1,59 @@
+"""`serve` and `demo`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shortlist.cli.options import DEFAULT_HOME, Home
+from shortlist.cli.output import stderr
+from shortlist.schema import DEFAULT_BUDGET_MS
+
+Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
+
+_DEMO_HOME = Path(__file__).parents[1] / "demo" / "home"
+_DEMO_ADVICE = """\
+The demo shop is at {url}. Ask what u1, a runner, would like:
+
+  curl '{url}/v1/retrieve?user=u1&k=5&fields=title,price'
+
+u2 bakes. {url}/docs describes every call. Ctrl-C stops the server."""
+
+
+def serve(
+    host: Annotated[str, Option(help="Beyond loopback, set SHORTLIST_ADMIN_KEY.")] = "127.0.0.1",
+    port: Port = 8080,
+    workers: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
+    budget_ms: Annotated[float, Option(min=0.01, help="What p99 is held to.")] = DEFAULT_BUDGET_MS,
+    home: Home = DEFAULT_HOME,
+) -> None:
+    """Serve the live release over HTTP."""
+    from shortlist.http import workers as server
+
+    settings = server.Settings(home, host, port, workers or server.usable_cores(), budget_ms)
+    server.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
+
+
+def demo(
+    port: Port = 8080,
+    write_data: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the shop's CSV files, to try `train` on.")
+    ] = None,
+) -> None:
+    """Serve a small built-in shop, and print a request to try."""
+    if write_data:
+        from shortlist.demo.shop import write_shop
+
+        write_shop(write_data)
+        print(f"Try: shortlist train {write_data}/events.csv --items {write_data}/items.csv")
+        return
+
+    from shortlist.http import workers as server
+
+    stderr.print("Starting. The first run also compiles the search for this processor.")
+    with tempfile.TemporaryDirectory() as scratch:
+        home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
+        settings = server.Settings(home, "127.0.0.1", port, 1, DEFAULT_BUDGET_MS)
+        server.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

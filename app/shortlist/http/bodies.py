@@ -1,0 +1,68 @@
+"""Reading what a caller sent."""
+
+from typing import Any
+from urllib.parse import parse_qs
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope
+
+from shortlist.schema import MAX_BODY_BYTES, MAX_LIST, Request, invalid
+from shortlist_index.errors import InputError
+
+_ID_LISTS = ("history", "seed", "exclude")
+_COMMA_LISTS = ("sources", "fields", "vector", "exclude_seen")
+_OBJECTS = ("filter", "context")
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    for name, value in scope["headers"]:
+        if name == b"content-length" and int(value) > MAX_BODY_BYTES:
+            raise _too_large()
+    chunks, size = [], 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise HTTPException(400, "The connection closed before the body ended.")
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+        if not message.get("more_body"):
+            return b"".join(chunks)
+
+
+def request_from_query(query_string: bytes) -> Request:
+    """A list is a repeated parameter. Ids are opaque, so only the other lists split at commas."""
+    try:
+        parameters = parse_qs(
+            query_string.decode(), True, errors="strict", max_num_fields=4 * MAX_LIST
+        )
+    except ValueError as error:
+        raise InputError(f"The query string cannot be read: {error}.") from None
+    fields = {name: _field(name, values) for name, values in parameters.items()}
+    try:
+        return msgspec.convert(fields, Request, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(error, Request) from None
+
+
+def _field(name: str, values: list[str]) -> Any:
+    if name in _ID_LISTS:
+        return values
+    is_json = values[0].startswith(("{", "[")) or values[0] in ("true", "false")
+    if name in _COMMA_LISTS and not is_json:
+        return ",".join(values).split(",")
+    if len(values) > 1:
+        raise InputError(f"`{name}` is given {len(values)} times. Give it once.")
+    if name not in (*_OBJECTS, *_COMMA_LISTS):
+        return values[0]
+    try:
+        return msgspec.json.decode(values[0])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"`{name}` must be JSON in a query string: {error}.") from None
+
+
+def _too_large() -> HTTPException:
+    detail = f"The body is past the limit of {MAX_BODY_BYTES >> 20} MiB. Send it in parts."
+    return HTTPException(413, detail, {"Connection": "close"})

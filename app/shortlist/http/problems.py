@@ -1,0 +1,21 @@
+"""Every error leaves as RFC 9457 problem details, from here."""
+
+from http import HTTPStatus
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from shortlist.schema import Problem, encode_json
+from shortlist_index.errors import InputError
+
+PROBLEM_JSON = "application/problem+json"
+
+
+def problem(error: Exception) -> Response:
+    status, detail, headers = 500, "The server failed. Its log has the cause.", None
+    if isinstance(error, HTTPException):
+        status, detail, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, InputError):
+        status, detail = 422, str(error)
+    body = Problem(HTTPStatus(status).phrase, status, detail)
+    return Response(encode_json(body), status, headers, PROBLEM_JSON)

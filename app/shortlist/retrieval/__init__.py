@@ -1,0 +1,1 @@
+"""The path of a request: decode, tower, sources, blend, fill, encode."""

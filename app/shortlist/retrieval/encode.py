@@ -1,0 +1,151 @@
+"""Encode: ranked rows become JSON directly, with no Python object for an item."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shortlist.retrieval.blend import ORIGIN_NAMES, ORIGINS, Ranked
+from shortlist.retrieval.query import Query
+from shortlist.schema import MAX_ANSWER_BYTES, encode_json
+from shortlist.state.view import View
+from shortlist_index.arrays import Bytes, Floats, Offsets, Rows
+from shortlist_index.compiled import copy_bytes, kernel, prefetch
+from shortlist_index.errors import InputError
+
+_ROWS_AT_ONCE = 500
+_LONGEST_NUMBER = 20
+
+
+def _as_array(text: bytes) -> Bytes:
+    return np.frombuffer(text, np.uint8)
+
+
+def _end_to_end(texts: list[bytes]) -> tuple[Bytes, Offsets]:
+    return _as_array(b"".join(texts)), np.cumsum([0, *map(len, texts)])
+
+
+_OPEN, _SCORE, _HEX = (
+    _as_array(b'{"id":"'),
+    _as_array(b'","score":'),
+    _as_array(b"0123456789abcdef"),
+)
+_QUOTE, _BACKSLASH = b'"\\'
+_COMMA, _MINUS, _POINT, _ZERO, _E, _U, _CLOSE, _START, _END = b",-.0eu}[]"
+_NO_EXTRAS = _end_to_end([])
+_SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in ORIGIN_NAMES])
+
+
+def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
+    """The answer's `items`, as a JSON array."""
+    extras = _NO_EXTRAS
+    if query.request.fields or query.request.explain:
+        extras = _end_to_end(list(_extras(view, query, ranked)))
+    ids = view.items.ids
+    rows, scores, origins, _ = ranked
+    text = _write_items(ids.text, ids.offsets, rows, scores, origins, *_SOURCE_LISTS, *extras)
+    if len(text) > MAX_ANSWER_BYTES:
+        raise _too_large()
+    return msgspec.Raw(text.data)
+
+
+def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
+    """Each item's `fields` and `parts`, a slice at a time so that a huge answer stops early."""
+    names = list(dict.fromkeys(query.request.fields))
+    size = 0
+    for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
+        rows = ranked.rows[start : start + _ROWS_AT_ONCE]
+        members: list[tuple[bytes, list[Any]]] = []
+        if names:
+            members.append((b',"fields":', view.items.catalogue.values(rows, names)))
+        if ranked.parts is not None:
+            shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
+            parts = [{n: x for n, x in zip(ORIGINS, it, strict=False) if x} for it in shares]
+            members.append((b',"parts":', parts))
+        columns = [[key + encode_json(value) for value in values] for key, values in members]
+        texts = list(map(b"".join, zip(*columns, strict=True)))
+        size += sum(map(len, texts))
+        if size > MAX_ANSWER_BYTES:
+            raise _too_large()
+        yield from texts
+
+
+def _too_large() -> InputError:
+    return InputError(
+        f"The answer would pass the limit of {MAX_ANSWER_BYTES >> 20} MiB. "
+        "Ask for a smaller `k`, or fewer `fields`."
+    )
+
+
+@kernel
+def _write_items(
+    id_text: Bytes,
+    id_offsets: Offsets,
+    rows: Rows,
+    scores: Floats,
+    origins: Bytes,
+    source_lists: Bytes,
+    source_offsets: Offsets,
+    extras: Bytes,
+    extra_offsets: Offsets,
+) -> Bytes:
+    """The helpers are closures, which numba inlines, as they all write to one buffer."""
+    capacity = 2 + len(extras)
+    for position, row in enumerate(rows):
+        prefetch(id_text, id_offsets[row])
+        capacity += len(_OPEN) + 6 * (id_offsets[row + 1] - id_offsets[row]) + len(_SCORE) + 2
+        origin = origins[position]
+        capacity += _LONGEST_NUMBER + source_offsets[origin + 1] - source_offsets[origin]
+    out = np.empty(capacity, np.uint8)
+
+    def put(at: int, byte: Any) -> int:
+        out[np.uint64(at)] = byte
+        return at + 1
+
+    def put_piece(at: int, text: Bytes, offsets: Offsets, piece: int) -> int:
+        return copy_bytes(out, at, text, offsets[piece], offsets[piece + 1] - offsets[piece])
+
+    def put_id(at: int, row: int) -> int:
+        for offset in range(id_offsets[row], id_offsets[row + 1]):
+            byte = id_text[np.uint64(offset)]
+            if byte < 32 or byte in (_QUOTE, _BACKSLASH):
+                at = put(put(put(put(at, _BACKSLASH), _U), _ZERO), _ZERO)
+                at = put(put(at, _HEX[byte >> 4]), _HEX[byte & 15])
+            else:
+                at = put(at, byte)
+        return at
+
+    def put_digits(at: int, number: Any, count: int) -> int:
+        for place in range(count):
+            put(at + count - 1 - place, np.uint64(_ZERO) + number % np.uint64(10))
+            number //= np.uint64(10)
+        return at + count
+
+    def put_score(at: int, score: float) -> int:
+        """Six decimals, and an exponent if that would be too few digits or too many."""
+        size, exponent = abs(np.float64(score)), 0
+        if size and not 0.01 <= size < 1e6:
+            exponent = math.floor(math.log10(size))
+            size /= 10.0**exponent
+        put(at, _MINUS)
+        at += score < 0
+        whole, part = divmod(np.uint64(size * 1e6 + 0.5), np.uint64(1_000_000))
+        places = 1 if whole < 10 else 1 + int(math.log10(whole + 0.5))
+        at = put_digits(put(put_digits(at, whole, places), _POINT), part, 6)
+        if exponent:
+            at = put(at, _E)
+            at = put_digits(put(at, _MINUS) if exponent < 0 else at, np.uint64(abs(exponent)), 2)
+        return at
+
+    at = put(0, _START)
+    for position, row in enumerate(rows):
+        at = put_id(copy_bytes(out, at, _OPEN, 0, len(_OPEN)), row)
+        at = put_score(copy_bytes(out, at, _SCORE, 0, len(_SCORE)), scores[position])
+        at = put_piece(at, source_lists, source_offsets, origins[position])
+        if len(extras):
+            at = put_piece(at, extras, extra_offsets, position)
+        at = put(put(at, _CLOSE), _COMMA)
+    at = put(at - (len(rows) > 0), _END)
+    return out[:at]

@@ -1,0 +1,30 @@
+"""The guarantee of min(k, eligible) items, whatever the sources gave."""
+
+import numpy as np
+
+from shortlist.retrieval.blend import ORIGINS, Ranked
+from shortlist.retrieval.query import Query
+from shortlist.retrieval.sources import first_eligible
+from shortlist.state.view import View
+
+_FILL = 1 << ORIGINS.index("fill")
+
+
+def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
+    """Add the most popular of the remaining eligible items, with scores that keep the order."""
+    count = query.request.k
+    if query.eligible.count < count:
+        query.flags.append("exhausted")
+        count = query.eligible.count
+    missing = count - len(ranked.rows)
+    if not missing:
+        return ranked
+    release = view.release
+    spare = first_eligible(release.by_popularity, release.popularity, query.eligible, count).rows
+    spare = spare[~np.isin(spare, ranked.rows)][:missing]
+    return Ranked(
+        np.concatenate([ranked.rows, spare]),
+        np.concatenate([ranked.scores, np.full(missing, ranked.scores.min(initial=0))]),
+        np.concatenate([ranked.origins, np.full(missing, _FILL, np.uint8)]),
+        None if ranked.parts is None else np.pad(ranked.parts, ((0, missing), (0, 0))),
+    )

@@ -1,0 +1,43 @@
+"""Retrieval: one function of a View and a batch of queries, behind every interface."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from shortlist.retrieval.blend import Ranked, blend
+from shortlist.retrieval.fill import fill
+from shortlist.retrieval.query import Query
+from shortlist.retrieval.sources import SOURCES, search_vectors
+from shortlist.retrieval.tower import embed
+from shortlist.state.view import View
+from shortlist_index.arrays import NO_HITS, Hits
+
+STAGES = ("decode", "tower", "search", "sources", "blend", "encode")
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._last = perf_counter()
+
+    def lap(self, stage: str) -> None:
+        started, self._last = self._last, perf_counter()
+        self.seconds[stage] = self._last - started
+
+
+def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[Ranked]:
+    embed(view, queries)
+    stopwatch.lap("tower")
+    search_vectors(view, queries)
+    stopwatch.lap("search")
+    proposals = [_propose(view, query) for query in queries]
+    stopwatch.lap("sources")
+    answers = [
+        fill(view, query, blend(view, query, proposed))
+        for query, proposed in zip(queries, proposals, strict=True)
+    ]
+    stopwatch.lap("blend")
+    return answers
+
+
+def _propose(view: View, query: Query) -> list[Hits]:
+    return [it(view, query) if name in query.sources else NO_HITS for name, it in SOURCES.items()]

@@ -1,0 +1,166 @@
+"""What callers send and get back. Limits are stated here, and checked once, on the way in."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shortlist_index.errors import InputError
+
+Body = TypeVar("Body", bound=Struct)
+
+MAX_BODY_BYTES = 8 << 20
+MAX_ANSWER_BYTES = 64 << 20
+MAX_ID_BYTES = 512
+MAX_LIST = 10_000
+DEFAULT_BUDGET_MS = 20.0
+
+Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)] | int
+"""An opaque string. An integer stands for its decimal digits."""
+Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
+Scalar = str | int | float | bool
+Source = Literal["ann", "related", "popular"]
+Flag = Literal["cold_start", "exhausted", "degraded"]
+
+
+class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Ask for the best k items. Every field is optional."""
+
+    user: Annotated[Id | None, Meta(description="Whose stored history to use.")] = None
+    history: Annotated[
+        Ids, Meta(description="Items, oldest first, added to the history for this request only.")
+    ] = []
+    seed: Annotated[
+        Id | Ids, Meta(description="The item on screen, or a cart. Alone, it finds similar items.")
+    ] = []
+    vector: Annotated[
+        list[float] | None, Meta(description="A query vector, in place of the tower's.")
+    ] = None
+    context: Annotated[dict[str, Scalar], Meta(description="Named values for the tower.")] = {}
+    k: Annotated[int, Meta(ge=1, le=MAX_LIST, description="How many items to return.")] = 10
+    filter: Annotated[
+        dict[str, Any], Meta(description='MongoDB style: {"price": {"$lte": 80}}.')
+    ] = {}
+    exclude: Annotated[Ids, Meta(description="Items to leave out; also the way to page.")] = []
+    exclude_seen: Annotated[
+        bool | list[str] | dict[str, bool | str],
+        Meta(description='true, false, event types, or {"purchase": true, "view": "24h"}.'),
+    ] = True
+    sources: Annotated[
+        Annotated[list[Source], Meta(min_length=1, max_length=100)] | None,
+        Meta(description="Where candidates come from. With one, its own scores come back."),
+    ] = None
+    fields: Annotated[
+        list[str], Meta(max_length=MAX_LIST, description="Attributes to return with each item.")
+    ] = []
+    explain: Annotated[
+        bool, Meta(description="Add stage timings, the search plan and each score's parts.")
+    ] = False
+
+
+class Item(Struct, omit_defaults=True, gc=False):
+    id: str
+    score: float
+    sources: list[str]
+    fields: dict[str, Any] | None = None
+    parts: dict[str, float] | None = None
+    """With `explain`: what the score was made of."""
+
+
+class Plan(Struct):
+    """How the vector search ran."""
+
+    name: str
+    rounds: int
+    eligible: int
+
+
+class Explanation(Struct):
+    stages_ms: dict[str, float]
+    """For the whole batch that this request ran in."""
+    batch_size: int
+    search: Plan | None
+
+
+class Answer(Struct, omit_defaults=True):
+    """Exactly min(k, eligible) distinct items, best first."""
+
+    items: list[Item]
+    request_id: str
+    release: str
+    flags: list[Flag]
+    took_ms: float
+    budget_ms: float
+    explain: Explanation | None = None
+
+
+class Percentiles(Struct):
+    count: int
+    p50_ms: float | None
+    p99_ms: float | None
+
+
+class Latency(Percentiles):
+    """Over the last minute, and all workers."""
+
+    budget_ms: float
+    within_budget: bool
+    stages: dict[str, Percentiles]
+
+
+class IndexStatus(Struct):
+    kind: str
+    recall_target: float
+    recall: dict[int, float]
+    """What the build measured, by k."""
+
+
+class Status(Struct):
+    release: str
+    created: datetime
+    device: str
+    index: IndexStatus
+    items: int
+    users: int
+    latency: Latency
+
+
+class Sample(Struct):
+    """Ids of the live release, picked at random: something to ask about."""
+
+    users: list[str]
+    items: list[str]
+
+
+class Problem(Struct):
+    """An error, as RFC 9457 has it."""
+
+    title: str
+    status: int
+    detail: str
+    type: str = "about:blank"
+
+
+encode_json = msgspec.json.Encoder().encode
+
+
+def parse(text: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        raise invalid(error, kind) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise InputError("The body is nested past the limit of depth 16.") from None
+
+
+def invalid(error: msgspec.ValidationError, kind: type[Struct]) -> InputError:
+    """msgspec's message, with the choices where it leaves them out."""
+    cause = str(error).replace("`$.", "`")
+    if "unknown field" in cause and " - at " not in cause:
+        cause += f". The fields are: {', '.join(kind.__struct_fields__)}"
+    elif "enum value" in cause and "sources" in cause:
+        cause += f". The sources are: {', '.join(get_args(Source))}"
+    return InputError(f"{cause}.")

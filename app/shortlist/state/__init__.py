@@ -1,0 +1,1 @@
+"""What requests read: a release, and all that is derived from it."""

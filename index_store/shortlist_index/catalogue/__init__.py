@@ -1,0 +1,1 @@
+"""Ids, attributes, and which items a request may be given."""

@@ -1,0 +1,95 @@
+"""A set of rows at one bit each: what a filter compiles to."""
+
+from typing import Self
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from shortlist_index.arrays import Bits, Bytes, Counts, Mask, Offsets, Rows
+from shortlist_index.compiled import kernel
+
+
+class Bitmap:
+    """Immutable, and shared by every request with the same filter."""
+
+    def __init__(self, bits: Bits, size: int) -> None:
+        """Takes `bits` over, and clears those from `size` on."""
+        if size % 64:
+            bits[-1] &= np.uint64((1 << size % 64) - 1)
+        self.bits = bits
+        self.size = size
+        self.count = int(np.bitwise_count(bits).sum())
+
+    @classmethod
+    def of(cls, mask: Mask) -> Self:
+        return cls.of_packed(np.packbits(mask, bitorder="little"), len(mask))
+
+    @classmethod
+    def of_packed(cls, packed: Bytes, size: int) -> Self:
+        bits = np.zeros(-(-size // 64), np.uint64)
+        packed = packed[: bits.nbytes]
+        bits.view(np.uint8)[: len(packed)] = packed
+        return cls(bits, size)
+
+    @classmethod
+    def of_rows(cls, rows: Rows, size: int) -> Self:
+        bits = np.zeros(-(-size // 64), np.uint64)
+        np.bitwise_or.at(bits, rows >> 6, np.uint64(1) << (rows & 63).astype(np.uint64))
+        return cls(bits, size)
+
+    def __invert__(self) -> "Bitmap":
+        return Bitmap(~self.bits, self.size)
+
+    def __and__(self, other: "Bitmap") -> "Bitmap":
+        return Bitmap(self.bits & other.bits, self.size)
+
+    def __or__(self, other: "Bitmap") -> "Bitmap":
+        return Bitmap(self.bits | other.bits, self.size)
+
+    def rows(self) -> Rows:
+        return rows_between(self.bits, np.array([0, self.size]), self.count)
+
+    def counts(self, boundaries: Offsets) -> Counts:
+        """How many rows lie between each boundary and the next."""
+        return _counts(self.bits, boundaries)
+
+
+@kernel
+def rows_between(bits: Bits, spans: Offsets, count: int) -> Rows:
+    """List the `count` set rows in the spans, which are given as start, end, start, end ..."""
+    rows = np.empty(count, np.int32)
+    found = 0
+    for span in range(0, len(spans), 2):
+        row, end = spans[span], spans[span + 1]
+        while row < end:
+            width = min(64 - (row & 63), end - row)
+            whole = ~np.uint64(0) >> np.uint64(64 - width)
+            word = (bits[row >> 6] >> np.uint64(row & 63)) & whole
+            if word == whole:
+                for step in range(width):
+                    rows[np.uint64(found + step)] = row + step
+                found += width
+            else:
+                while word:
+                    rows[np.uint64(found)] = row + np.int64(trailing_zeros(word))
+                    found += 1
+                    word &= word - np.uint64(1)
+            row += width
+    return rows
+
+
+@kernel
+def _counts(bits: Bits, boundaries: Offsets) -> Counts:
+    counts = np.zeros(len(boundaries) - 1, np.int32)
+    for span in range(len(counts)):
+        row, end = boundaries[span], boundaries[span + 1]
+        total = 0
+        while row < end:
+            width = min(64 - (row & 63), end - row)
+            word = bits[row >> 6] >> np.uint64(row & 63) << np.uint64(64 - width)
+            while word:  # LLVM turns this loop into one instruction.
+                word &= word - np.uint64(1)
+                total += 1
+            row += width
+        counts[span] = total
+    return counts

@@ -1,0 +1,71 @@
+"""Which items one request may be given. Every source asks this one type."""
+
+import numpy as np
+
+from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Rows
+from shortlist_index.catalogue.bitmap import Bitmap
+from shortlist_index.compiled import kernel
+
+_EMPTY = -1
+
+
+class Eligible:
+    """The rows of a shared bitmap, less the few that this request has seen or excluded."""
+
+    __slots__ = ("_slots", "allowed", "blocked_count", "count")
+
+    def __init__(self, allowed: Bitmap, blocked: Rows = NO_ROWS) -> None:
+        """`blocked` may repeat rows, and hold rows that are not allowed anyway."""
+        self.allowed = allowed
+        self._slots, self.blocked_count = _hash_set(blocked, allowed.bits)
+        self.count = allowed.count - self.blocked_count
+
+    def blocked_rows(self) -> Rows:
+        return self._slots[self._slots != _EMPTY]
+
+    def first(self, hits: Hits, limit: int) -> Hits:
+        """The first `limit` eligible hits, in their order."""
+        return Hits(*_first(hits.rows, hits.scores, limit, self.allowed.bits, self._slots))
+
+
+@kernel
+def _is_set(bits: Bits, row: int) -> bool:
+    return (bits[np.uint64(row >> 6)] >> np.uint64(row & 63)) & np.uint64(1) != 0  # type: ignore[no-any-return]
+
+
+@kernel
+def _slot(slots: Rows, row: int) -> int:
+    """Where the row is, or else where it would go."""
+    slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
+    while slots[np.uint64(slot)] != _EMPTY and slots[np.uint64(slot)] != row:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@kernel
+def _hash_set(rows: Rows, bits: Bits) -> tuple[Rows, int]:
+    slot_count = 512  # Mostly empty, so that a look-up rarely mispredicts.
+    while slot_count < 4 * len(rows):
+        slot_count *= 2
+    slots = np.full(slot_count, _EMPTY, np.int32)
+    count = 0
+    for row in rows:
+        if _is_set(bits, row):
+            slot = _slot(slots, row)
+            count += slots[slot] == _EMPTY
+            slots[slot] = row
+    return slots, count
+
+
+@kernel
+def _first(rows: Rows, scores: Floats, limit: int, bits: Bits, slots: Rows) -> tuple[Rows, Floats]:
+    limit = min(limit, len(rows))
+    kept_rows, kept_scores = np.empty(limit, np.int32), np.empty(limit, np.float32)
+    kept = 0
+    for position, row in enumerate(rows):
+        if kept == limit:
+            break
+        if _is_set(bits, row) and slots[_slot(slots, row)] == _EMPTY:
+            kept_rows[kept], kept_scores[kept] = row, scores[position]
+            kept += 1
+    return kept_rows[:kept], kept_scores[:kept]

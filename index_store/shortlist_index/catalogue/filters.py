@@ -1,0 +1,203 @@
+"""The filter language, checked against the fields and reduced to five kinds of clause."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+import pyarrow as pa
+
+from shortlist_index.errors import InputError
+from shortlist_index.times import parse_span, parse_time
+
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+
+FieldKind = Literal["text", "number", "boolean", "time", "list"]
+Operator = Literal["$gt", "$gte", "$lt", "$lte"]
+
+
+@dataclass(frozen=True, slots=True)
+class FromNow:
+    microseconds: int
+
+
+Value = str | int | float | bool | FromNow
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    field: str
+    values: frozenset[Value]
+
+
+@dataclass(frozen=True, slots=True)
+class Compare:
+    field: str
+    operator: Operator
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Exists:
+    field: str
+
+
+@dataclass(frozen=True, slots=True)
+class Not:
+    clause: "Clause"
+
+
+@dataclass(frozen=True, slots=True)
+class Combined:
+    operator: Literal["$and", "$or"]
+    clauses: frozenset["Clause"]
+
+
+Clause = OneOf | Compare | Exists | Not | Combined
+
+_OPERATORS = "$eq, $ne, $in, $nin, $gt, $gte, $lt, $lte, $exists and $not"
+_EXPECTED: dict[FieldKind, str] = {
+    "text": "text",
+    "list": "text",
+    "number": "a number",
+    "boolean": "true or false",
+    "time": 'a time: ISO 8601, "now" or such as "now-48h"',
+}
+
+
+def field_kind(arrow_type: pa.DataType) -> FieldKind:
+    if pa.types.is_list(arrow_type):
+        return "list"
+    if pa.types.is_timestamp(arrow_type):
+        return "time"
+    if pa.types.is_boolean(arrow_type):
+        return "boolean"
+    is_number = pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+    return "number" if is_number else "text"
+
+
+def parse_filter(source: Mapping[str, Any], fields: Mapping[str, FieldKind]) -> Clause:
+    return _Parser(fields).filter(source, depth=1)
+
+
+class _Parser:
+    def __init__(self, fields: Mapping[str, FieldKind]) -> None:
+        self._fields = fields
+        self._values_left = MAX_VALUES
+
+    def filter(self, source: Any, depth: int) -> Clause:
+        self._check_depth(depth)
+        if not isinstance(source, Mapping):
+            self._refuse(f"expected an object, but found {_shown(source)}")
+        if not source:
+            self._count_value()
+        return _combine("$and", [self._entry(key, value, depth) for key, value in source.items()])
+
+    def _entry(self, key: str, value: Any, depth: int) -> Clause:
+        if key == "$not":
+            return Not(self.filter(value, depth + 1))
+        if key == "$and" or key == "$or":
+            parts = [self.filter(part, depth + 1) for part in self._list(key, value)]
+            return _combine(key, parts)  # type: ignore[arg-type]
+        if key not in self._fields:
+            self._refuse(f"there is no field {_shown(key)}")
+        return self._conditions(key, value, depth)
+
+    def _conditions(self, field: str, source: Any, depth: int) -> Clause:
+        self._check_depth(depth)
+        if not isinstance(source, Mapping):
+            source = {"$eq": source}
+        if not source:
+            self._refuse(f"{field!r} needs a value or one of {_OPERATORS}")
+        return _combine("$and", [self._condition(field, *it, depth) for it in source.items()])
+
+    def _condition(self, field: str, operator: str, operand: Any, depth: int) -> Clause:
+        match operator:
+            case "$eq" | "$ne" | "$in" | "$nin":
+                values = self._list(operator, operand) if "in" in operator else [operand]
+                clause = OneOf(field, frozenset(self._value(field, value) for value in values))
+                return Not(clause) if operator.startswith("$n") else clause
+            case "$gt" | "$gte" | "$lt" | "$lte":
+                return Compare(field, operator, self._value(field, operand))
+            case "$exists" if isinstance(operand, bool):
+                self._count_value()
+                return Exists(field) if operand else Not(Exists(field))
+            case "$exists":
+                self._refuse(f"$exists takes true or false, not {_shown(operand)}")
+            case "$not":
+                return Not(self._conditions(field, operand, depth + 1))
+        self._refuse(f"{_shown(operator)} on {field!r} is not one of {_OPERATORS}")
+
+    def _value(self, field: str, value: Any) -> Value:
+        self._count_value()
+        kind = self._fields[field]
+        match kind, value:
+            case "boolean", bool():
+                return value  # type: ignore[no-any-return]
+            case _, bool():
+                pass
+            case "text", int() if field == "id":
+                return str(value)
+            case ("text" | "list", str()) | ("number", int()):
+                return value  # type: ignore[no-any-return]
+            case "number", float() if math.isfinite(value):
+                return value  # type: ignore[no-any-return]
+            case "time", str():
+                try:
+                    return _time(value)
+                except ValueError:
+                    pass
+        hint = {type(None): " (use $exists)", list: " (use $in)"}.get(type(value), "")
+        self._refuse(f"{field!r} takes {_EXPECTED[kind]}, not {_shown(value)}{hint}")
+
+    def _list(self, operator: str, operand: Any) -> list[Any]:
+        if not isinstance(operand, list):
+            self._refuse(f"{operator} takes a list, not {_shown(operand)}")
+        if not operand:
+            self._count_value()
+        return operand
+
+    def _count_value(self) -> None:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise InputError(f"`filter` is past the limit of {MAX_VALUES:,} values.")
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise InputError(f"`filter` is nested past the limit of depth {MAX_DEPTH}.")
+
+    def _refuse(self, cause: str) -> NoReturn:
+        fields = ", ".join(f"{name} ({kind})" for name, kind in self._fields.items())
+        raise InputError(f"In `filter`, {cause}. The fields are: {fields}.")
+
+
+def _combine(operator: Literal["$and", "$or"], clauses: list[Clause]) -> Clause:
+    """Alternatives on one field become one clause, and so one pass over its column."""
+    alternatives: dict[str, set[Value]] = defaultdict(set)
+    combined: set[Clause] = set()
+    for clause in clauses:
+        match operator, clause:
+            case ("$or", OneOf(field, values)) | ("$and", Not(OneOf(field, values))):
+                alternatives[field] |= values
+            case _:
+                combined.add(clause)
+    for field, merged in alternatives.items():
+        one_of = OneOf(field, frozenset(merged))
+        combined.add(one_of if operator == "$or" else Not(one_of))
+    return combined.pop() if len(combined) == 1 else Combined(operator, frozenset(combined))
+
+
+def _time(text: str) -> Value:
+    if text == "now":
+        return FromNow(0)
+    if text.startswith(("now-", "now+")):
+        return FromNow(parse_span(text[4:]) * (-1 if text[3] == "-" else 1))
+    return parse_time(text)
+
+
+def _shown(value: Any) -> str:
+    names = {type(None): "null", list: "a list", dict: "an object"}
+    text = names.get(type(value)) or (str(value).lower() if type(value) is bool else repr(value))
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,105 @@
+"""Ids to rows and back, in three mapped arrays. A dict of 10M ids would cost each worker 1 GB."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from shortlist_index.arrays import NO_ROWS, Bytes, Offsets, Rows
+from shortlist_index.compiled import kernel
+
+UNKNOWN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class IdMap:
+    text: Bytes
+    """Every id in UTF-8, end to end. Row r's runs from offsets[r] up to offsets[r + 1]."""
+    offsets: Offsets
+    slots: Rows
+    """An open-addressed hash table of rows."""
+
+    @classmethod
+    def of(cls, ids: pa.ChunkedArray) -> Self:
+        """Map distinct ids to their positions."""
+        _, offset_buffer, text_buffer = pa.concat_arrays(
+            [pa.array([], pa.large_string()), *ids.cast(pa.large_string()).chunks]
+        ).buffers()
+        offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1)
+        text = np.frombuffer(text_buffer, np.uint8, offsets[-1])
+        return cls(text, offsets, _fill_slots(text, offsets))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def rows(self, ids: Sequence[str]) -> Rows:
+        """The row of each id, or UNKNOWN."""
+        if not ids:
+            return NO_ROWS
+        joined = b"\xff".join(map(str.encode, ids))  # UTF-8 never holds this byte.
+        return _find(self.text, self.offsets, self.slots, np.frombuffer(joined, np.uint8), len(ids))
+
+    def known_rows(self, ids: Sequence[str]) -> Rows:
+        rows = self.rows(ids)
+        return rows[rows != UNKNOWN] if ids else rows
+
+    def ids(self, rows: Iterable[int]) -> list[str]:
+        text, offsets = self.text.data, self.offsets.data
+        return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
+
+    def to_arrow(self) -> pa.Array:
+        offsets, text = pa.py_buffer(self.offsets), pa.py_buffer(self.text)
+        return pa.LargeStringArray.from_buffers(len(self), offsets, text)
+
+
+@kernel
+def _home_slot(text: Bytes, start: int, end: int, slot_count: int) -> int:
+    """FNV-1a, folded. Releases store its results, so it can never change."""
+    digest = np.uint64(0xCBF29CE484222325)
+    for at in range(start, end):
+        digest = (digest ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
+    return np.int64((digest ^ (digest >> np.uint64(32))) & np.uint64(slot_count - 1))  # type: ignore[return-value]
+
+
+@kernel
+def _fill_slots(text: Bytes, offsets: Offsets) -> Rows:
+    slot_count = 2
+    while slot_count < 2 * len(offsets):
+        slot_count *= 2
+    slots = np.full(slot_count, UNKNOWN, np.int32)
+    for row in range(len(offsets) - 1):
+        slot = _home_slot(text, offsets[row], offsets[row + 1], slot_count)
+        while slots[slot] != UNKNOWN:
+            slot = (slot + 1) & (slot_count - 1)
+        slots[slot] = row
+    return slots
+
+
+@kernel
+def _spells(text: Bytes, offsets: Offsets, row: int, joined: Bytes, start: int, end: int) -> bool:
+    if offsets[row + 1] - offsets[row] != end - start:
+        return False
+    at = start
+    while at < end and joined[at] == text[offsets[row] + at - start]:
+        at += 1
+    return at == end
+
+
+@kernel
+def _find(text: Bytes, offsets: Offsets, slots: Rows, joined: Bytes, count: int) -> Rows:
+    rows = np.empty(count, np.int32)
+    start = 0
+    for position in range(count):
+        end = start
+        while end < len(joined) and joined[end] != 0xFF:
+            end += 1
+        slot = _home_slot(joined, start, end, len(slots))
+        while slots[slot] != UNKNOWN:
+            if _spells(text, offsets, slots[slot], joined, start, end):
+                break
+            slot = (slot + 1) & (len(slots) - 1)
+        rows[position] = slots[slot]
+        start = end + 1
+    return rows

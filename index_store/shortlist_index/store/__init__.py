@@ -1,0 +1,1 @@
+"""Releases on disk: their files, checksums and publication."""

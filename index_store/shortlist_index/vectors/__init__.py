@@ -1,0 +1,1 @@
+"""Top-K search by dot product."""

@@ -1,0 +1,72 @@
+"""Writing the vectors and their index into a release."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from shortlist_index.arrays import Matrix, Rows, unit_length
+from shortlist_index.store.files import load_array, save_json
+from shortlist_index.vectors.approximate import APPROXIMATE, IndexKind
+from shortlist_index.vectors.effort import IndexSettings, Tuned
+from shortlist_index.vectors.partition import CHUNK_ROWS, Partition, partition
+from shortlist_index.vectors.tuning import Tuner
+
+VECTORS = "vectors.npy"
+INDEX_SETTINGS = "index.json"
+
+_EXACT_UP_TO_ITEMS = 20_000
+_GRAPH_FROM_MICROSECONDS = 500
+"""A graph takes ten times as long to build, and is never much quicker than this to search."""
+_CLEAR_WIN = 1.2
+"""`ivf-sq` is there for filters anyway, so a second index must earn its memory."""
+
+
+class IndexBuilder:
+    """Two steps, since the queries to tune on come from the release. Between them it is exact."""
+
+    def __init__(self, folder: Path, kind: IndexKind | Literal["auto"], recall: float) -> None:
+        self._folder, self._kind, self._recall_target = folder, kind, recall
+        self._cells: Partition | None = None
+
+    def write_vectors(self, vectors: Matrix, normalise: bool) -> Rows:
+        """Store the vectors cell by cell. Return where each row was in those given."""
+        path = self._folder / VECTORS
+        stored = np.lib.format.open_memmap(path, "w+", np.float32, vectors.shape)
+
+        def store(order: Rows) -> None:
+            for at in range(0, len(order), CHUNK_ROWS):
+                chunk = vectors[order[at : at + CHUNK_ROWS]].astype(np.float32, copy=False)
+                stored[at : at + CHUNK_ROWS] = unit_length(chunk) if normalise else chunk
+
+        order = np.arange(len(vectors), dtype=np.int32)
+        store(order)
+        if self._kind != "exact" and (self._kind != "auto" or len(order) > _EXACT_UP_TO_ITEMS):
+            order, self._cells = partition(np.asarray(stored))
+            store(order)
+        save_json(self._folder / INDEX_SETTINGS, IndexSettings("exact", self._recall_target))
+        return order
+
+    def write_index(self, queries: Matrix) -> None:
+        if self._cells is not None:
+            save_json(self._folder / INDEX_SETTINGS, self._race(self._cells, queries))
+
+    def _race(self, cells: Partition, queries: Matrix) -> IndexSettings:
+        vectors = load_array(self._folder / VECTORS)
+        tuner = Tuner(vectors, queries, self._recall_target)
+        efforts: dict[IndexKind, list[Tuned]] = {}
+        times: dict[IndexKind, float] = {}
+        chosen: IndexKind = "ivf-sq"
+        for kind, index_type in APPROXIMATE.items():
+            may_win = kind != "hnsw" or times[chosen] > _GRAPH_FROM_MICROSECONDS
+            if kind in ("ivf-sq", self._kind) or (self._kind == "auto" and may_win):
+                index_type.build(self._folder, vectors, cells)
+                index = index_type(self._folder)
+                efforts[kind] = tuner.tune(index)
+                times[kind] = tuner.microseconds(index, efforts[kind])
+                if kind == self._kind or _CLEAR_WIN * times[kind] < times[chosen]:
+                    chosen = kind
+        for loser in times.keys() - {"ivf-sq", chosen}:
+            (self._folder / APPROXIMATE[loser].FILE).unlink()
+            del efforts[loser]
+        return IndexSettings(chosen, self._recall_target, efforts, times)

@@ -1,0 +1,101 @@
+"""Top-K among the eligible rows, by whichever of three plans suits the request."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from shortlist_index.arrays import NO_HITS, Floats, Hits, Matrix, Rows
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.vectors.approximate import APPROXIMATE
+from shortlist_index.vectors.cells import ABOVE_ALL, Cells
+from shortlist_index.vectors.effort import Effort, IndexSettings, effort_at
+from shortlist_index.vectors.scoring import dot_rows
+from shortlist_index.vectors.selection import best, leading_positions, threshold
+
+_OVERFETCH_FROM_SHARE = 0.7
+_OVERFETCH_UP_TO_BLOCKED = 128
+
+
+class Search(NamedTuple):
+    query: Floats
+    k: int
+    eligible: Eligible
+
+
+class Found(NamedTuple):
+    hits: Hits
+    """Exactly min(k, eligible) rows, best first, with exact scores."""
+    plan: Literal["scan", "overfetch", "probe"]
+    rounds: int = 1
+
+
+class Planner:
+    def __init__(self, folder: Path, vectors: Matrix, settings: IndexSettings) -> None:
+        self._vectors = vectors
+        self._tolerance = (1 - settings.recall_target) / 2
+        kind, efforts = settings.kind, settings.efforts
+        self._cell_effort = lru_cache(1024)(partial(effort_at, efforts.get("ivf-sq", [])))
+        self._index_effort = lru_cache(1024)(partial(effort_at, efforts.get(kind, [])))
+        if kind != "exact":
+            self._cells = Cells(folder)
+            self._index = self._cells if kind == "ivf-sq" else APPROXIMATE[kind](folder)
+
+    def search(self, searches: Sequence[Search]) -> list[Found]:
+        return [self._search(*search) for search in searches]
+
+    def _search(self, query: Floats, k: int, eligible: Eligible) -> Found:
+        if eligible.count == 0:
+            return Found(NO_HITS, "scan")
+        if hits := self._overfetch(query, k, eligible):
+            return Found(hits, "overfetch")
+        effort = self._cell_effort(k)
+        if effort is None or eligible.allowed.count <= effort.breadth:
+            return Found(self._best_of(eligible.allowed.rows(), query, k, eligible), "scan")
+        return self._probe(query, k, eligible, effort)
+
+    def _overfetch(self, query: Floats, k: int, eligible: Eligible) -> Hits | None:
+        """Search with no filter, a little deeper. None if that cannot, or did not, give k."""
+        share = eligible.allowed.count / eligible.allowed.size
+        blocked = eligible.blocked_count
+        if share < _OVERFETCH_FROM_SHARE or blocked > max(k, _OVERFETCH_UP_TO_BLOCKED):
+            return None
+        # Deep enough for a filter that falls at random, by three standard deviations.
+        depth = blocked + round((k + 3 * (k * (1 - share)) ** 0.5) / share)
+        effort = self._index_effort(depth)
+        if effort is None:
+            return None
+        rows = self._index.candidates(query, effort.candidates, effort.breadth)
+        hits = eligible.first(best(Hits(rows, dot_rows(self._vectors, rows, query)), depth), k)
+        return hits if len(hits.rows) == k else None
+
+    def _probe(self, query: Floats, k: int, eligible: Eligible, effort: Effort) -> Found:
+        """Scan the eligible rows of the most promising cells, doubling until more adds little.
+
+        A filter can remove the query's neighbourhood, and then no tuned effort is enough. So
+        each round asks how many of the top k came from the less promising half of the rows.
+        """
+        allowed = eligible.allowed
+        counts, promise = self._cells.counts(allowed), self._cells.promise(query)
+        breadth, below = effort.breadth // 2 + eligible.blocked_count, ABOVE_ALL
+        leaders, rounds = NO_HITS, 0
+        while True:
+            lowest = threshold(promise, counts, breadth)
+            new = self._cells.scan(query, allowed, counts, promise, lowest, below)
+            earlier = len(leaders.rows)
+            new = eligible.first(new, len(new.rows))
+            rows, scores = map(np.concatenate, zip(leaders, new, strict=True))
+            positions = leading_positions(scores, effort.candidates)
+            leaders = Hits(rows.take(positions), scores.take(positions))
+            rounds += 1
+            newcomers = len(positions) - positions.searchsorted(earlier)
+            settled = len(new.rows) >= k and newcomers <= self._tolerance * len(positions)
+            if breadth >= allowed.count or settled:
+                return Found(self._best_of(leaders.rows, query, k, eligible), "probe", rounds)
+            breadth, below = 2 * int(counts @ (promise >= lowest)), lowest
+
+    def _best_of(self, rows: Rows, query: Floats, k: int, eligible: Eligible) -> Hits:
+        scored = Hits(rows, dot_rows(self._vectors, rows, query))
+        return eligible.first(best(scored, k + eligible.blocked_count), k)

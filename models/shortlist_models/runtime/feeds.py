@@ -1,0 +1,140 @@
+"""What each input of a user tower is fed: the vocabulary of `import --feed`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import Floats, Rows
+
+Scalar = str | int | float | bool
+PADDING = -1
+
+HISTORY_FEEDS = ("history_ids", "history_rows", "history_vectors", "history_mask")
+FEEDS = (*HISTORY_FEEDS, "seed_id", "seed_row", "seed_vector", "user_id", "user_row")
+NAMED_FEEDS = ("user.", "context.")
+
+
+class Numbering(msgspec.Struct, frozen=True):
+    """How a model numbered the lines of a file in training."""
+
+    offset: int = 0
+    padding: int = 0
+    unknown: int = 0
+
+
+class TowerSettings(msgspec.Struct, frozen=True):
+    feeds: dict[str, str]
+    """The feed of each input."""
+    history_length: int
+    padding_side: Literal["left", "right"] = "left"
+    item_rows: Numbering = Numbering()
+    user_rows: Numbering = Numbering()
+    defaults: dict[str, Scalar] = {}
+    """By feed: what stands for a missing value, and for padding among ids."""
+
+
+class Person(Protocol):
+    """All that a tower may be told about one request."""
+
+    @property
+    def history(self) -> Rows:
+        """Oldest first."""
+
+    @property
+    def seeds(self) -> Rows: ...
+    @property
+    def user_id(self) -> str | None: ...
+    @property
+    def user_row(self) -> int:
+        """Negative for a user that the release doesn't know."""
+
+    @property
+    def context(self) -> Mapping[str, Scalar]: ...
+
+
+class Tables(Protocol):
+    """Look-ups by the rows of a release. A negative row gives zeros, None or -1."""
+
+    def item_vectors(self, rows: Rows) -> Floats: ...
+    def item_ids(self, rows: Rows) -> list[str | None]: ...
+    def item_lines(self, rows: Rows) -> Rows:
+        """Where each item was in the items file."""
+
+    def user_lines(self, rows: Rows) -> Rows: ...
+    def user_values(self, people: Sequence[Person], name: str) -> list[Scalar | None]: ...
+
+
+class Batch(NamedTuple):
+    people: Sequence[Person]
+    history: Rows
+    """[B, L], padded."""
+    tables: Tables
+
+    def seed(self) -> Rows:
+        return np.array([p.seeds[-1] if len(p.seeds) else PADDING for p in self.people], np.int32)
+
+    def user(self) -> Rows:
+        return np.array([person.user_row for person in self.people], np.int32)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    feed: str
+    dtype: np.dtype[Any]
+    rank: int
+    settings: TowerSettings
+
+    def fill(self, batch: Batch) -> NDArray[Any]:
+        values = np.asarray(self._values(batch), self.dtype)
+        if self.feed.startswith("history"):
+            values = values.reshape(*batch.history.shape, *values.shape[1:])
+        return values[..., None] if values.ndim < self.rank else values
+
+    def cast(self, value: Scalar) -> Scalar:
+        """The value in this input's type. Raises ValueError if it has no such form."""
+        if self.dtype.kind == "O":
+            return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        kind: Callable[..., Any] = {"f": float, "b": bool}.get(self.dtype.kind, int)
+        plain = int(value) if isinstance(value, bool) else value
+        number: Scalar = msgspec.convert(plain, kind, strict=False)
+        if kind is not bool:
+            limits = np.finfo(self.dtype) if kind is float else np.iinfo(self.dtype)
+            if not float(limits.min) <= float(number) <= float(limits.max):
+                raise ValueError(f"out of range for {self.dtype}")
+        return number
+
+    def _values(self, batch: Batch) -> Any:
+        subject, _, form = self.feed.partition("_")
+        tables, people = batch.tables, batch.people
+        if subject in ("history", "seed"):
+            rows = batch.history.ravel() if subject == "history" else batch.seed()
+            if form.startswith("vector"):
+                return tables.item_vectors(rows)
+            if form == "mask":
+                return rows != PADDING
+            if form.startswith("id"):
+                return self._or_default(tables.item_ids(rows))
+            numbering = self.settings.item_rows
+            numbers = _numbered(tables.item_lines(rows), numbering)
+            return np.where(rows == PADDING, numbering.padding, numbers)
+        if self.feed == "user_row":
+            return _numbered(tables.user_lines(batch.user()), self.settings.user_rows)
+        if self.feed == "user_id":
+            return self._or_default([person.user_id for person in people])
+        subject, _, name = self.feed.partition(".")
+        if subject == "user":
+            return self._or_default(tables.user_values(people, name))
+        return self._or_default([person.context.get(name) for person in people])
+
+    def _or_default(self, values: Sequence[Scalar | None]) -> list[Scalar]:
+        default = self.cast(self.settings.defaults.get(self.feed, "" if self.dtype == "O" else 0))
+        return [default if value is None else self.cast(value) for value in values]
+
+
+def _numbered(lines: Rows, numbering: Numbering) -> NDArray[np.int64]:
+    return np.where(lines < 0, numbering.unknown, lines.astype(np.int64) + numbering.offset)

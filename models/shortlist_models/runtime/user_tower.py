@@ -1,0 +1,123 @@
+"""From what is known of a request to its query vector."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from shortlist_index.arrays import Matrix, Rows
+from shortlist_index.errors import InputError
+from shortlist_models.runtime.feeds import PADDING, Batch, Input, Person, Tables, TowerSettings
+from shortlist_models.runtime.session import ModelError, open_session
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+class UserTower(Protocol):
+    history_length: int
+
+    def check(self, person: Person) -> None:
+        """Refuse a request whose context the tower cannot take."""
+
+    def knows(self, person: Person) -> bool:
+        """Whether the request holds anything, beyond seeds, that this tower is made to read."""
+
+    def embed(self, people: Sequence[Person], tables: Tables) -> Matrix:
+        """One query vector each. Raises ModelError if any of them makes the model fail."""
+
+
+class MeanTower:
+    """For vectors that came with no tower: the history's mean, with recent items weighing more."""
+
+    history_length = 50
+    _HALF_LIFE_EVENTS = 10
+
+    def __init__(self) -> None:
+        ages = np.arange(self.history_length, dtype=np.float32)[::-1]
+        self._weights = 0.5 ** (ages / self._HALF_LIFE_EVENTS)
+
+    def check(self, person: Person) -> None:
+        pass
+
+    def knows(self, person: Person) -> bool:
+        return len(person.history) > 0
+
+    def embed(self, people: Sequence[Person], tables: Tables) -> Matrix:
+        means = []
+        for person in people:
+            rows = _then_seeds(person)[-self.history_length :]
+            weights = self._weights[-len(rows) :]
+            means.append(weights @ tables.item_vectors(rows) / weights.sum())
+        return np.array(means, np.float32)
+
+
+class OnnxTower:
+    def __init__(self, path: Path, settings: TowerSettings) -> None:
+        self.history_length = settings.history_length
+        self._pads_left = settings.padding_side == "left"
+        self._session = open_session(path)
+        self._output = [self._session.get_outputs()[0].name]
+        described = self._session.get_inputs()
+        self._inputs = [
+            Input(it.name, settings.feeds[it.name], _dtype(it.type), len(it.shape), settings)
+            for it in described
+        ]
+        self._takes_batches = all(it.shape[0] != 1 for it in described)
+        feeds = settings.feeds.values()
+        self._takes_seed = any(feed.startswith("seed") for feed in feeds)
+        self._takes_user = any(feed.startswith("user") for feed in feeds)
+        self._takes_user_id = "user_id" in feeds
+        self._context = {
+            it.feed.removeprefix("context."): it
+            for it in self._inputs
+            if it.feed.startswith("context.")
+        }
+
+    def check(self, person: Person) -> None:
+        for name in self._context.keys() & person.context.keys():
+            try:
+                self._context[name].cast(person.context[name])
+            except (ValueError, OverflowError):
+                raise InputError(
+                    f"`context.{name}` is {person.context[name]!r}, but the tower takes "
+                    f"{self._context[name].dtype} there."
+                ) from None
+
+    def knows(self, person: Person) -> bool:
+        return (
+            len(person.history) > 0
+            or (self._takes_seed and len(person.seeds) > 0)
+            or (self._takes_user and person.user_row >= 0)
+            or (self._takes_user_id and person.user_id is not None)
+            or not self._context.keys().isdisjoint(person.context)
+        )
+
+    def embed(self, people: Sequence[Person], tables: Tables) -> Matrix:
+        if len(people) > 1 and not self._takes_batches:
+            return np.concatenate([self.embed([person], tables) for person in people])
+        batch = Batch(people, self._padded_histories(people), tables)
+        try:
+            inputs = {it.name: it.fill(batch) for it in self._inputs}
+            return np.ascontiguousarray(self._session.run(self._output, inputs)[0], np.float32)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise ModelError(f"The user tower failed: {error}") from error
+
+    def _padded_histories(self, people: Sequence[Person]) -> Rows:
+        length = self.history_length
+        padded = np.full((len(people), length), PADDING, np.int32)
+        for at, person in enumerate(people):
+            rows = (person.history if self._takes_seed else _then_seeds(person))[-length:]
+            start = length - len(rows) if self._pads_left else 0
+            padded[at, start : start + len(rows)] = rows
+        return padded
+
+
+def _then_seeds(person: Person) -> Rows:
+    """To a tower with no input for it, the item on screen is the latest of the history."""
+    return np.concatenate([person.history, person.seeds]) if len(person.seeds) else person.history
+
+
+def _dtype(onnx_type: str) -> np.dtype[np.generic]:
+    name = onnx_type.removeprefix("tensor(").removesuffix(")")
+    return np.dtype(_NUMPY_NAMES.get(name, name))
