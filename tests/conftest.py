@@ -1,0 +1,41 @@
+import contextlib
+import io
+import os
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+from hypothesis import settings
+
+from shortlist.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("SHORTLIST_")]:
+    del os.environ[name]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_cli(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["shortlist", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as exit,
+    ):
+        main()
+    return Result(exit.value.code, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run the command line in this process."""
+    return run_cli

@@ -1,0 +1,62 @@
+"""Real servers, on free loopback ports."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+import shortlist
+
+
+def demo_home(folder):
+    return shutil.copytree(Path(shortlist.__file__).parent / "demo" / "home", folder / "home")
+
+
+class Server(httpx.Client):
+    def __init__(self, process):
+        line = process.stdout.readline()
+        assert "http://" in line, f"The server did not start: {line}"
+        self.url = re.search(r"http://[\d.]+:\d+", line)[0]
+        self.process = process
+        super().__init__(base_url=self.url, trust_env=False, timeout=30)
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [it for it in children if "spawn_main" in " ".join(it.cmdline())]
+
+    def ids(self, **request):
+        response = self.post("/v1/retrieve", json=request)
+        assert response.status_code == 200, response.text
+        return [item["id"] for item in response.json()["items"]]
+
+
+@contextmanager
+def running(*arguments, **environment):
+    command = [sys.executable, "-m", "shortlist", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        try:
+            with Server(process) as server:
+                yield server
+        finally:
+            process.terminate()
+
+
+def serving(home, *options, workers=1, **environment):
+    return running("serve", "--home", home, "--workers", workers, *options, **environment)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held."
+        time.sleep(0.02)
+    return result

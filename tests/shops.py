@@ -1,0 +1,35 @@
+"""Small releases, built through the command line."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.conftest import run_cli
+
+
+def import_release(home, items, vectors, events=(), *options):
+    """`items` are ids or dicts; `events` are (user, item), then perhaps a type and a time."""
+    files = home.with_name(f"{home.name}-files")
+    files.mkdir(exist_ok=True)
+    rows = [it if isinstance(it, dict) else {"id": it} for it in items]
+    pq.write_table(pa.Table.from_pylist(rows), files / "items.parquet")
+    np.save(files / "vectors.npy", np.array(vectors, np.float32))
+    options = ["--items", files / "items.parquet", "--vectors", files / "vectors.npy", *options]
+    if events:
+        names = ("user_id", "item_id", "event_type", "timestamp")
+        log = pa.Table.from_pylist([dict(zip(names, it, strict=False)) for it in events])
+        pq.write_table(log, files / "events.parquet")
+        options += ["--events", files / "events.parquet"]
+    result = run_cli("import", "--home", home, *options)
+    assert result.status == 0, result.err
+    return home
+
+
+def fan(count):
+    """Unit vectors, each a little further from the first."""
+    angles = np.linspace(0, 1.5, count)
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def ids(answer):
+    return [item.id for item in answer.items]
