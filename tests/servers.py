@@ -29,7 +29,7 @@ class Server(httpx.Client):
 
     def workers(self):
         children = psutil.Process(self.process.pid).children()
-        return [it for it in children if "spawn_main" in " ".join(it.cmdline())]
+        return [it for it in children if "spawn_main" in str(it.as_dict(["cmdline"]))]
 
     def ids(self, **request):
         response = self.post("/v1/retrieve", json=request)
@@ -60,3 +60,10 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.02)
     return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

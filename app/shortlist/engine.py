@@ -49,7 +49,7 @@ class Engine:
     def open(cls, home: str | Path, budget_ms: float = DEFAULT_BUDGET_MS) -> Self:
         """Load the live release of a home folder."""
         engine = cls(View(Release.open(ReleaseStore(Path(home)).live_folder())), budget_ms)
-        engine.retrieve(history=engine.view.items.ids.ids([0]), k=100)  # Warms each stage.
+        engine._warm_up()
         return engine
 
     def retrieve(self, **fields: Any) -> Answer:
@@ -81,6 +81,17 @@ class Engine:
                     answers[at] = error
             stopwatch.lap("encode")
         return [answers[at] for at in range(len(jobs))]
+
+    def _warm_up(self) -> None:
+        """Take each path once, since libraries set much up on first use."""
+        view = self.view
+        item = view.items.ids.ids([0])
+        fields = [*view.items.catalogue.fields]
+        has_fields = {"$or": [{name: {"$exists": True}} for name in fields]}
+        user = view.users.ids.ids([0])[0] if len(view.users.ids) else None
+        self.retrieve(user=user, history=item, fields=fields, explain=True)
+        self.retrieve(seed=item, filter=has_fields | {"id": {"$ne": item[0]}})
+        self.retrieve(sources=["related"], filter={"id": item[0]})
 
     def _encode(
         self, view: View, query: Query, ranked: Ranked, arrived: float, why: Explanation | None

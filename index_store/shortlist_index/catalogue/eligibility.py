@@ -30,7 +30,7 @@ class Eligible:
 
 @kernel
 def _is_set(bits: Bits, row: int) -> bool:
-    return (bits[np.uint64(row >> 6)] >> np.uint64(row & 63)) & np.uint64(1) != 0  # type: ignore[no-any-return]
+    return (bits[np.uint64(row >> 6)] >> np.uint64(row & 63)) & np.uint64(1) != 0
 
 
 @kernel

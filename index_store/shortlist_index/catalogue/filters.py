@@ -111,7 +111,8 @@ class _Parser:
             source = {"$eq": source}
         if not source:
             self._refuse(f"{field!r} needs a value or one of {_OPERATORS}")
-        return _combine("$and", [self._condition(field, *it, depth) for it in source.items()])
+        clauses = [self._condition(field, name, it, depth) for name, it in source.items()]
+        return _combine("$and", clauses)
 
     def _condition(self, field: str, operator: str, operand: Any, depth: int) -> Clause:
         match operator:
@@ -135,15 +136,15 @@ class _Parser:
         kind = self._fields[field]
         match kind, value:
             case "boolean", bool():
-                return value  # type: ignore[no-any-return]
+                return value
             case _, bool():
                 pass
             case "text", int() if field == "id":
                 return str(value)
             case ("text" | "list", str()) | ("number", int()):
-                return value  # type: ignore[no-any-return]
+                return value
             case "number", float() if math.isfinite(value):
-                return value  # type: ignore[no-any-return]
+                return value
             case "time", str():
                 try:
                     return _time(value)

@@ -61,7 +61,7 @@ def verify(folder: Path) -> Manifest:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _damaged(folder: Path, cause: str) -> ReleaseError:

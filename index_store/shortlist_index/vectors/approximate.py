@@ -41,9 +41,9 @@ class ApproximateIndex(Protocol):
 class FastScan:
     """`ivf-pq`: 4-bit product codes, scanned in registers. Breadth is the rows to scan."""
 
-    FILE = "ivf-pq.faiss"
-    RESCORES = (1.25, 1.6, 2.5, 5.0, 12.0)
-    BREADTH_PER_RESCORE = 100.0
+    FILE: ClassVar = "ivf-pq.faiss"
+    RESCORES: ClassVar[tuple[float, ...]] = (1.25, 1.6, 2.5, 5.0, 12.0)
+    BREADTH_PER_RESCORE: ClassVar = 100.0
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
@@ -73,9 +73,9 @@ class FastScan:
 class Graph:
     """`hnsw`: a navigable graph over 8-bit codes. Breadth is the length of its queue."""
 
-    FILE = "hnsw.faiss"
-    RESCORES = (1.1, 2.0)
-    BREADTH_PER_RESCORE = 0.02
+    FILE: ClassVar = "hnsw.faiss"
+    RESCORES: ClassVar[tuple[float, ...]] = (1.1, 2.0)
+    BREADTH_PER_RESCORE: ClassVar = 0.02
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
@@ -106,4 +106,4 @@ def _search(
 ) -> Rows:
     faiss.omp_set_num_threads(1)  # Set for each thread. One query gains nothing from more.
     rows = index.search(query[None], count, params=settings)[1][0].astype(np.int32)
-    return rows[rows >= 0]  # type: ignore[no-any-return]  # Faiss pads with -1, the last row to NumPy.
+    return rows[rows >= 0]  # Faiss pads with -1, the last row to NumPy.

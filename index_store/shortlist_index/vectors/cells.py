@@ -5,6 +5,7 @@ and multiplies integers where Faiss decodes each code to floats.
 """
 
 from pathlib import Path
+from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import faiss
@@ -23,9 +24,9 @@ ABOVE_ALL = float(np.finfo(np.float32).max)
 class Cells:
     """Its breadth is the number of rows to scan."""
 
-    FILE = "ivf-sq.faiss"
-    RESCORES = (1.05, 1.5, 4.0)
-    BREADTH_PER_RESCORE = 6.0
+    FILE: ClassVar = "ivf-sq.faiss"
+    RESCORES: ClassVar[tuple[float, ...]] = (1.05, 1.5, 4.0)
+    BREADTH_PER_RESCORE: ClassVar = 6.0
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:

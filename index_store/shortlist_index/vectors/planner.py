@@ -64,10 +64,11 @@ class Planner:
             return None
         # Deep enough for a filter that falls at random, by three standard deviations.
         depth = blocked + round((k + 3 * (k * (1 - share)) ** 0.5) / share)
-        effort = self._index_effort(depth)
-        if effort is None:
+        # A search misses most among its last results, and here those may be the ones wanted.
+        effort, wider = self._index_effort(depth), self._index_effort(k + 3 * (depth - k))
+        if effort is None or wider is None:
             return None
-        rows = self._index.candidates(query, effort.candidates, effort.breadth)
+        rows = self._index.candidates(query, effort.candidates, wider.breadth)
         hits = eligible.first(best(Hits(rows, dot_rows(self._vectors, rows, query)), depth), k)
         return hits if len(hits.rows) == k else None
 
@@ -80,14 +81,17 @@ class Planner:
         allowed = eligible.allowed
         counts, promise = self._cells.counts(allowed), self._cells.promise(query)
         breadth, below = effort.breadth // 2 + eligible.blocked_count, ABOVE_ALL
+        # Behind many blocked rows the scores lie closer together, so the codes confuse more.
+        candidates = effort.candidates + eligible.blocked_count * (effort.candidates - k) // k
         leaders, rounds = NO_HITS, 0
         while True:
             lowest = threshold(promise, counts, breadth)
             new = self._cells.scan(query, allowed, counts, promise, lowest, below)
             earlier = len(leaders.rows)
             new = eligible.first(new, len(new.rows))
-            rows, scores = map(np.concatenate, zip(leaders, new, strict=True))
-            positions = leading_positions(scores, effort.candidates)
+            rows = np.concatenate([leaders.rows, new.rows])
+            scores = np.concatenate([leaders.scores, new.scores])
+            positions = leading_positions(scores, candidates)
             leaders = Hits(rows.take(positions), scores.take(positions))
             rounds += 1
             newcomers = len(positions) - positions.searchsorted(earlier)

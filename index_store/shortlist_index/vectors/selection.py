@@ -42,7 +42,7 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
             low = middle
             if reached <= at_least + at_least // 16:
                 break
-    return low  # type: ignore[no-any-return]
+    return low
 
 
 @kernel

@@ -1,0 +1,47 @@
+"""Each compiled loop beside the plain NumPy that it stands for."""
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shortlist_index.arrays import Hits
+from shortlist_index.catalogue.bitmap import Bitmap
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.catalogue.ids import IdMap
+from shortlist_index.vectors.selection import best_positions
+
+scores = st.lists(st.floats(-(2.0**100), 2.0**100, width=32) | st.sampled_from([0.0, 1.0]))
+masks = st.lists(st.booleans(), max_size=300).map(lambda it: np.array(it, bool))
+
+
+@given(scores, st.integers(1, 40))
+def test_best_positions_is_a_stable_sort(values, k):
+    values = np.array(values, np.float32) + np.float32(0)
+    assert best_positions(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
+
+
+@given(masks, st.lists(st.integers(0, 300)))
+def test_a_bitmap_lists_and_counts_its_rows(mask, cuts):
+    bitmap, boundaries = Bitmap.of(mask), np.sort(np.minimum([0, *cuts], len(mask)))
+    assert bitmap.rows().tolist() == np.flatnonzero(mask).tolist()
+    assert (~bitmap).rows().tolist() == np.flatnonzero(~mask).tolist()
+    assert bitmap.counts(boundaries).tolist() == np.diff(np.cumsum([0, *mask])[boundaries]).tolist()
+
+
+@given(masks.filter(len), st.lists(st.integers(0, 300)))
+def test_eligible_is_allowed_less_blocked(mask, blocked):
+    blocked = np.array(blocked, np.int32) % len(mask)
+    eligible = Eligible(Bitmap.of(mask), blocked)
+    every = Hits(np.arange(len(mask), dtype=np.int32), np.zeros(len(mask), np.float32))
+    expected = np.setdiff1d(np.flatnonzero(mask), blocked).tolist()
+    assert eligible.count == len(expected)
+    assert eligible.first(every, 5).rows.tolist() == expected[:5]
+
+
+@given(st.lists(st.text(), unique=True), st.lists(st.text()))
+def test_ids_map_to_rows_as_a_dict_would(known, others):
+    ids = IdMap.of(pa.chunked_array([known], pa.string()))
+    rows = {it: row for row, it in enumerate(known)}
+    assert ids.rows(known + others).tolist() == [rows.get(it, -1) for it in known + others]
+    assert ids.ids(range(len(known))) == ids.to_arrow().to_pylist() == known

@@ -1,0 +1,159 @@
+"""One suite for every index kind, against brute force."""
+
+import faiss
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shortlist_index.catalogue.bitmap import Bitmap
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.store.files import load_array, load_json
+from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS, IndexBuilder
+from shortlist_index.vectors.cells import Cells
+from shortlist_index.vectors.effort import IndexSettings
+from shortlist_index.vectors.planner import Planner, Search
+
+ITEMS, WIDTH, TOPICS = 12_000, 24, 40
+KINDS = ["exact", "ivf-sq", "ivf-pq", "hnsw"]
+
+
+class Built:
+    """Clustered vectors of unequal length."""
+
+    def __init__(self, folder, kind, items=ITEMS, normalise=False):
+        random = np.random.default_rng(1)
+        centres = random.normal(size=(TOPICS, WIDTH))
+        topics = random.integers(TOPICS, size=items)
+        given = centres[topics] + 0.7 * random.normal(size=(items, WIDTH))
+        given *= random.lognormal(sigma=0.2, size=(items, 1))
+        queries = centres[random.integers(TOPICS, size=400)] + random.normal(size=(400, WIDTH))
+        queries = queries.astype(np.float32)
+
+        builder = IndexBuilder(folder, kind, 0.95)
+        order = builder.write_vectors(given, normalise)
+        builder.write_index(queries[:300])
+        self.folder, self.given, self.topics = folder, given[order], topics[order]
+        self.queries = queries[300:]
+        self.vectors = load_array(folder / VECTORS)
+        self.settings = load_json(folder / INDEX_SETTINGS, IndexSettings)
+        self.searcher = Planner(folder, self.vectors, self.settings)
+
+    def search(self, query, k, mask, blocked=()):
+        eligible = Eligible(Bitmap.of(mask), np.array(blocked, np.int32))
+        return self.searcher.search([Search(query, k, eligible)])[0]
+
+    def truth(self, query, k, mask, blocked=()):
+        rows = np.setdiff1d(np.flatnonzero(mask), blocked)
+        return rows[np.argsort(-(self.vectors[rows] @ query))[:k]]
+
+    def recall(self, k, mask_for, blocked_for=lambda query: ()):
+        shares = []
+        for query in self.queries:
+            request = query, k, mask_for(query), blocked_for(query)
+            found, truth = self.search(*request).hits.rows, self.truth(*request)
+            assert len(found) == len(truth)
+            shares.append(np.isin(truth, found).mean())
+        return np.mean(shares)
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def built(request, tmp_path_factory):
+    return Built(tmp_path_factory.mktemp("index"), request.param)
+
+
+def share_of_rows(share):
+    return np.random.default_rng(2).random(ITEMS) < share
+
+
+@pytest.mark.parametrize("k", [10, 100, 1000])
+@pytest.mark.parametrize("share", [1, 0.9, 0.3, 0.01])
+def test_recall_holds_under_a_random_filter(built, k, share):
+    mask = share_of_rows(share)
+    assert built.recall(k, lambda query: mask) >= 0.94
+
+
+@pytest.mark.parametrize("removed", [0.1, 0.6])
+def test_recall_holds_when_the_filter_removes_the_neighbourhood(built, removed):
+    def far_topics(query):
+        closeness = np.bincount(built.topics, built.vectors @ query) / np.bincount(built.topics)
+        return (closeness < np.quantile(closeness, 1 - removed))[built.topics]
+
+    assert built.recall(50, far_topics) >= 0.94
+
+
+@pytest.mark.parametrize("seen", [100, 3000])
+def test_recall_holds_for_a_user_who_has_seen_the_nearest_items(built, seen):
+    everything = share_of_rows(1)
+    recall = built.recall(50, lambda _: everything, lambda it: built.truth(it, seen, everything))
+    assert recall >= 0.94
+
+
+def test_only_the_second_nearest_is_allowed(built):
+    second = built.truth(built.queries[0], 2, share_of_rows(1))[1]
+    found = built.search(built.queries[0], 1, np.arange(ITEMS) == second)
+    assert found.hits.rows.tolist() == [second]
+
+
+@settings(max_examples=60)
+@given(
+    k=st.sampled_from([1, 7, 300, 10_000]),
+    share=st.sampled_from([0, 0.0005, 0.05, 0.5, 0.8, 1]),
+    blocked=st.sampled_from([0, 5, 500, 40_000]),
+    scale=st.sampled_from([0, 1e-12, 1, 1e12]),
+    seed=st.integers(0, 99),
+)
+def test_an_answer_is_min_k_eligible_rows_with_exact_scores(built, k, share, blocked, scale, seed):
+    mask, query = share_of_rows(share), built.queries[seed] * np.float32(scale)
+    blocked = np.random.default_rng(seed).integers(ITEMS, size=blocked)
+    rows, scores = built.search(query, k, mask, blocked).hits
+    eligible = np.setdiff1d(np.flatnonzero(mask), blocked)
+    assert len(set(rows.tolist())) == len(rows) == min(k, len(eligible))
+    assert np.isin(rows, eligible).all()
+    np.testing.assert_allclose(scores, built.vectors[rows] @ query, atol=1e-4 * scale)
+    assert (np.diff(scores) <= 0).all()
+
+
+def test_the_build_records_the_recall_that_it_reached(built):
+    if built.settings.kind == "exact":
+        assert built.recall(100, lambda query: share_of_rows(1)) == 1
+    else:
+        curve = built.settings.efforts[built.settings.kind]
+        assert [point.k for point in curve[:2]] == [10, 40]
+        assert all(point.recall >= 0.95 for point in curve)
+
+
+def test_each_plan_serves_the_requests_that_it_suits(tmp_path):
+    built = Built(tmp_path, "ivf-sq")
+    plans = [built.search(built.queries[0], 10, share_of_rows(it)).plan for it in (1, 0.4, 0.001)]
+    assert plans == ["overfetch", "probe", "scan"]
+
+
+def test_our_scan_of_the_codes_agrees_with_faiss(tmp_path):
+    built = Built(tmp_path, "ivf-sq", items=3000)
+    cells = Cells(tmp_path)
+    every_cell = faiss.SearchParametersIVF(nprobe=cells.faiss_index.nlist)
+    theirs = cells.faiss_index.search(built.queries, 20, params=every_cell)[1]
+    for query, expected in zip(built.queries, theirs, strict=True):
+        assert np.isin(expected, cells.candidates(query, 21, 3000)).all()
+
+
+def test_cosine_stores_unit_vectors(tmp_path):
+    built = Built(tmp_path, "ivf-sq", items=500, normalise=True)
+    unit = built.given / np.linalg.norm(built.given, axis=1, keepdims=True)
+    np.testing.assert_allclose(built.vectors, unit, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("items", [1, 3, 100])
+def test_a_tiny_catalogue_takes_any_kind(tmp_path, kind, items):
+    built = Built(tmp_path, kind, items)
+    request = built.queries[0], 5, np.ones(items, bool)
+    assert built.search(*request).hits.rows.tolist() == built.truth(*request).tolist()
+
+
+def test_auto_keeps_the_kind_that_measured_fastest(tmp_path):
+    settings = Built(tmp_path, "auto", items=21_000).settings
+    assert settings.microseconds.keys() >= {"ivf-sq", "ivf-pq"}
+    assert settings.microseconds[settings.kind] <= 1.2 * min(settings.microseconds.values())
+    assert {path.stem for path in tmp_path.glob("*.faiss")} == {"ivf-sq", settings.kind}

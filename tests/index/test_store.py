@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from shortlist_index.errors import InputError, ReleaseError
+from shortlist_index.store.manifest import verify
+from shortlist_index.store.releases import ReleaseStore
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = ReleaseStore(tmp_path)
+    with store.building("v1") as folder:
+        (folder / "tower").write_text("one")
+    store.promote("v1")
+    return store
+
+
+def test_a_failed_build_leaves_no_trace(store):
+    before = sorted(store.root.rglob("*"))
+    with pytest.raises(ZeroDivisionError), store.building("v2") as folder:
+        (folder / "tower").write_text(str(1 / 0))
+    assert sorted(store.root.rglob("*")) == before
+
+
+def test_a_killed_build_leaves_the_live_release_and_blocks_no_other(store):
+    script = """
+import os, pathlib, sys
+from shortlist_index.store.releases import ReleaseStore
+with ReleaseStore(pathlib.Path(sys.argv[1])).building("v2") as folder:
+    (folder / "half").write_text("written")
+    os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script, store.home]).returncode == -9
+    assert verify(store.live_folder()).id == "v1"
+    with store.building("v2"):
+        pass
+    assert verify(store.folder("v2")).checksums == {}
+
+
+def test_builds_do_not_overlap(store):
+    with store.building("v2"), pytest.raises(InputError, match="Another build"):  # noqa: SIM117
+        with store.building("v3"):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda folder: (folder / "tower").write_text("two"), "tower does not match its checksum"),
+        (lambda folder: (folder / "tower").unlink(), "tower cannot be read"),
+        (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json cannot be read"),
+        (
+            lambda folder: (folder / "manifest.json").write_text(json.dumps({"format": 99})),
+            "has format 99, and this Shortlist reads formats up to 1",
+        ),
+    ],
+)
+def test_a_damaged_release_is_refused_by_name(store, damage, cause):
+    damage(store.live_folder())
+    with pytest.raises(ReleaseError, match=cause):
+        verify(store.live_folder())
+
+
+@pytest.mark.parametrize("name", ["../v2", "_live", "", "a b", "v1"])
+def test_a_name_must_be_new_and_plain(store, name):
+    with pytest.raises(InputError, match="--name"):
+        store.new_id(name)
