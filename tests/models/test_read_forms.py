@@ -132,8 +132,9 @@ def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, id):
         (json_lines(EVENTS) + "{oops\n", "Cannot read .*log.*Malformed JSON"),
         (b"PK\x03\x04", "Save or unpack it as CSV"),
         (parquet([{"user": 2.0**53 + 2, "item": "x"}]), "row 1.*rounded"),
+        (delimited(EVENTS).encode("utf-16-le"), "Save it as UTF-8"),
     ],
-    ids=["gzip", "parquet", "json", "workbook", "float id"],
+    ids=["gzip", "parquet", "json", "workbook", "float id", "no byte-order mark"],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

@@ -55,9 +55,12 @@ class TypedFile:
     types: list[str]
     scan: str
 
+    def type_of(self, column: str) -> str:
+        return self.types[self.header.index(column)]
+
     def cell(self, column: str) -> str:
         """SQL for the column as text, so that one set of rules types every format."""
-        kind, value = self.types[self.header.index(column)], identifier(column)
+        kind, value = self.type_of(column), identifier(column)
         if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
             return f"to_json({value})::VARCHAR"
         if kind in ("FLOAT", "DOUBLE"):
@@ -205,7 +208,7 @@ def _as_utf8(path: Path, name: str, scratch: Path) -> Path:
     )
     # Its `best()` can take a lone ™ in valid UTF-8 for three letters of Windows-1252.
     match = max(matches, key=lambda match: match.encoding == "utf_8", default=None)
-    if match is None:
+    if match is None or "\0" in str(match)[:2]:  # UTF-16 needs its byte-order mark.
         raise _not_text(name)
     if match.encoding == "utf_8" and not match.bom and not has_returns:
         return path
@@ -220,7 +223,7 @@ def _as_utf8(path: Path, name: str, scratch: Path) -> Path:
 
 
 def _not_text(name: str) -> InputError:
-    return InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 throughout. Save it as UTF-8.")
+    return InputError(f"{name} is in an unknown encoding, or in several. Save it as UTF-8.")
 
 
 def _copy(source: IO[bytes] | gzip.GzipFile, scratch: Path) -> Path:

@@ -32,6 +32,7 @@ MEMORY_LIMIT = "3GB"
 MAX_THREADS = 8
 """Each thread needs its own share of that memory."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
 PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
 
 
@@ -63,9 +64,9 @@ def read_dataset(
         if log:
             log.select(item_table)
             item_table = log.items() if item_table is None else item_table
-            dataset = Dataset(item_table, log.users(user_table), log.events())
+            dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
         else:
-            dataset = Dataset(item_table, user_table, _no_events())
+            dataset = Dataset(item_table, user_table, _no_events(), len(user_table))
 
     kept, skipped = dataset.events, dict(log.skipped) if log else {}
     listed_users = user_report or describe(user_table, None, {})
@@ -116,7 +117,7 @@ def _no_events() -> Events:
 def _time_span(events: Events) -> tuple[datetime, datetime] | None:
     if events.time is None:
         return None
-    first, last = int(events.time.min()), int(events.time.max())
+    first, last = np.clip([events.time.min(), events.time.max()], *DATETIME_RANGE).tolist()
     return EPOCH + timedelta(microseconds=first), EPOCH + timedelta(microseconds=last)
 
 

@@ -9,7 +9,14 @@ from typing import Any
 import duckdb
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.files import DelimitedFile, File, identifier, literal, open_file
+from shortlist_models.data.files import (
+    DelimitedFile,
+    File,
+    TypedFile,
+    identifier,
+    literal,
+    open_file,
+)
 from shortlist_models.data.names import Role
 
 MAX_ID_BYTES = 512
@@ -54,8 +61,9 @@ class Sheet:
         for column, title in titles.items():
             cell = f"trimmed({file.cell(title)})"
             if column in ids and self._holds_floats(file, cell):
-                # From 2^53 up, a float has lost digits. In E notation, `check_ids` refuses it.
-                cell = rf"""CASE WHEN ends_with({cell}, '.0') AND try_cast({cell} AS DOUBLE) >= 2^53
+                # A large float has lost digits. In E notation, `check_ids` refuses it.
+                is_single = isinstance(file, TypedFile) and file.type_of(title) == "FLOAT"
+                cell = rf"""CASE WHEN try_cast({cell} AS DOUBLE) >= 2^{24 if is_single else 53}
                     THEN printf('%E', {cell}::DOUBLE) ELSE regexp_replace({cell}, '\.0$', '') END"""
             cells.append(f"{cell} AS {column}")
         insert = f"INSERT INTO {self.table} BY NAME SELECT {', '.join(cells)} FROM {file.scan}"
