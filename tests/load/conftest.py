@@ -60,8 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    monkeypatch.delenv("SHORTLIST_ADMIN_KEY", raising=False)
+def stand_in():
     with StandIn() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

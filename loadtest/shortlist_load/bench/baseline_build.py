@@ -37,13 +37,10 @@ class Plan(msgspec.Struct, frozen=True):
         return f"{self.factory}, {self.probes} probes{rescoring}"
 
     def parameters(self) -> Any:
-        # Faiss's type stubs leave out these keywords.
-        probing = faiss.SearchParametersIVF(nprobe=self.probes)  # type: ignore[call-arg]
+        probing = faiss.SearchParametersIVF(nprobe=self.probes)
         if self.rescore is None:
             return probing
-        return faiss.IndexRefineSearchParameters(  # type: ignore[call-arg]
-            k_factor=self.rescore, base_index_params=probing
-        )
+        return faiss.IndexRefineSearchParameters(k_factor=self.rescore, base_index_params=probing)
 
 
 def index_path(folder: Path, k: int) -> str:

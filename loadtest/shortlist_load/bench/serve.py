@@ -1,6 +1,7 @@
 """A whole request, on one core: Shortlist beside the baseline server, at the same ANN recall."""
 
 import shutil
+import signal
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import product
@@ -139,6 +140,7 @@ def main(
     reuse: Annotated[bool, typer.Option("--reuse", help="Keep the last run's release.")] = False,
 ) -> None:
     """Race Shortlist against the baseline server. Exits with 1 if the race was not a fair one."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
     try:
         results = benchmark(data, items, seed, seconds, reuse)
     except ShortlistError as error:

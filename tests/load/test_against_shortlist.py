@@ -1,0 +1,58 @@
+import json
+import os
+import shutil
+from functools import partial
+
+import pytest
+
+from shortlist_load.bench import workload, wrk
+from shortlist_load.bench.processes import python, serving
+from shortlist_load.bench.recall import Truth
+from shortlist_load.bench.serve import import_release, served_recall
+
+USERS = 50
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return workload.generate(tmp_path_factory.mktemp("workload"), 1_000, seed=0, users=USERS)
+
+
+@pytest.fixture(scope="module")
+def server(small, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    import_release(home, small)
+    command = python("shortlist", "serve", "--home", home, "--workers=1", "--budget-ms=30000")
+    with serving(command) as running:
+        yield running
+
+
+@pytest.fixture
+def load(cli, server):
+    return partial(cli, "load", server.api.url, "--rate=100", "--seconds=0.2")
+
+
+def test_load_passes_within_the_servers_own_budget(load):
+    result = load("--json")
+    report = json.loads(result.out)
+    assert result.status == 0
+    assert (report["requests"], report["errors"], report["budget_ms"]) == (20, {}, 30_000)
+
+
+def test_load_exits_with_1_on_a_miss(load):
+    result = load("--budget-ms=0.001")
+    assert result.status == 1
+    assert "over the budget of 0.001 ms" in result.out
+
+
+def test_a_small_imported_workload_is_served_exactly(small, server):
+    assert served_recall(server.api, Truth.of(small, 20), 20) > 0.99
+
+
+@pytest.mark.skipif(not (shutil.which("wrk") and shutil.which("taskset")), reason="needs wrk")
+@pytest.mark.parametrize(("k", "is_refused"), [(10, False), (0, True)])
+def test_wrk_reports_refused_requests(server, k, is_refused):
+    core = min(os.sched_getaffinity(0))
+    timing = wrk.measure(server.api.url, k=k, connections=1, seconds=1, core=core, seed=0)
+    assert timing.requests_per_s > 0
+    assert (timing.failed > 0) is is_refused
