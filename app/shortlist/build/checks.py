@@ -5,15 +5,19 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import pyarrow.compute as pc
 
 from shortlist.build.assemble import sample_requests
 from shortlist.retrieval.query import Query, decode
 from shortlist.schema import Request
 from shortlist.state.view import View
-from shortlist_index.arrays import Matrix, is_usable
+from shortlist_index.arrays import Floats, is_usable
+from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
+from shortlist_models.runtime.session import ModelError
 
 _TOLERANCE = 1e-3
+_USUAL_REQUESTS = 64
 _ADVICE = "Check --padding-side, --row-offset, --padding-row, --history-length and --default."
 
 
@@ -25,43 +29,89 @@ class _Case(msgspec.Struct, forbid_unknown_fields=True):
 def check_tower(view: View, cases: Path | None) -> None:
     """Refuse a tower that fails, or that differs from the vectors its own framework gave."""
     if not view.release.about.tower:
+        if cases:
+            raise InputError("--check compares a tower with your model, but there is no --tower.")
         return
-    # The last item finds a look-up table that is too short.
-    last_item = view.items.ids.ids([int(view.release.item_lines.argmax())])
-    requests = [*sample_requests(view, 64), Request(history=[*last_item], seed=[*last_item])]
+    requests = [*sample_requests(view, _USUAL_REQUESTS), *_furthest_requests(view)]
     queries = [it for it in (decode(view, it) for it in requests) if view.release.tower.knows(it)]
-    together, alone = _embed(view, queries), _embed(view, queries[-1:])
-    if _difference(together[-1], alone[0]) > _TOLERANCE:
-        raise InputError(
-            "The tower's answer for one request depends on the others in its batch. "
-            "Export it in evaluation mode, with the batch as its first axis."
-        )
-    for line, case in enumerate(_read_cases(cases) if cases else [], 1):
-        (found,) = _embed(view, [decode(view, case.request)])
-        expected = np.array(case.vector)
-        if found.shape != expected.shape or _difference(found, expected) > _TOLERANCE:
-            raise InputError(
-                f"--check {cases}, case {line}: the tower gives {found[:3].round(4)}... where "
-                f"your model gave {expected[:3].round(4)}... {_ADVICE}"
-            )
+    _check_batch(view, queries, [_embed(view, it) for it in queries])
+    for number, case in enumerate(_read_cases(cases) if cases else [], 1):
+        try:
+            _check_case(view, case)
+        except InputError as error:
+            raise InputError(f"--check {cases}, case {number}: {error}") from None
 
 
-def _embed(view: View, queries: Sequence[Query]) -> Matrix:
-    vectors = view.release.tower.embed(queries, view)
-    if vectors.shape != (len(queries), view.items.width):
+def _furthest_requests(view: View) -> list[Request]:
+    """The last lines of the files and the highest ids find a look-up table that is too short."""
+    about = view.release.about
+    assert about.tower
+    feeds = set(about.tower.feeds.values())
+    items = view.items.ids.ids([int(view.release.item_lines.argmax())])
+    users = view.users.ids.ids([about.listed_users - 1]) if about.listed_users else []
+    if feeds & {"history_ids", "seed_id"}:
+        items.append(_highest_id(view.items.catalogue))
+    if "user_id" in feeds and len(view.users.ids):
+        users.append(_highest_id(view.users.catalogue))
+    return [Request(history=[it], seed=it) for it in items] + [Request(user=it) for it in users]
+
+
+def _highest_id(catalogue: Catalogue) -> str:
+    """Of integers written as text, that is the last of the longest."""
+    ids = catalogue.column("id")
+    lengths = pc.binary_length(ids)
+    return pc.max(ids.filter(pc.equal(lengths, pc.max(lengths)))).as_py()
+
+
+def _embed(view: View, query: Query) -> Floats:
+    shown = msgspec.json.encode(query.request).decode()
+    try:
+        vectors = view.release.tower.embed([query], view)
+    except ModelError as error:
+        raise InputError(f"The tower fails for {shown}: {error.__cause__}\n{_ADVICE}") from None
+    if vectors.shape != (1, view.items.width):
         raise InputError(
-            f"For {len(queries)} requests the tower's first output has shape {vectors.shape}, but "
-            f"the item vectors have {view.items.width} dimensions. Export both from one model."
+            f"For one request the tower's first output has shape {vectors.shape}, but the item "
+            f"vectors have width {view.items.width}, which needs (1, {view.items.width}). "
+            "Export both from one model, with the query vector as its first output."
         )
     if not is_usable(vectors).all():
-        request = queries[int(is_usable(vectors).argmin())].request
-        shown = msgspec.json.encode(request).decode()
         raise InputError(f"The tower gives NaN or infinity for {shown}. {_ADVICE}")
-    return vectors
+    return vectors[0]
 
 
-def _difference(found: Matrix, expected: Matrix) -> float:
-    return float(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-12))
+def _check_batch(view: View, queries: Sequence[Query], alone: Sequence[Floats]) -> None:
+    advice = "Export it in evaluation mode, with an example batch of 2 as its first axis."
+    try:
+        together = view.release.tower.embed(queries, view)
+    except ModelError as error:
+        raise InputError(
+            f"The tower takes one request, but fails for a batch: {error.__cause__}\n{advice}"
+        ) from None
+    if not _agree(together, np.array(alone)):
+        raise InputError(
+            f"The tower's answer for one request depends on the others in its batch. {advice}"
+        )
+
+
+def _check_case(view: View, case: _Case) -> None:
+    found, expected = _embed(view, decode(view, case.request)), np.array(case.vector)
+    if len(found) != len(expected):
+        raise InputError(f"`vector` has {len(expected)} values, but the tower gives {len(found)}.")
+    if not _agree(found, expected):
+        at = np.abs(found - expected).argmax()
+        raise InputError(
+            f"The tower gives {found[at]:.4g} where your model gave {expected[at]:.4g} "
+            f"(dimension {at}). {_ADVICE}"
+        )
+
+
+def _agree(found: Floats, expected: Floats) -> bool:
+    """Whether every vector is the expected one, but for rounding."""
+    if found.shape != expected.shape:
+        return False
+    distances = np.linalg.norm(found - expected, axis=-1)
+    return bool((distances <= _TOLERANCE * np.linalg.norm(expected, axis=-1)).all())
 
 
 def _read_cases(path: Path) -> list[_Case]:

@@ -20,6 +20,7 @@ from shortlist_index.errors import InputError
 
 _USERS_AT_ONCE = 32
 _ROWS_AT_ONCE = 200_000
+_USERS_A_TABLE = 10_000
 _SOURCE_LISTS = pa.array(["|".join(names) for names in ORIGIN_NAMES])
 
 
@@ -30,6 +31,8 @@ def export_all(
     is_csv = path.suffix.lower() == ".csv"
     if not is_csv and path.suffix.lower() != ".parquet":
         raise InputError(f"--output {path} must end in .parquet or .csv.")
+    if not path.parent.is_dir():
+        raise InputError(f"--output {path}: there is no folder {path.parent}. Create it first.")
     if not len(view.users.ids):
         raise InputError("This release has no users. Build it with an event log or --users.")
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -56,29 +59,32 @@ def export_all(
 def _tables(
     view: View, request: Request, progress: Callable[[int, int], None]
 ) -> Iterator[pa.Table]:
-    user_count, step = len(view.users.ids), max(1, _ROWS_AT_ONCE // request.k)
+    user_count, step = len(view.users.ids), min(_USERS_A_TABLE, _ROWS_AT_ONCE // request.k)
     for start in range(0, user_count, step):
         users = view.users.ids.ids(range(start, min(start + step, user_count)))
-        answers = []
+        answers, flags = [], []
         for at in range(0, len(users), _USERS_AT_ONCE):
             batch = [
                 msgspec.structs.replace(request, user=it) for it in users[at : at + _USERS_AT_ONCE]
             ]
-            answers += retrieve(view, [decode(view, it) for it in batch], Stopwatch())
+            queries = [decode(view, it) for it in batch]
+            answers += retrieve(view, queries, Stopwatch())
+            flags += ["|".join(query.flags) for query in queries]
             progress(start + len(answers), user_count)
         counts = [len(answer.rows) for answer in answers]
         rows = np.concatenate([answer.rows for answer in answers])
+        owners = np.repeat(np.arange(len(users)), counts)
         columns = {
-            "user": pa.array(users).take(np.repeat(np.arange(len(users)), counts)),
+            "user": pa.array(users).take(owners),
             "rank": np.concatenate([np.arange(1, count + 1, dtype=np.int32) for count in counts]),
             "item": view.items.catalogue.take("id", rows),
             "score": np.concatenate([answer.scores for answer in answers]),
             "sources": _SOURCE_LISTS.take(np.concatenate([answer.origins for answer in answers])),
+            "flags": pa.array(flags).take(owners),
         }
-        for name in request.fields:
-            columns[f"item_{name}" if name in columns else name] = view.items.catalogue.take(
-                name, rows
-            )
+        for name in dict.fromkeys(request.fields):
+            title = f"item_{name}" if name in columns else name
+            columns[title] = view.items.catalogue.take(name, rows)
         yield pa.table(columns)
 
 
@@ -90,7 +96,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
             column = pc.binary_join(column, "|")
         if column.type not in (pa.string(), pa.large_string()):
             return column
-        return pc.replace_substring_regex(column, r"^([=+\-@\t\r'])", r"'\1")
+        return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n'])", r"'\1")
 
     names = defused(pa.array(table.column_names)).to_pylist()
     return pa.table([defused(column) for column in table.columns], names=names)

@@ -1,17 +1,20 @@
 """`import`: take the user's own item vectors and tower."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from shortlist.build.assemble import Model
-from shortlist.build.towers import TowerOptions, copy_tower, describe_tower
+from shortlist.build.towers import TowerOptions, check_width, copy_tower, describe_tower
 from shortlist.release import Metric
 from shortlist_index.arrays import LARGEST_VALUE, Matrix, is_usable
 from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_array
 from shortlist_index.vectors.partition import CHUNK_ROWS
 from shortlist_models.data.dataset import Dataset
+from shortlist_models.runtime.feeds import VECTOR_FEEDS
+from shortlist_models.runtime.user_tower import ITEM_LENGTHS_FILE
 from shortlist_models.training.launch import TOWER_FILE
 
 MAX_WIDTH = 8192
@@ -25,17 +28,28 @@ def import_model(
     tower: Path | None,
     options: TowerOptions,
 ) -> Model:
-    settings = None
-    if tower:
-        settings = describe_tower(tower, options, dataset)
-        copy_tower(tower, folder / TOWER_FILE)
-    elif options != TowerOptions():
+    if not tower and options != TowerOptions():
         raise InputError("Options that describe a tower were given, but no --tower.")
-    return Model(_read_vectors(vectors, dataset), settings, metric)
+    matrix = _read_vectors(vectors, dataset)
+    if not tower:
+        return Model(matrix, None, metric)
+    settings = describe_tower(tower, options, dataset)
+    check_width(tower, settings, matrix.shape[1])
+    copy_tower(tower, folder / TOWER_FILE)
+    if metric == "cosine" and any(feed in VECTOR_FEEDS for feed in settings.feeds.values()):
+        lengths = [np.linalg.norm(chunk, axis=1).astype(np.float32) for _, chunk in _chunks(matrix)]
+        np.save(folder / ITEM_LENGTHS_FILE, np.concatenate(lengths))
+    return Model(matrix, settings, metric)
 
 
 def _read_vectors(path: Path, dataset: Dataset) -> Matrix:
     try:
+        with path.open("rb") as file:
+            if file.read(2) == b"PK":
+                raise InputError(
+                    f"--vectors {path} is an archive, such as .npz or .pt. "
+                    "Write the one array of item vectors to a .npy file, with `numpy.save`."
+                )
         vectors = load_array(path)
     except OSError as error:
         raise InputError(f"--vectors {path} cannot be read: {error.strerror}.") from None
@@ -53,8 +67,8 @@ def _read_vectors(path: Path, dataset: Dataset) -> Matrix:
             f"--vectors {path} has {len(vectors):,} rows, but the items file has "
             f"{len(dataset.items):,}. Row i of the vectors must be row i of the items."
         )
-    for start in range(0, len(vectors), CHUNK_ROWS):
-        unusable = np.flatnonzero(~is_usable(vectors[start : start + CHUNK_ROWS]))
+    for start, chunk in _chunks(vectors):
+        unusable = np.flatnonzero(~is_usable(chunk))
         if len(unusable):
             row = start + int(unusable[0])
             raise InputError(
@@ -62,3 +76,10 @@ def _read_vectors(path: Path, dataset: Dataset) -> Matrix:
                 f"NaN, infinity or a value above {LARGEST_VALUE:g}. Fix or remove that item."
             )
     return vectors
+
+
+def _chunks(vectors: Matrix) -> Iterator[tuple[int, Matrix]]:
+    """At least as wide as float32: in float16, infinity is within any bound."""
+    wide = np.promote_types(vectors.dtype, np.float32)
+    for start in range(0, len(vectors), CHUNK_ROWS):
+        yield start, vectors[start : start + CHUNK_ROWS].astype(wide, copy=False)

@@ -1,11 +1,14 @@
 """Matching an ONNX tower's inputs to feeds, and copying it into a release."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import onnx
+import pyarrow as pa
+from onnx.external_data_helper import set_external_data
 
 from shortlist_index.catalogue.filters import field_kind
 from shortlist_index.errors import InputError
@@ -13,13 +16,18 @@ from shortlist_models.data.dataset import Dataset
 from shortlist_models.runtime.feeds import (
     FEEDS,
     HISTORY_FEEDS,
+    ID_FEEDS,
     NAMED_FEEDS,
+    VECTOR_FEEDS,
+    Input,
     Numbering,
     TowerSettings,
 )
-from shortlist_models.runtime.session import open_session
+from shortlist_models.runtime.session import numpy_type, open_session
 
 _USUAL_HISTORY_LENGTH = 50
+_LARGEST_INLINE_BYTES = 1024
+_VALUES_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True)
@@ -30,38 +38,65 @@ class TowerOptions:
     """By feed or input."""
     history_length: int | None = None
     padding_side: Literal["left", "right"] | None = None
-    item_rows: Numbering = field(default_factory=Numbering)
-    user_rows: Numbering = field(default_factory=Numbering)
+    row_offset: int | None = None
+    padding_row: int | None = None
+    unknown_row: int | None = None
+    user_row_offset: int | None = None
+    unknown_user_row: int | None = None
 
 
 def describe_tower(path: Path, options: TowerOptions, dataset: Dataset) -> TowerSettings:
+    """Raises InputError unless every input can be fed, for every item and user."""
     inputs = open_session(path).get_inputs()
     names = [it.name for it in inputs]
     for name in options.feeds.keys() - set(names):
         raise InputError(f"--feed names {name!r}, but the tower's inputs are: {', '.join(names)}.")
     feeds = {name: options.feeds.get(name, name) for name in names}
-    for name, feed in feeds.items():
-        _check_feed(name, feed, dataset)
-    defaults = {feeds.get(name, name): value for name, value in options.defaults.items()}
-    for feed in defaults.keys() - set(feeds.values()):
-        raise InputError(
-            f"--default names {feed!r}, but the feeds are: {', '.join(feeds.values())}."
-        )
+    for it in inputs:
+        _check_feed(it.name, feeds[it.name], dataset)
+        _check_batch(it.name, it.shape)
     histories = [it for it in inputs if feeds[it.name] in HISTORY_FEEDS]
-    return TowerSettings(
+    settings = TowerSettings(
         feeds,
         _history_length(histories, options.history_length),
         options.padding_side or "left",
-        options.item_rows,
-        options.user_rows,
-        dict(defaults),
+        _item_rows(options, feeds.values()),
+        _user_rows(options, feeds.values()),
+        _defaults(options.defaults, feeds),
     )
+    for it in inputs:
+        fed = Input(it.name, feeds[it.name], numpy_type(it), len(it.shape), settings)
+        _check_default(fed)
+        if fed.feed in ID_FEEDS:
+            _check_ids(fed, dataset)
+        elif fed.feed.startswith("user."):
+            _check_values(fed, dataset.users)
+    return settings
+
+
+def check_width(path: Path, settings: TowerSettings, width: int) -> None:
+    for it in open_session(path).get_inputs():
+        taken = it.shape[-1]
+        if settings.feeds[it.name] in VECTOR_FEEDS and isinstance(taken, int) and taken != width:
+            raise InputError(
+                f"The tower's input {it.name!r} takes vectors of width {taken}, but the item "
+                f"vectors have width {width}. Export both from one model."
+            )
 
 
 def copy_tower(source: Path, target: Path) -> None:
     """Gather its weights, wherever they were, into one file that workers map and share."""
-    weights = f"{target.name}.data"
-    onnx.save(onnx.load(source), target, save_as_external_data=True, location=weights)
+    try:
+        model = onnx.load(source, format="protobuf")
+    except Exception as error:  # Protobuf's errors and ONNX's share no narrower base.
+        raise InputError(f"--tower {source} cannot be read with its weights: {error}") from None
+    # Not `save_as_external_data`, which fails if the working folder has a file of that name.
+    weights = target.with_name(f"{target.name}.data")
+    for tensor in model.graph.initializer:
+        if len(tensor.raw_data) > _LARGEST_INLINE_BYTES:
+            set_external_data(tensor, weights.name)
+    weights.touch()  # ONNX would make it unreadable to a server that runs as another user.
+    onnx.save(model, target)
 
 
 def _check_feed(name: str, feed: str, dataset: Dataset) -> None:
@@ -81,6 +116,94 @@ def _check_feed(name: str, feed: str, dataset: Dataset) -> None:
                 f"The tower's input {name!r} is fed {feed}, but the text, number and boolean "
                 f"columns of --users are: {', '.join(usable)}."
             )
+
+
+def _check_batch(name: str, shape: list[int | str | None]) -> None:
+    if not shape or (isinstance(shape[0], int) and shape[0] != 1):
+        raise InputError(
+            f"The tower's input {name!r} has the shape {shape}, but its first axis must be the "
+            "batch, and either dynamic or 1. In PyTorch, export it with `dynamic_shapes`."
+        )
+
+
+def _check_default(fed: Input) -> None:
+    try:
+        _ = fed.default
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"--default {fed.feed} is {fed.settings.defaults[fed.feed]!r}, but the tower's input "
+            f"{fed.name!r} takes {fed.dtype}."
+        ) from None
+
+
+def _check_ids(fed: Input, dataset: Dataset) -> None:
+    if fed.dtype == "O":
+        return
+    if fed.dtype == np.bool_:
+        raise InputError(f"The tower's input {fed.name!r} takes booleans, so it can't be fed ids.")
+    noun, table = ("user", dataset.users) if fed.feed == "user_id" else ("item", dataset.items)
+    for id in _each(table["id"]):
+        if fed.cast_id(id) is None:
+            raise InputError(
+                f"The tower's input {fed.name!r} takes ids as {fed.dtype}, and the {noun} {id!r} "
+                f"is no plain integer of that size. If the model knows each {noun} by its place "
+                "in the file, --feed that input history_rows, seed_row or user_row."
+            )
+
+
+def _check_values(fed: Input, users: pa.Table) -> None:
+    name = fed.feed.removeprefix("user.")
+    column = users[name]
+    if fed.dtype == "O" and column.type not in (pa.string(), pa.int64()):
+        raise InputError(
+            f"The tower's input {fed.name!r} takes text, but {name!r} of --users was read as "
+            f"{column.type}. Pass --text-cols {name} to keep it as written."
+        )
+    for value in _each(column.unique().drop_null()):
+        try:
+            fed.cast(value)
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"The tower's input {fed.name!r} takes {fed.dtype}, but {name!r} of --users holds "
+                f"{value!r}. Give the file the values that the model was trained on."
+            ) from None
+
+
+def _each(values: pa.Array | pa.ChunkedArray) -> Iterator[Any]:
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        yield from values.slice(start, _VALUES_AT_ONCE).to_pylist()
+
+
+def _defaults(given: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, Any]:
+    defaults = {feeds.get(name, name): value for name, value in given.items()}
+    open_to = [it for it in feeds.values() if it in ID_FEEDS or it.startswith(NAMED_FEEDS)]
+    for feed in defaults.keys() - set(open_to):
+        raise InputError(
+            f"--default names {feed!r}, but this tower's feeds that take a default are: "
+            f"{', '.join(open_to) or 'none'}."
+        )
+    return defaults
+
+
+def _item_rows(options: TowerOptions, feeds: Collection[str]) -> Numbering:
+    unmasked = "seed_row" in feeds or ("history_rows" in feeds and "history_mask" not in feeds)
+    if unmasked and options.row_offset is None and options.padding_row is None:
+        raise InputError(
+            "Row 0 would stand for both padding and the first item. Say how training numbered "
+            "them, with --row-offset (often 1) or --padding-row."
+        )
+    padding = options.padding_row or 0
+    unknown = padding if options.unknown_row is None else options.unknown_row
+    return Numbering(options.row_offset or 0, padding, unknown)
+
+
+def _user_rows(options: TowerOptions, feeds: Collection[str]) -> Numbering:
+    if "user_row" in feeds and not options.user_row_offset and options.unknown_user_row is None:
+        raise InputError(
+            "Row 0 would stand for both the first user and everyone whom --users does not list. "
+            "Say how training numbered them, with --user-row-offset or --unknown-user-row."
+        )
+    return Numbering(options.user_row_offset or 0, unknown=options.unknown_user_row or 0)
 
 
 def _history_length(histories: list[Any], given: int | None) -> int:

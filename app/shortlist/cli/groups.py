@@ -80,24 +80,29 @@ class Feeding:
     padding_side: Annotated[
         Literal["left", "right"] | None, _in("The tower", "Where a short history is padded; left.")
     ] = None
-    row_offset: Annotated[int, _in("The tower", "The model's row for the first item.")] = 0
-    padding_row: Annotated[int, _in("The tower", "Its row for padding, and for no seed.")] = 0
+    row_offset: Annotated[int | None, _in("The tower", "Its row for the first item; 0.")] = None
+    padding_row: Annotated[int | None, _in("The tower", "Its row for padding or no seed; 0.")] = (
+        None
+    )
     unknown_row: Annotated[int | None, _in("The tower", "Its row for a new item; padding.")] = None
-    user_row_offset: Annotated[int, _in("The tower", "Its row for the first user.")] = 0
-    unknown_user_row: Annotated[int, _in("The tower", "Its row for an unlisted user.")] = 0
+    user_row_offset: Annotated[int | None, _in("The tower", "Its row for the first user; 0.")] = (
+        None
+    )
+    unknown_user_row: Annotated[int | None, _in("The tower", "Its row for other users; 0.")] = None
 
     def options(self) -> "TowerOptions":
         from shortlist.build.towers import TowerOptions
-        from shortlist_models.runtime.feeds import Numbering
 
-        unknown_row = self.padding_row if self.unknown_row is None else self.unknown_row
         return TowerOptions(
             _pairs("--feed", self.feed),
             _pairs("--default", self.default),
             self.history_length,
             self.padding_side,
-            Numbering(self.row_offset, self.padding_row, unknown_row),
-            Numbering(self.user_row_offset, unknown=self.unknown_user_row),
+            self.row_offset,
+            self.padding_row,
+            self.unknown_row,
+            self.user_row_offset,
+            self.unknown_user_row,
         )
 
 

@@ -1,7 +1,9 @@
 """What each input of a user tower is fed: the vocabulary of `import --feed`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -16,6 +18,8 @@ PADDING = -1
 HISTORY_FEEDS = ("history_ids", "history_rows", "history_vectors", "history_mask")
 FEEDS = (*HISTORY_FEEDS, "seed_id", "seed_row", "seed_vector", "user_id", "user_row")
 NAMED_FEEDS = ("user.", "context.")
+ID_FEEDS = ("history_ids", "seed_id", "user_id")
+VECTOR_FEEDS = ("history_vectors", "seed_vector")
 
 
 class Numbering(msgspec.Struct, frozen=True):
@@ -88,6 +92,12 @@ class Input:
     dtype: np.dtype[Any]
     rank: int
     settings: TowerSettings
+    item_lengths: Floats | None = None
+    """By line, where the release keeps at unit length the vectors that the model knew unscaled."""
+
+    @cached_property
+    def default(self) -> Scalar:
+        return self.cast(self.settings.defaults.get(self.feed, "" if self.dtype == "O" else 0))
 
     def fill(self, batch: Batch) -> NDArray[Any]:
         values = np.asarray(self._values(batch), self.dtype)
@@ -102,11 +112,28 @@ class Input:
         kind: Callable[..., Any] = {"f": float, "b": bool}.get(self.dtype.kind, int)
         plain = int(value) if isinstance(value, bool) else value
         number: Scalar = msgspec.convert(plain, kind, strict=False)
-        if kind is not bool:
-            limits = np.finfo(self.dtype) if kind is float else np.iinfo(self.dtype)
-            if not float(limits.min) <= float(number) <= float(limits.max):
-                raise ValueError(f"out of range for {self.dtype}")
+        if kind is not bool and not self._limits[0] <= float(number) <= self._limits[1]:
+            raise ValueError(f"out of range for {self.dtype}")
         return number
+
+    def cast_id(self, id: str) -> Scalar | None:
+        """None if this input takes numbers and the id is none: 007 must not be taken for 7."""
+        if self.dtype.kind == "O":
+            return id
+        with suppress(ValueError):
+            number = int(id)
+            if str(number) == id and self._limits[0] <= number <= self._limits[1]:
+                return number
+        return None
+
+    @cached_property
+    def _limits(self) -> tuple[float, float]:
+        if self.dtype.kind != "f":
+            return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        floats = np.finfo(self.dtype)
+        # Past 2 ** 24, a float32 would give two ids one value.
+        largest = 2 ** (floats.nmant + 1) if self.feed in ID_FEEDS else float(floats.max)
+        return -largest, largest
 
     def _values(self, batch: Batch) -> Any:
         subject, _, form = self.feed.partition("_")
@@ -114,26 +141,32 @@ class Input:
         if subject in ("history", "seed"):
             rows = batch.history.ravel() if subject == "history" else batch.seed()
             if form.startswith("vector"):
-                return tables.item_vectors(rows)
+                vectors = tables.item_vectors(rows)
+                if self.item_lengths is None:
+                    return vectors
+                return vectors * self.item_lengths[tables.item_lines(rows), None]
             if form == "mask":
                 return rows != PADDING
             if form.startswith("id"):
-                return self._or_default(tables.item_ids(rows))
+                return self._ids(tables.item_ids(rows))
             numbering = self.settings.item_rows
             numbers = _numbered(tables.item_lines(rows), numbering)
             return np.where(rows == PADDING, numbering.padding, numbers)
         if self.feed == "user_row":
             return _numbered(tables.user_lines(batch.user()), self.settings.user_rows)
         if self.feed == "user_id":
-            return self._or_default([person.user_id for person in people])
+            return self._ids([person.user_id for person in people])
         subject, _, name = self.feed.partition(".")
         if subject == "user":
             return self._or_default(tables.user_values(people, name))
         return self._or_default([person.context.get(name) for person in people])
 
+    def _ids(self, ids: Sequence[str | None]) -> list[Scalar]:
+        values = (None if id is None else self.cast_id(id) for id in ids)
+        return [self.default if value is None else value for value in values]
+
     def _or_default(self, values: Sequence[Scalar | None]) -> list[Scalar]:
-        default = self.cast(self.settings.defaults.get(self.feed, "" if self.dtype == "O" else 0))
-        return [default if value is None else self.cast(value) for value in values]
+        return [self.default if value is None else self.cast(value) for value in values]
 
 
 def _numbered(lines: Rows, numbering: Numbering) -> NDArray[np.int64]:

@@ -1,10 +1,14 @@
 """Opening an ONNX model for serving."""
 
+import re
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 
 from shortlist_index.errors import InputError, ShortlistError
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class ModelError(ShortlistError):
@@ -19,3 +23,13 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise InputError(f"{path} cannot be loaded as an ONNX model: {error}") from error
+
+
+def numpy_type(described: onnxruntime.NodeArg) -> np.dtype[np.generic]:
+    name = described.type.removeprefix("tensor(").removesuffix(")")
+    if not re.fullmatch(r"u?int(8|16|32|64)|float(16)?|double|bool|string", name):
+        raise InputError(
+            f"The model's input {described.name!r} is a {described.type}. "
+            "Export it to take a tensor of integers, floats, booleans or strings."
+        )
+    return np.dtype(_NUMPY_NAMES.get(name, name))

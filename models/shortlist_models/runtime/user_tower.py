@@ -8,10 +8,12 @@ import numpy as np
 
 from shortlist_index.arrays import Matrix, Rows
 from shortlist_index.errors import InputError
+from shortlist_index.store.files import load_array
 from shortlist_models.runtime.feeds import PADDING, Batch, Input, Person, Tables, TowerSettings
-from shortlist_models.runtime.session import ModelError, open_session
+from shortlist_models.runtime.session import ModelError, numpy_type, open_session
 
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+ITEM_LENGTHS_FILE = "item_lengths.npy"
+"""Beside a tower that needs it: see `Input.item_lengths`."""
 
 
 class UserTower(Protocol):
@@ -59,8 +61,12 @@ class OnnxTower:
         self._session = open_session(path)
         self._output = [self._session.get_outputs()[0].name]
         described = self._session.get_inputs()
+        lengths_file = path.with_name(ITEM_LENGTHS_FILE)
+        lengths = load_array(lengths_file) if lengths_file.exists() else None
         self._inputs = [
-            Input(it.name, settings.feeds[it.name], _dtype(it.type), len(it.shape), settings)
+            Input(
+                it.name, settings.feeds[it.name], numpy_type(it), len(it.shape), settings, lengths
+            )
             for it in described
         ]
         self._takes_batches = all(it.shape[0] != 1 for it in described)
@@ -116,8 +122,3 @@ class OnnxTower:
 def _then_seeds(person: Person) -> Rows:
     """To a tower with no input for it, the item on screen is the latest of the history."""
     return np.concatenate([person.history, person.seeds]) if len(person.seeds) else person.history
-
-
-def _dtype(onnx_type: str) -> np.dtype[np.generic]:
-    name = onnx_type.removeprefix("tensor(").removesuffix(")")
-    return np.dtype(_NUMPY_NAMES.get(name, name))
