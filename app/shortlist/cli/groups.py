@@ -81,13 +81,9 @@ class Feeding:
         Literal["left", "right"] | None, _in("The tower", "Where a short history is padded; left.")
     ] = None
     row_offset: Annotated[int | None, _in("The tower", "Its row for the first item; 0.")] = None
-    padding_row: Annotated[int | None, _in("The tower", "Its row for padding or no seed; 0.")] = (
-        None
-    )
+    padding_row: Annotated[int | None, _in("The tower", "Its row for padding; 0.")] = None
     unknown_row: Annotated[int | None, _in("The tower", "Its row for a new item; padding.")] = None
-    user_row_offset: Annotated[int | None, _in("The tower", "Its row for the first user; 0.")] = (
-        None
-    )
+    user_row_offset: Annotated[int | None, _in("The tower", "Its first user row; 0.")] = None
     unknown_user_row: Annotated[int | None, _in("The tower", "Its row for other users; 0.")] = None
 
     def options(self) -> "TowerOptions":
