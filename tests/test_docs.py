@@ -1,0 +1,41 @@
+"""Runs the `bash` blocks of the manual against the demo. Blocks marked `sh` install or serve."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import running
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def requests_of(page):
+    return [block for block in blocks(page, "bash") if block.startswith("curl")]
+
+
+@pytest.mark.parametrize("page", filter(requests_of, PAGES), ids=lambda page: page.name)
+def test_the_requests_in_a_page_succeed(page, tmp_path):
+    with running("demo") as server:
+        for block in requests_of(page):
+            script = block.replace("http://127.0.0.1:8080", server.url)
+            script = script.replace("curl ", "curl --noproxy '*' --fail-with-body ")
+            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+            result = subprocess.run(
+                ["bash", "-ec", script], cwd=tmp_path, env={"PATH": path}, capture_output=True
+            )
+            assert result.returncode == 0, (block, result.stdout)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_in_a_page_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [it for it in targets if not (page.parent / it).exists()] == []
