@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
+import duckdb
 import msgspec
 import numpy as np
 import pytest
@@ -230,3 +231,13 @@ def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
     text = console.export_text()
     for words in ("[/bold] (1)", "[red] size (integer)", "no user (1)", "'NULL' counts as one"):
         assert words in text
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_large_items_file_keeps_its_order(tmp_path, suffix):
+    """Row i of imported vectors is row i of the items, also when DuckDB reads in parallel."""
+    ids = pa.table({"id": [f"i{line}" for line in range(400_000)], "price": [1.5] * 400_000})
+    path = tmp_path / f"items.{suffix}"
+    duckdb.sql(f"COPY ids TO '{path}'")
+    dataset, _ = read_dataset([], path, None, ReadOptions())
+    assert dataset.items["id"].equals(ids["id"])

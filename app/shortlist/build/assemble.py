@@ -103,6 +103,7 @@ def _queries(view: View) -> Matrix:
     for at in range(0, len(queries), 100):
         embed(view, queries[at : at + 100])
     vectors = [query.vector for query in queries if query.vector is not None]
-    if len(vectors) < _TUNING_QUERIES // 2:  # Few users have a history.
+    vectors = [*{vector.tobytes(): vector for vector in vectors}.values()]
+    if len(vectors) < _TUNING_QUERIES // 2:  # Few users have a history, or the tower ignores it.
         vectors += list(view.items.vectors(sample_rows(len(view.items.ids), _TUNING_QUERIES)))
     return np.array(vectors)

@@ -58,7 +58,8 @@ def read_table(
         problem = f"is also the id of an earlier row. Keep one row for each {noun}."
         sheet.refuse("id", f"{kept} AND rowid NOT IN ({firsts})", problem)
     values = ", ".join(["id", *(typed(sheet, column, options) for column in attributes)])
-    rows = sheet.db.sql(f"SELECT {values} FROM {sheet.table} WHERE {kept}").to_arrow_table()
+    query = f"SELECT {values} FROM {sheet.table} WHERE {kept} ORDER BY rowid"
+    rows = sheet.db.sql(query).to_arrow_table()
     if noun == "item" and not len(rows):
         raise InputError(f"{file.name} has a header but no rows. Add the items.")
     table = with_titles(rows, others)
