@@ -15,7 +15,7 @@ WINDOW = 20
 """How many of a user's items, on each side, an item is paired with."""
 BACKWARD_WEIGHT = 0.5
 """What came before an item says less about what to show next than what came after it."""
-POPULARITY_DAMPING = 0.25
+POPULARITY_DAMPING = 0.1
 
 
 class Neighbours(NamedTuple):

@@ -24,11 +24,11 @@ def correct_for_sampling(logits: Tensor, log_q: Tensor) -> Tensor:
 
 
 def sampled_softmax_loss(positive: Tensor, negative: Tensor) -> Tensor:
-    """Each positive's loss [batch, targets] against its row of negatives [batch, candidates].
+    """Each positive logit's loss [batch] against its row of negatives [batch, candidates].
 
     A positive is always present, so only the negatives come corrected for sampling.
     """
-    return functional.softplus(negative.logsumexp(dim=1, keepdim=True) - positive)
+    return functional.softplus(negative.logsumexp(dim=1) - positive)
 
 
 def mask_own_items(logits: Tensor, own_columns: Tensor) -> Tensor:

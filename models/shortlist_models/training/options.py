@@ -8,5 +8,5 @@ class TrainOptions:
     seed: int = 0
     epochs: int | None = None
     """Passes over the log. None picks a number that suits its size."""
-    dim: int = 64
+    dim: int = 128
     """The width of the item and query vectors."""

@@ -1,25 +1,40 @@
-"""The settings of the one default recipe. docs/training.md says what each is worth."""
+"""The settings of the one default recipe. docs/training.md gives the reasons."""
 
+import math
 from dataclasses import dataclass
+
+MIN_STEPS = 30
+AMPLE_STEPS = 6_000
 
 
 @dataclass(frozen=True)
 class Recipe:
     history_length: int = 100
-    pools: int = 4
+    pools: int = 3
     hidden_units: int = 256
-    dropout: float = 0.3
+    pool_dropout: float = 0.15
+    hidden_dropout: float = 0.3
     id_dropout: float = 0.1
-    initial_scale: float = 0.05
+    initial_scale: float = 0.1
 
     batch_size: int = 512
     uniform_negatives: int = 512
-    later_targets: int = 4
-    later_weight: float = 0.5
-    temperature: float = 0.07
+    temperature: float = 0.1
 
-    rate: float = 3e-3
-    table_rate: float = 1e-2
+    usual_epochs: int = 6
+    learning_rate: float = 6e-3
+    table_learning_rate: float = 1e-2
     weight_decay: float = 0.05
-    table_weight_decay: float = 0.05
-    epochs: int = 8
+    warm_up_share: float = 0.05
+
+    def step_count(self, example_count: int, epochs: int | None) -> int:
+        """Unless told, give a small log more passes, and a large one fewer, but at least one."""
+        steps_per_epoch = math.ceil(example_count / self.batch_size)
+        if epochs is not None:
+            return epochs * steps_per_epoch
+        usual = min(self.usual_epochs * steps_per_epoch, AMPLE_STEPS)
+        return max(usual, steps_per_epoch, MIN_STEPS)
+
+    def pace(self, step: int, step_count: int) -> float:
+        """The share of the learning rates in use: a short rise, then a straight fall to zero."""
+        return min((step + 1) / (self.warm_up_share * step_count + 1), 1 - step / step_count)

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shortlist_index.arrays import Floats, Mask, Rows
+from shortlist_index.arrays import Floats, Mask, Offsets, Rows
 from shortlist_models.features import Features
 from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.table import SparseTable
 
 ITEMS_PER_CHUNK = 65_536
+USERS_FOR_HALF_TRUST = 100
 
 
 def unit(vectors: Tensor) -> Tensor:
-    return vectors * (vectors.square().sum(dim=-1, keepdim=True) + 1e-12).rsqrt()
+    return vectors.div(torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp(min=1e-9))
 
 
 class ItemTower:
@@ -31,7 +32,8 @@ class ItemTower:
     def vectors(self, rows: Rows, id_dropout: float = 0.0) -> Tensor:
         """Unit vectors [rows, dim] of distinct rows.
 
-        Dropping some ids teaches the content to place an item by itself.
+        Dropping some ids teaches the content to place an item by itself. An item with no
+        content always keeps its id, which is all it has.
         """
         bags = self._features.select(rows)
         tokens, places = np.unique(bags.tokens, return_inverse=True)
@@ -57,34 +59,61 @@ class ItemTower:
 
 
 class UserTower(nn.Module):
-    """Averages the history at several rates of forgetting, and mixes the averages in an MLP."""
+    """Sums the history at several rates of forgetting, and mixes the sums in a residual MLP."""
 
     def __init__(self, dim: int, recipe: Recipe) -> None:
         super().__init__()
         self.history_length = recipe.history_length
         steps_back = torch.arange(recipe.history_length).flip(0)
-        spans = torch.logspace(-0.3, math.log10(recipe.history_length), recipe.pools)
+        spans = torch.logspace(math.log10(0.5), math.log10(recipe.history_length), recipe.pools)
         self.log_weights = nn.Parameter(-steps_back / spans[:, None])
-        self.dropout = nn.Dropout(recipe.dropout)
+        self.dropout = Dropout(recipe.pool_dropout)
         self.direct = nn.Linear(recipe.pools * dim, dim)
         self.mlp = nn.Sequential(
             nn.Linear(recipe.pools * dim, recipe.hidden_units),
             nn.ReLU(),
-            nn.Dropout(recipe.dropout),
+            Dropout(recipe.hidden_dropout),
             nn.Linear(recipe.hidden_units, dim, bias=False),
         )
-        with torch.no_grad():
+        self.current_trend = nn.Buffer(torch.zeros(dim))
+        with torch.no_grad():  # Start from the history's own direction.
             self.direct.weight.copy_(torch.eye(dim).repeat(1, recipe.pools) / recipe.pools)
 
     def forward(self, history_vectors: Tensor, history_mask: Tensor) -> Tensor:
         """Unit queries [batch, dim] from [batch, length, dim] and [batch, length]."""
-        return self.mix(self.pool(history_vectors, history_mask))
+        return self.mix(self.pool(history_vectors, history_mask), self.current_trend)
 
     def pool(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        """Averages [batch, pools, dim]. Padding that all rows share may be left off."""
-        weights = self.log_weights.clamp(min=-20).exp()[:, -mask.shape[1] :] * mask[:, None]
-        return weights / (weights.sum(dim=2, keepdim=True) + 1e-6) @ vectors
+        """Unit sums [batch, pools, dim]. Padding that all rows share may be left off."""
+        weights = self.log_weights.clamp(min=-20).exp()  # Smaller ones become slow subnormals.
+        return unit((weights[:, -mask.shape[1] :] * mask[:, None]) @ vectors)
 
-    def mix(self, pools: Tensor) -> Tensor:
+    def mix(self, pools: Tensor, trend: Tensor) -> Tensor:
         summary = self.dropout(pools.flatten(1))
-        return unit(self.direct(summary) + self.mlp(summary))
+        return unit(unit(self.direct(summary) + self.mlp(summary)) + trend)
+
+
+class Trend(nn.Module):
+    """What everyone leaned towards in each week, as a shift of the query.
+
+    It keeps seasons and fashions apart from tastes, and the newest week's shift is served.
+    """
+
+    def __init__(self, weekly_users: Offsets, dim: int) -> None:
+        super().__init__()
+        self.shifts = nn.Parameter(torch.zeros(len(weekly_users), dim))
+        # A week with few users shows their tastes, and not a trend.
+        trust = weekly_users / (weekly_users + USERS_FOR_HALF_TRUST)
+        self.trust = nn.Buffer(torch.from_numpy(trust).float()[:, None])
+
+    def forward(self, weeks_ago: Tensor) -> Tensor:
+        return functional.embedding(weeks_ago, self.shifts * self.trust)
+
+
+class Dropout(nn.Dropout):
+    """Faster on a CPU than the built-in, whose Bernoulli draws are slow."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training:
+            return values
+        return values * torch.rand_like(values).ge_(self.p).div_(1 - self.p)

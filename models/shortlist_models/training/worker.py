@@ -7,6 +7,7 @@ import threading
 
 from shortlist_index.errors import ShortlistError
 from shortlist_models.training.launch import Step, send
+from shortlist_models.training.recipe import Recipe
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
     from shortlist_models.training.loop import fit
 
     try:
-        items, users = fit(dataset, options, lambda *step: send(Step(*step), replies))
+        items, users = fit(dataset, options, lambda *step: send(Step(*step), replies), Recipe())
         vectors = items.all_vectors()
         export_user_tower(users, vectors, tower_path)
         send(vectors, replies)

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from shortlist_models import cooccurrence
+from shortlist_models.cooccurrence import MAX_NEIGHBOURS, WINDOW, item_neighbours
+from shortlist_models.popularity import popularity
+from tests.models.logs import make_events
+
+
+def plain_scores(events, item_count):
+    totals, users = np.zeros((item_count, item_count)), np.zeros(item_count)
+    for user in set(events.user):
+        items = list(dict.fromkeys(events.item[(events.user == user) & events.is_positive()]))
+        users[items] += 1
+        for place, item in enumerate(items):
+            for gap, later in enumerate(items[place + 1 : place + 1 + WINDOW], start=1):
+                totals[item, later] += 1 / gap
+                totals[later, item] += cooccurrence.BACKWARD_WEIGHT / gap
+    users = users.clip(min=1)
+    return totals / np.sqrt(users[:, None]) / users**cooccurrence.POPULARITY_DAMPING
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_table_holds_each_items_best_neighbours_in_order(seed):
+    user, item, kind = np.random.default_rng(seed).integers([10, 150, 5], size=(500, 3)).T
+    events = make_events(user, item, shown=kind == 0)
+    table = item_neighbours(events, 152)
+    for item, expected in enumerate(plain_scores(events, 152)):
+        own = slice(*table.offsets[item : item + 2])
+        best = np.sort(expected[expected > 0])[::-1][:MAX_NEIGHBOURS]
+        np.testing.assert_allclose(table.scores[own], best, rtol=1e-5)
+        np.testing.assert_allclose(expected[table.rows[own]], best, rtol=1e-5)
+
+
+def test_the_order_of_a_baskets_lines_changes_nothing():
+    random = np.random.default_rng(0)
+    lines = random.integers([3, 300, 2], size=(600, 3))
+    first, second = (item_neighbours(make_events(*random.permutation(lines).T), 300) for _ in "ab")
+    np.testing.assert_equal(tuple(first), tuple(second))
+
+
+def test_one_huge_basket_gives_every_item_a_bounded_list():
+    same = np.zeros(50_000, int)
+    counts = np.diff(item_neighbours(make_events(same, np.arange(50_000), same), 50_000).offsets)
+    assert 20 <= counts.min() <= counts.max() <= MAX_NEIGHBOURS
+
+
+def test_no_events_give_no_neighbours_and_no_popularity():
+    assert item_neighbours(make_events([], [], []), 2).offsets.tolist() == [0, 0, 0]
+    assert popularity(make_events([], []), 2).tolist() == [0, 0]
+
+
+def test_popularity_counts_users_and_ignores_impressions():
+    events = make_events([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 1, 2], shown=[0, 0, 0, 0, 0, 1])
+    assert popularity(events, 4).tolist() == [1, 2, 0, 0]

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from shortlist_models.examples import PADDING, WEEK_US, Examples
+from tests.models.logs import make_events
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_history_holds_only_the_users_earlier_positives(seed):
+    user, item, time, kind = np.random.default_rng(seed).integers([6, 25, 8, 4], size=(120, 4)).T
+    events = make_events(user, item, time * WEEK_US, shown=kind == 0)
+    positives = events.where(events.is_positive())
+    log = list(zip(positives.user, positives.item, positives.time // WEEK_US, strict=True))
+    expected, weekly_users = [], set()
+    for place, (user, item, week) in enumerate(log):
+        past = [i for u, i, w in log if u == user and w < week]
+        if past and not any((u, i) == (user, item) for u, i, _ in log[:place]):
+            expected.append((([PADDING] * 6 + past)[-6:], item, 7 - week))
+            weekly_users.add((7 - week, user))
+
+    examples = Examples(events, 25)
+    batch = next(examples.batches(1_000, 6, np.random.default_rng(0)))
+    assert sorted(zip(*(part.tolist() for part in batch), strict=True)) == sorted(expected)
+    counts = np.bincount([week for week, _ in weekly_users])
+    assert np.trim_zeros(examples.weekly_users, "b").tolist() == counts.tolist()
+
+
+def test_without_times_the_files_order_holds():
+    examples = Examples(make_events([0, 0, 0], [2, 0, 1]), 3)
+    batch = next(examples.batches(8, 2, np.random.default_rng(0)))
+    assert batch.history.tolist() == [[PADDING, 2], [2, 0]]
+    assert batch.target.tolist() == [0, 1]
