@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pytest
 from rich.console import Console
 
