@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Offsets, Rows
 from shortlist_models.data.dataset import Events
+from shortlist_models.jit import jit
 from shortlist_models.timeline import is_discovery, starts_instant
 
 MAX_NEIGHBOURS = 50
@@ -39,7 +39,7 @@ def item_neighbours(events: Events, item_count: int) -> Neighbours:
     return Neighbours(offsets, rows[: offsets[-1]], scores[: offsets[-1]])
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _scramble(first: int, second: int) -> np.uint64:
     """A hash of two numbers: an order that owes nothing to ids or to the file's order."""
     mixed = (np.uint64(first) << np.uint64(32)) + np.uint64(second)
@@ -48,7 +48,7 @@ def _scramble(first: int, second: int) -> np.uint64:
     return mixed
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
     """Make the window a fair sample of a large basket, however its lines were sorted."""
     shuffled = item.copy()
@@ -62,7 +62,7 @@ def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
     return shuffled
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _fill_table(
     user: Rows, item: Rows, instant: Rows, counts: NDArray[np.intp], rows: Rows, scores: Floats
 ) -> Offsets:
@@ -98,14 +98,14 @@ def _fill_table(
     return offsets
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _pair_weight(instants_later: int) -> float:
     if instants_later < 0:
         return BACKWARD_WEIGHT / -instants_later
     return 1 / max(instants_later, 1)
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit
 def _insert(
     source: int, row: int, score: float, rows: Rows, scores: Floats, start: int, end: int
 ) -> int:

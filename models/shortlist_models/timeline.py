@@ -1,10 +1,10 @@
 """Marks on a log: where users and instants begin, and where a user first takes up an item."""
 
-import numba
 import numpy as np
 
 from shortlist_index.arrays import Mask, Rows
 from shortlist_models.data.dataset import Events
+from shortlist_models.jit import jit
 
 
 def starts_user(events: Events) -> Mask:
@@ -25,7 +25,7 @@ def is_discovery(events: Events, item_count: int) -> Mask:
     return _mark_first(events.user, events.item, events.is_positive(), item_count)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _mark_first(user: Rows, item: Rows, is_positive: Mask, item_count: int) -> Mask:
     latest_user = np.full(item_count, -1, np.int32)
     is_first = np.zeros(len(user), np.bool_)
