@@ -7,14 +7,23 @@
 #
 # The server listens beyond loopback here, so it refuses to start without SHORTLIST_ADMIN_KEY.
 # Clients send that key as `Authorization: Bearer KEY`.
+# For a GPU, build with `--build-arg DEVICE=gpu` and run with `--gpus all`.
 
-FROM python:3.11-slim AS build
+ARG DEVICE=cpu
+
+FROM python:3.11-slim AS build-cpu
 # The plain image serves and imports. To train as well: --build-arg EXTRAS=train
 ARG EXTRAS=""
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/shortlist \
     && /opt/shortlist/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+
+FROM build-cpu AS build-gpu
+RUN /opt/shortlist/bin/pip uninstall --yes faiss-cpu onnxruntime \
+    && /opt/shortlist/bin/pip install --no-cache-dir --constraint constraints.txt --requirement requirements-gpu.txt
+
+FROM build-${DEVICE} AS build
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home shortlist \

@@ -1,6 +1,7 @@
 # Each target installs what it needs into .venv. Keep this file working with macOS's make 3.81.
 
 VENV := .venv
+GPU_VENV := .venv-gpu
 BIN := $(VENV)/bin
 DEMO_HOME := app/shortlist/demo/home
 
@@ -9,7 +10,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
 	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
 
-.PHONY: help demo install test lint format demo-release
+.PHONY: help demo install install-gpu test-gpu test lint format demo-release
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +20,17 @@ demo: $(VENV)/.has-plain ## Serve the built-in shop, with no PyTorch; options go
 
 install: $(VENV)/.has-train $(VENV)/.has-load ## Install Shortlist with training and load testing
 	@echo "Installed. To put shortlist on your PATH: . $(BIN)/activate"
+
+# Apart from .venv, since the GPU build of Faiss and PyTorch's pin different CUDA libraries.
+install-gpu: ## Install a GPU server into .venv-gpu (Linux, CUDA 13)
+	"$(PYTHON)" -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --constraint constraints.txt --editable .
+	$(GPU_VENV)/bin/pip uninstall --yes faiss-cpu onnxruntime faiss-gpu-cuvs onnxruntime-gpu
+	$(GPU_VENV)/bin/pip install --constraint constraints.txt --requirement requirements-gpu.txt
+
+test-gpu: install-gpu ## Run the search tests on a GPU
+	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest
+	$(GPU_VENV)/bin/pytest -m gpu tests/index tests/app/test_devices.py
 
 test: lint ## Run the linters, then the tests
 	$(BIN)/pytest -n 2
@@ -39,6 +51,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	rm -rf $(DEMO_HOME) && \
 	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo
 
+bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
 	$(BIN)/python -m shortlist_load.bench.$* $(ARGS)
 
@@ -50,7 +63,7 @@ $(BIN)/pip:
 	"$(PYTHON)" -m venv $(VENV)
 
 # One stamp file for each extra, and one for none, so that an install is redone only when stale.
-STAMPS := $(addprefix $(VENV)/.has-,plain train load dev bench)
+STAMPS := $(addprefix $(VENV)/.has-,plain train load cuda dev bench)
 
 $(STAMPS): $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".$(filter-out [plain],[$*])"

@@ -38,8 +38,8 @@ class Server(httpx.Client):
 
 
 @contextmanager
-def running(*arguments, **environment):
-    command = [sys.executable, "-m", "shortlist", *map(str, arguments), "--port", "0"]
+def running(*arguments, module="shortlist", **environment):
+    command = [sys.executable, "-m", module, *map(str, arguments), "--port", "0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
     ) as process:

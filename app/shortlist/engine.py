@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from shortlist.device.lane import Device
 from shortlist.release import Release
 from shortlist.retrieval.blend import Ranked
 from shortlist.retrieval.encode import encode_items
@@ -46,9 +47,12 @@ class Engine:
         self._served = itertools.count()
 
     @classmethod
-    def open(cls, home: str | Path, budget_ms: float = DEFAULT_BUDGET_MS) -> Self:
+    def open(
+        cls, home: str | Path, budget_ms: float = DEFAULT_BUDGET_MS, device: Device | None = None
+    ) -> Self:
         """Load the live release of a home folder."""
-        engine = cls(View(Release.open(ReleaseStore(Path(home)).live_folder())), budget_ms)
+        release = Release.open(ReleaseStore(Path(home)).live_folder())
+        engine = cls(View(release, device), budget_ms)
         engine._warm_up()
         return engine
 

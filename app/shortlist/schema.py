@@ -116,10 +116,20 @@ class IndexStatus(Struct):
     """What the build measured, by k."""
 
 
+class Placement(Struct, omit_defaults=True):
+    """Where the tower and the search really run."""
+
+    tower: str
+    search: str
+    search_method: str | None = None
+    tower_reason: str | None = None
+
+
 class Status(Struct):
     release: str
     created: datetime
     device: str
+    placement: Placement
     index: IndexStatus
     items: int
     users: int

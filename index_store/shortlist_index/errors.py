@@ -11,3 +11,7 @@ class InputError(ShortlistError):
 
 class ReleaseError(ShortlistError):
     """A release is missing, damaged, or written in a newer format."""
+
+
+class DeviceError(ShortlistError):
+    """The GPU that was asked for is missing, or too full."""

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.store.files import load_array, load_json
+from shortlist_index.vectors.accelerated import load_accelerator, searcher_for
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS, IndexBuilder
 from shortlist_index.vectors.cells import Cells
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_index.vectors.planner import Planner, Search
+from tests.devices import BACKENDS, with_room_for
 
 ITEMS, WIDTH, TOPICS = 12_000, 24, 40
 KINDS = ["exact", "ivf-sq", "ivf-pq", "hnsw"]
@@ -57,9 +59,27 @@ class Built:
         return np.mean(shares)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+ACCELERATED = [
+    pytest.param((it.values[0], room), id=f"{it.id}-{name}", marks=it.marks)
+    for it in BACKENDS
+    for name, room in [("sweep", 2), ("cloned-ivf", 1.5)]
+]
+
+
+@pytest.fixture(scope="module", params=[*KINDS, *ACCELERATED])
 def built(request, tmp_path_factory):
-    return Built(tmp_path_factory.mktemp("index"), request.param)
+    folder = tmp_path_factory.mktemp("index")
+    if request.param in KINDS:
+        return Built(folder, request.param)
+    open_backend, bytes_a_value = request.param
+    backend, built = open_backend(), Built(folder, "ivf-sq")
+    if backend.name == "cuda" and bytes_a_value < 2 and not hasattr(faiss, "StandardGpuResources"):
+        pytest.skip("This Faiss is built for CPUs only.")
+    parts = folder, built.vectors, built.settings
+    accelerator = load_accelerator(*parts, with_room_for(backend, built.vectors, bytes_a_value))
+    assert accelerator.exact == (bytes_a_value == 2)
+    built.searcher = searcher_for(*parts, accelerator)
+    return built
 
 
 def share_of_rows(share):

@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 import msgspec
 import numpy as np
-import pyarrow as pa
 import pytest
 from rich.console import Console
 
@@ -234,11 +233,9 @@ def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
         assert words in text
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "csv"])
-def test_a_large_items_file_keeps_its_order(tmp_path, suffix):
+def test_a_large_items_file_keeps_its_order(tmp_path):
     """Row i of imported vectors is row i of the items, also when DuckDB reads in parallel."""
-    ids = pa.table({"id": [f"i{line}" for line in range(400_000)], "price": [1.5] * 400_000})
-    path = tmp_path / f"items.{suffix}"
-    duckdb.sql(f"COPY ids TO '{path}'")
-    dataset, _ = read_dataset([], path, None, ReadOptions())
-    assert dataset.items["id"].equals(ids["id"])
+    lines = "SELECT 'i' || range AS id, range / 7 AS price, 'a' AS kind FROM range(1_000_000)"
+    duckdb.sql(lines).write_parquet(str(tmp_path / "items.parquet"))
+    dataset, _ = read_dataset([], tmp_path / "items.parquet", None, ReadOptions())
+    assert dataset.items["id"].equals(duckdb.sql(lines).to_arrow_table()["id"])

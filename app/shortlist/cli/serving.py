@@ -2,8 +2,10 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -26,13 +28,21 @@ def serve(
     host: Annotated[str, Option(help="Beyond loopback, set SHORTLIST_ADMIN_KEY.")] = "127.0.0.1",
     port: Port = 8080,
     workers: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if CuPy can use one.")
+    ] = "auto",
     budget_ms: Annotated[float, Option(min=0.01, help="What p99 is held to.")] = DEFAULT_BUDGET_MS,
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Serve the live release over HTTP."""
     from shortlist.http import workers as server
+    from shortlist.http.children import Settings
 
-    settings = server.Settings(home, host, port, workers or server.usable_cores(), budget_ms)
+    settings = Settings(home, host, port, workers or server.usable_cores(), budget_ms)
+    if device == "cuda" or (device == "auto" and find_spec("cupy")):
+        from shortlist_index.vectors.backend import open_gpu
+
+        settings = replace(settings, open_gpu=open_gpu, needs_gpu=device == "cuda")
     server.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
 
 
@@ -51,9 +61,10 @@ def demo(
         return
 
     from shortlist.http import workers as server
+    from shortlist.http.children import Settings
 
     stderr.print("Starting. The first run also compiles the search for this processor.")
     with tempfile.TemporaryDirectory() as scratch:
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
-        settings = server.Settings(home, "127.0.0.1", port, 1, DEFAULT_BUDGET_MS)
+        settings = Settings(home, "127.0.0.1", port, 1, DEFAULT_BUDGET_MS)
         server.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from shortlist.schema import Problem, encode_json
-from shortlist_index.errors import InputError
+from shortlist_index.errors import DeviceError, InputError
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -17,5 +17,7 @@ def problem(error: Exception) -> Response:
         status, detail, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, InputError):
         status, detail = 422, str(error)
+    elif isinstance(error, DeviceError):
+        status, detail, headers = 503, str(error), {"Retry-After": "1"}
     body = Problem(HTTPStatus(status).phrase, status, detail)
     return Response(encode_json(body), status, headers, PROBLEM_JSON)

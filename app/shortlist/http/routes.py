@@ -29,7 +29,8 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
             Status(
                 release=release.id,
                 created=release.manifest.created,
-                device="cpu",
+                device=engine.view.placement.search,
+                placement=engine.view.placement,
                 index=IndexStatus(index.kind, index.recall_target, recall),
                 items=len(release.items),
                 users=len(release.users),

@@ -14,19 +14,19 @@ from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.filters import Clause, parse_filter
 from shortlist_index.catalogue.matching import Matcher
 from shortlist_index.errors import InputError
-from shortlist_index.vectors.planner import Planner
+from shortlist_index.vectors.accelerated import Accelerator, searcher_for
 from shortlist_index.vectors.scoring import dot_rows, take_rows
 
 _PARSED_FILTER_BYTES = 1 << 20
 
 
 class Items:
-    def __init__(self, release: Release) -> None:
+    def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
         self._release = release
         self.catalogue = release.items
         self.ids = release.items.ids
         self.width = release.vectors.shape[1]
-        self.searcher = Planner(release.folder, release.vectors, release.index)
+        self.searcher = searcher_for(release.folder, release.vectors, release.index, accelerator)
         self._everything = Bitmap.of(np.ones(len(self.ids), np.bool_))
         self._matcher = Matcher(release.items)
         self._parsed: LRUCache[bytes, tuple[Clause, int]] = LRUCache(

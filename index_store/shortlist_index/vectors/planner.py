@@ -28,7 +28,7 @@ class Search(NamedTuple):
 class Found(NamedTuple):
     hits: Hits
     """Exactly min(k, eligible) rows, best first, with exact scores."""
-    plan: Literal["scan", "overfetch", "probe"]
+    plan: Literal["scan", "overfetch", "probe", "sweep"]
     rounds: int = 1
 
 

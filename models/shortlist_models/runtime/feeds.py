@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Rows
 
 Scalar = str | int | float | bool
 PADDING = -1
@@ -58,6 +58,16 @@ class Person(Protocol):
 
     @property
     def context(self) -> Mapping[str, Scalar]: ...
+
+
+class Visitor(NamedTuple):
+    """A person of whom only the history is known."""
+
+    history: Rows
+    seeds: Rows = NO_ROWS
+    user_id: str | None = None
+    user_row: int = -1
+    context: Mapping[str, Scalar] = {}
 
 
 class Tables(Protocol):

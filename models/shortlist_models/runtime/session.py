@@ -2,13 +2,22 @@
 
 import re
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
 from shortlist_index.errors import InputError, ShortlistError
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+Inputs = dict[str, NDArray[Any]]
+
+
+class Session(Protocol):
+    def run(self, outputs: list[str], inputs: Inputs, /) -> list[Any]: ...
 
 
 class ModelError(ShortlistError):

@@ -10,7 +10,7 @@ from shortlist_index.arrays import Matrix, Rows
 from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_array
 from shortlist_models.runtime.feeds import PADDING, Batch, Input, Person, Tables, TowerSettings
-from shortlist_models.runtime.session import ModelError, numpy_type, open_session
+from shortlist_models.runtime.session import Inputs, ModelError, Session, numpy_type, open_session
 
 ITEM_LENGTHS_FILE = "item_lengths.npy"
 """Beside a tower that needs it: see `Input.item_lengths`."""
@@ -102,12 +102,21 @@ class OnnxTower:
     def embed(self, people: Sequence[Person], tables: Tables) -> Matrix:
         if len(people) > 1 and not self._takes_batches:
             return np.concatenate([self.embed([person], tables) for person in people])
-        batch = Batch(people, self._padded_histories(people), tables)
         try:
-            inputs = {it.name: it.fill(batch) for it in self._inputs}
-            return np.ascontiguousarray(self._session.run(self._output, inputs)[0], np.float32)
+            vectors = self._session.run(*self.call_for(people, tables))[0]
+            return np.ascontiguousarray(vectors, np.float32)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise ModelError(f"The user tower failed: {error}") from error
+
+    def call_for(self, people: Sequence[Person], tables: Tables) -> tuple[list[str], Inputs]:
+        """The arguments of the session's `run`, for as many of them as it takes at once."""
+        people = people if self._takes_batches else people[:1]
+        batch = Batch(people, self._padded_histories(people), tables)
+        return self._output, {it.name: it.fill(batch) for it in self._inputs}
+
+    def run_on(self, session: Session) -> None:
+        """Use the same model, loaded elsewhere."""
+        self._session = session
 
     def _padded_histories(self, people: Sequence[Person]) -> Rows:
         length = self.history_length

@@ -1,0 +1,1 @@
+"""Serving from a GPU, which one process owns on behalf of all the workers."""

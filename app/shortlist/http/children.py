@@ -1,0 +1,107 @@
+"""What the processes of a server run.
+
+Each sends its parent None when it is ready, or else its error, and ends when that pipe closes.
+They import the heavy libraries as they start, so that the parent stays small.
+"""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from shortlist_index.errors import ShortlistError
+
+if TYPE_CHECKING:
+    from shortlist_index.vectors.backend import Backend
+
+DRAIN_SECONDS = 10
+
+_BALANCES = sys.platform == "linux"
+"""Linux spreads connections evenly over sockets that share a port. One shared socket does not."""
+_GPU_SOCKET = "gpu.socket"
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path
+    host: str
+    port: int
+    workers: int
+    budget_ms: float
+    open_gpu: "Callable[[], Backend] | None" = None
+    needs_gpu: bool = False
+    """Whether to stop, or to say so and use the CPU, when that fails."""
+
+
+def bind(family: int, address: tuple[object, ...], shared: bool) -> socket.socket:
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    bound.bind(address)
+    return bound
+
+
+def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    assert settings.open_gpu
+    try:
+        backend = settings.open_gpu()
+    except ShortlistError as error:
+        parent.send(error)
+        return
+    from shortlist.device.owner import Owner
+
+    threading.Thread(target=Owner(backend, shared / _GPU_SOCKET).serve_forever, daemon=True).start()
+    gc.freeze()
+    parent.send(None)
+    wait([parent])
+
+
+def work(
+    parent: Connection, settings: Settings, listener: socket.socket, shared: Path, on_gpu: bool
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    from shortlist.device.owner import RemoteLane
+    from shortlist.engine import Engine
+    from shortlist.http.app import App
+
+    device = partial(RemoteLane, shared / _GPU_SOCKET) if on_gpu else None
+    try:
+        app = App(Engine.open(settings.home, settings.budget_ms, device), shared)
+    except ShortlistError as error:
+        parent.send(error)
+        return
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    server = uvicorn.Server(config)
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk every library's objects, for 70 ms.
+
+    async def run() -> None:
+        own = bind(listener.family, listener.getsockname(), shared=True) if _BALANCES else listener
+        own.listen(config.backlog)
+        parent.send(None)
+        asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
+        await server.serve([own])
+
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(run())
