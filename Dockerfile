@@ -20,7 +20,8 @@ RUN python -m venv /opt/shortlist \
     && /opt/shortlist/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
 FROM build-cpu AS build-gpu
-RUN /opt/shortlist/bin/pip uninstall --yes faiss-cpu onnxruntime \
+RUN /opt/shortlist/bin/pip install --no-cache-dir --upgrade pip \
+    && /opt/shortlist/bin/pip uninstall --yes faiss-cpu onnxruntime \
     && /opt/shortlist/bin/pip install --no-cache-dir --constraint constraints.txt --requirement requirements-gpu.txt
 
 FROM build-${DEVICE} AS build

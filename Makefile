@@ -24,6 +24,7 @@ install: $(VENV)/.has-train $(VENV)/.has-load ## Install Shortlist with training
 # Apart from .venv, since the GPU build of Faiss and PyTorch's pin different CUDA libraries.
 install-gpu: ## Install a GPU server into .venv-gpu (Linux, CUDA 13)
 	"$(PYTHON)" -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --upgrade pip  # Older ones cannot match cuVS's version numbers.
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt --editable .
 	$(GPU_VENV)/bin/pip uninstall --yes faiss-cpu onnxruntime faiss-gpu-cuvs onnxruntime-gpu
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt --requirement requirements-gpu.txt
@@ -49,7 +50,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	shop=$$(mktemp -d) && trap 'rm -rf "$$shop"' EXIT && \
 	$(BIN)/shortlist demo --write-data "$$shop" && \
 	rm -rf $(DEMO_HOME) && \
-	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo
+	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 32
 
 bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."

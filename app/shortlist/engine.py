@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from shortlist.config import read_config
 from shortlist.device.lane import Device
 from shortlist.release import Release
 from shortlist.retrieval.blend import Ranked
@@ -52,7 +53,7 @@ class Engine:
     ) -> Self:
         """Load the live release of a home folder."""
         release = Release.open(ReleaseStore(Path(home)).live_folder())
-        engine = cls(View(release, device), budget_ms)
+        engine = cls(View(release, read_config(Path(home)), device), budget_ms)
         engine._warm_up()
         return engine
 
@@ -78,7 +79,7 @@ class Engine:
             stopwatch.lap("decode")
             results = retrieve(view, list(queries.values()), stopwatch)
             for (at, query), ranked in zip(queries.items(), results, strict=True):
-                why = _explain(query, stopwatch, len(jobs)) if query.request.explain else None
+                why = _explain(query, stopwatch, len(jobs)) if query.recipe.explain else None
                 try:
                     answers[at] = self._encode(view, query, ranked, jobs[at].arrived, why)
                 except InputError as error:

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Hits, Matrix, Offsets, Rows, Times
+from shortlist.schema import Quality
+from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.store.files import load_array, load_arrays, load_json
 from shortlist_index.store.manifest import FORMAT, Manifest, verify
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_models.cooccurrence import Neighbours
+from shortlist_models.network import Network
+from shortlist_models.popularity import Clock, Ordering
 from shortlist_models.runtime.feeds import TowerSettings
 from shortlist_models.runtime.user_tower import MeanTower, OnnxTower, UserTower
 from shortlist_models.training.launch import TOWER_FILE
@@ -28,17 +29,26 @@ class About(msgspec.Struct, frozen=True):
     event_types: tuple[str, ...]
     listed_users: int
     """How many users, from the first, came from a users file."""
+    clock: Clock | None
+    """None for a log without times."""
+    fresh_fields: tuple[str, ...]
+    """The time attributes. `fresh.N` orders by the Nth, and the next by an item's first event."""
+    blend: Network | None = None
+    """None for fixed weights."""
+    quality: Quality | None = None
 
 
 class Histories(NamedTuple):
-    """User u's events, oldest first, are those from offsets[u] up to offsets[u + 1]."""
+    """User u's events, oldest first, are those from offsets[u] up to offsets[u + 1].
+
+    They are as the log had them, and anonymous sessions follow the last user.
+    """
 
     offsets: Offsets
     item: Rows
     time: Times
-    type: NDArray[np.uint8]
+    type: Types
     weight: Floats
-    """Zero for an event that is no positive."""
 
 
 class Release:
@@ -53,8 +63,14 @@ class Release:
         self.index = load_json(folder / INDEX_SETTINGS, IndexSettings)
         self.histories = load_arrays(folder / "histories", Histories)
         self.neighbours = load_arrays(folder / "neighbours", Neighbours)
-        self.popularity: Floats = load_array(folder / "popularity.npy")
-        self.by_popularity = load_arrays(folder / "by_popularity", Hits)
+        self.popular = load_arrays(folder / "popular", Ordering)
+        self.trending = load_arrays(folder / "trending", Ordering)
+        self.fresh = {
+            name: load_arrays(folder / f"fresh.{at}", Ordering)
+            for at, name in enumerate([*self.about.fresh_fields, None])
+        }
+        self.priors: Matrix = load_array(folder / "priors.npy")
+        """What the blend knows of each item, whoever asks: [items, priors]."""
         self.tower: UserTower = MeanTower()
         if self.about.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, self.about.tower)

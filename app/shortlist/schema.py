@@ -20,43 +20,46 @@ Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)] | int
 """An opaque string. An integer stands for its decimal digits."""
 Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
 Scalar = str | int | float | bool
-Source = Literal["ann", "related", "popular"]
+Source = Literal["ann", "related", "popular", "trending", "fresh", "again"]
+ExcludeSeen = bool | list[str] | dict[str, bool | str]
 Flag = Literal["cold_start", "exhausted", "degraded"]
 
 
-class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Ask for the best k items. Every field is optional."""
+def _about(description: str) -> Meta:
+    return Meta(description=description)
 
-    user: Annotated[Id | None, Meta(description="Whose stored history to use.")] = None
+
+class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Ask for the best k items. A field that is left out, or null, takes its default."""
+
+    user: Annotated[Id | None, _about("Whose stored history to use.")] = None
     history: Annotated[
-        Ids, Meta(description="Items, oldest first, added to the history for this request only.")
-    ] = []
-    seed: Annotated[
-        Id | Ids, Meta(description="The item on screen, or a cart. Alone, it finds similar items.")
-    ] = []
-    vector: Annotated[
-        list[float] | None, Meta(description="A query vector, in place of the tower's.")
+        Ids | None, _about("Items, oldest first, added to the history for this request only.")
     ] = None
-    context: Annotated[dict[str, Scalar], Meta(description="Named values for the tower.")] = {}
-    k: Annotated[int, Meta(ge=1, le=MAX_LIST, description="How many items to return.")] = 10
-    filter: Annotated[
-        dict[str, Any], Meta(description='MongoDB style: {"price": {"$lte": 80}}.')
-    ] = {}
-    exclude: Annotated[Ids, Meta(description="Items to leave out; also the way to page.")] = []
+    seed: Annotated[
+        Id | Ids | None, _about("The item on screen, or a cart. Alone, it finds similar items.")
+    ] = None
+    vector: Annotated[list[float] | None, _about("A query vector, in place of the tower's.")] = None
+    context: Annotated[dict[str, Scalar] | None, _about("Named values for the tower.")] = None
+    k: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_LIST)] | None, _about("How many items; 10 by default.")
+    ] = None
+    filter: Annotated[dict[str, Any] | None, _about('Such as {"price": {"$lte": 80}}.')] = None
+    exclude: Annotated[Ids | None, _about("Items to leave out; also the way to page.")] = None
     exclude_seen: Annotated[
-        bool | list[str] | dict[str, bool | str],
-        Meta(description='true, false, event types, or {"purchase": true, "view": "24h"}.'),
-    ] = True
+        ExcludeSeen | None,
+        _about('true, false, event types, or {"purchase": true, "view": "24h"}.'),
+    ] = None
     sources: Annotated[
         Annotated[list[Source], Meta(min_length=1, max_length=100)] | None,
-        Meta(description="Where candidates come from. With one, its own scores come back."),
+        _about("Where candidates come from. With one, its own order and scores come back."),
     ] = None
     fields: Annotated[
-        list[str], Meta(max_length=MAX_LIST, description="Attributes to return with each item.")
-    ] = []
+        Annotated[list[str], Meta(max_length=MAX_LIST)] | None, _about("Attributes to return.")
+    ] = None
     explain: Annotated[
-        bool, Meta(description="Add stage timings, the search plan and each score's parts.")
-    ] = False
+        bool | None, _about("Add stage timings, the search plan and each score's parts.")
+    ] = None
 
 
 class Item(Struct, omit_defaults=True, gc=False):
@@ -116,6 +119,16 @@ class IndexStatus(Struct):
     """What the build measured, by k."""
 
 
+class Quality(Struct):
+    """Measured through the serving path, on events that the model had not learned from."""
+
+    split: str
+    cases: int
+    recall_at_100: float
+    ndcg_at_10: float
+    popular_ndcg_at_10: float
+
+
 class Placement(Struct, omit_defaults=True):
     """Where the tower and the search really run."""
 
@@ -131,6 +144,7 @@ class Status(Struct):
     device: str
     placement: Placement
     index: IndexStatus
+    quality: Quality | None
     items: int
     users: int
     latency: Latency

@@ -18,6 +18,9 @@ Times = NDArray[np.int64]
 Bits = NDArray[np.uint64]
 """One bit a row, lowest first."""
 
+Types = NDArray[np.uint16]
+"""Event types, by their position in a list of names."""
+
 Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 

@@ -10,16 +10,17 @@ from shortlist_models.data.dataset import Events
 from shortlist_models.jit import jit
 from shortlist_models.timeline import is_discovery, starts_instant
 
+AFTER, BEFORE, TOGETHER = range(3)
+"""What users took up just after an item, just before it, and at any distance from it."""
+
 MAX_NEIGHBOURS = 50
-WINDOW = 20
-"""How many of a user's items, on each side, an item is paired with."""
-BACKWARD_WEIGHT = 0.5
-"""What came before an item says less about what to show next than what came after it."""
-POPULARITY_DAMPING = 0.1
+WINDOWS = (20, 20, 150)
+"""How many of a user's items, on a side, an item is paired with."""
+POPULARITY_DAMPING = (0.15, 0.15, 0.5)
 
 
 class Neighbours(NamedTuple):
-    """Item i's neighbours, best first, are those from offsets[i] up to offsets[i + 1]."""
+    """List 3 * item + relation, best first, runs from offsets[list] up to offsets[list + 1]."""
 
     offsets: Offsets
     rows: Rows
@@ -27,15 +28,20 @@ class Neighbours(NamedTuple):
 
 
 def item_neighbours(events: Events, item_count: int) -> Neighbours:
-    """Score each pair by the sum over users of 1 / (instants apart), damped by popularity."""
+    """Sum over users, then damp by popularity.
+
+    A directed pair weighs 1 / (instants apart), and a basket's pairs count in both directions.
+    For TOGETHER, which is a cosine, a user weighs less the more items they have.
+    """
     events = events.where(is_discovery(events, item_count))
     instant = np.cumsum(starts_instant(events), dtype=np.int32)
     item = _shuffle_within_instants(events.item, instant)
     counts = np.bincount(item, minlength=item_count)
-    capacity = int(np.minimum(counts * 2 * WINDOW, MAX_NEIGHBOURS).sum())
+    capacity = int(sum(np.minimum(counts * 2 * it, MAX_NEIGHBOURS).sum() for it in WINDOWS))
     # Memory that is reserved here but never written costs nothing.
     rows, scores = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
-    offsets = _fill_table(events.user, item, instant, counts, rows, scores)
+    users = events.offsets(int(events.user.max(initial=0)) + 1)
+    offsets = _fill_table(events.user, users, item, instant, counts, rows, scores)
     return Neighbours(offsets, rows[: offsets[-1]], scores[: offsets[-1]])
 
 
@@ -64,45 +70,50 @@ def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
 
 @jit
 def _fill_table(
-    user: Rows, item: Rows, instant: Rows, counts: NDArray[np.intp], rows: Rows, scores: Floats
+    user: Rows,
+    users: Offsets,
+    item: Rows,
+    instant: Rows,
+    counts: NDArray[np.intp],
+    rows: Rows,
+    scores: Floats,
 ) -> Offsets:
-    """Sum one item's pairs at a time, so that the pairs of the whole log are never held."""
+    """Sum one list's pairs at a time, so that the pairs of the whole log are never held."""
     latest_event = np.full(len(counts), -1, np.int32)
     previous_event = np.empty(len(item), np.int32)
     for event in range(len(item)):
         previous_event[event] = latest_event[item[event]]
         latest_event[item[event]] = event
 
-    damping = (np.maximum(counts, 1) ** -POPULARITY_DAMPING).astype(np.float32)
-    offsets = np.zeros(len(counts) + 1, np.int64)
+    damping = np.empty((len(WINDOWS), len(counts)), np.float32)
+    for relation, power in enumerate(POPULARITY_DAMPING):
+        damping[relation] = np.maximum(counts, 1) ** -power
+    offsets = np.zeros(len(WINDOWS) * len(counts) + 1, np.int64)
     totals = np.zeros(len(counts), np.float32)
     met = np.empty(len(counts), np.int32)
-    for source in range(len(counts)):
-        met_count = 0
+    for entry in range(len(offsets) - 1):
+        source, relation = divmod(entry, len(WINDOWS))
+        window, met_count = WINDOWS[relation], 0
         event = latest_event[source]
         while event >= 0:
-            for other in range(max(event - WINDOW, 0), min(event + WINDOW + 1, len(item))):
-                if other != event and user[other] == user[event]:
+            first, stop = users[user[event]], users[user[event] + 1]
+            share = 1 / np.sqrt(stop - first)
+            for other in range(max(event - window, first), min(event + window + 1, stop)):
+                later = (instant[other] - instant[event]) * (-1 if relation == BEFORE else 1)
+                if other != event and (relation == TOGETHER or later >= 0):
                     if totals[item[other]] == 0:
                         met[met_count] = item[other]
                         met_count += 1
-                    totals[item[other]] += _pair_weight(instant[other] - instant[event])
+                    totals[item[other]] += share if relation == TOGETHER else 1 / max(later, 1)
             event = previous_event[event]
 
-        start = end = offsets[source]
+        start = end = offsets[entry]
         for row in met[:met_count]:
-            score = totals[row] * damping[row] / np.float32(np.sqrt(counts[source]))
+            score = totals[row] * damping[relation, row] / np.float32(np.sqrt(counts[source]))
             end = _insert(source, row, score, rows, scores, start, end)
             totals[row] = 0
-        offsets[source + 1] = end
+        offsets[entry + 1] = end
     return offsets
-
-
-@jit
-def _pair_weight(instants_later: int) -> float:
-    if instants_later < 0:
-        return BACKWARD_WEIGHT / -instants_later
-    return 1 / max(instants_later, 1)
 
 
 @jit

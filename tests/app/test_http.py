@@ -77,7 +77,10 @@ def test_with_no_key_only_local_callers_are_served(server, header):
 def test_the_openapi_document_describes_retrieve(server):
     document = server.get("/openapi.json").json()
     assert document["paths"]["/v1/retrieve"].keys() == {"get", "post"}
-    assert document["components"]["schemas"]["Request"]["properties"]["k"]["maximum"] == 10_000
+    assert (
+        document["components"]["schemas"]["Request"]["properties"]["k"]["anyOf"][0]["maximum"]
+        == 10_000
+    )
     assert server.get("/docs").status_code == 200
 
 

@@ -17,6 +17,7 @@ from tests.shops import fan, ids, import_release
 
 ITEMS = generated.items(1500)
 VECTORS = np.random.default_rng(0).normal(size=(len(ITEMS), 8)).astype(np.float32)
+SOURCES = ["ann", "related", "popular", "trending", "fresh"]
 HISTORIES = {
     f"u{user}": [f"i{row}" for row in np.random.default_rng(user).integers(400, size=length)]
     for user, length in enumerate([1, 5, 30, 30, 900])
@@ -25,7 +26,11 @@ HISTORIES = {
 
 @pytest.fixture(scope="module", params=["exact", "ivf-sq", "ivf-pq", "hnsw"])
 def engine(request, tmp_path_factory):
-    events = [(user, item) for user, items in HISTORIES.items() for item in items]
+    events = [
+        (user, item, "view", generated.START + timedelta(hours=hour))
+        for user, items in HISTORIES.items()
+        for hour, item in enumerate(items)
+    ]
     home = tmp_path_factory.mktemp("home")
     return Engine.open(import_release(home, ITEMS, VECTORS, events, "--index", request.param))
 
@@ -56,7 +61,7 @@ requests = st.fixed_dictionaries(
         "exclude": some_ids,
         "exclude_seen": st.booleans(),
         "filter": generated.filters,
-        "sources": st.lists(st.sampled_from(["ann", "related", "popular"]), min_size=1),
+        "sources": st.lists(st.sampled_from(SOURCES), min_size=1),
         "explain": st.booleans(),
     },
 )
@@ -77,7 +82,7 @@ def test_an_answer_holds_exactly_min_k_eligible_items(engine, request):
     assert ("exhausted" in answer.flags) == (len(eligible) < request["k"])
     scores = [item.score for item in answer.items]
     assert scores == sorted(scores, reverse=True)
-    named = {*request.get("sources", ["ann", "related", "popular"]), "fill"}
+    named = {*request.get("sources", SOURCES[:4]), "fill"}
     assert all(item.sources and set(item.sources) <= named for item in answer.items)
     assert engine.retrieve(**request).items == answer.items
 

@@ -1,23 +1,31 @@
 import numpy as np
 import pytest
 
-from shortlist_models import cooccurrence
-from shortlist_models.cooccurrence import MAX_NEIGHBOURS, WINDOW, item_neighbours
+from shortlist_models.cooccurrence import (
+    AFTER,
+    BEFORE,
+    MAX_NEIGHBOURS,
+    POPULARITY_DAMPING,
+    TOGETHER,
+    WINDOWS,
+    item_neighbours,
+)
 from shortlist_models.popularity import popularity
 from tests.models.logs import make_events
 
 
 def plain_scores(events, item_count):
-    totals, users = np.zeros((item_count, item_count)), np.zeros(item_count)
+    """[item, relation, neighbour]."""
+    totals, users = np.zeros((item_count, 3, item_count)), np.zeros(item_count)
     for user in set(events.user):
         items = list(dict.fromkeys(events.item[(events.user == user) & events.is_positive()]))
         users[items] += 1
         for place, item in enumerate(items):
-            for gap, later in enumerate(items[place + 1 : place + 1 + WINDOW], start=1):
-                totals[item, later] += 1 / gap
-                totals[later, item] += cooccurrence.BACKWARD_WEIGHT / gap
+            for gap, later in enumerate(items[place + 1 :], start=1):
+                totals[[item, later], [AFTER, BEFORE], [later, item]] += (gap <= WINDOWS[0]) / gap
+                totals[[item, later], TOGETHER, [later, item]] += len(items) ** -0.5
     users = users.clip(min=1)
-    return totals / np.sqrt(users[:, None]) / users**cooccurrence.POPULARITY_DAMPING
+    return totals / np.sqrt(users[:, None, None]) / users ** np.array(POPULARITY_DAMPING)[:, None]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -25,8 +33,8 @@ def test_table_holds_each_items_best_neighbours_in_order(seed):
     user, item, kind = np.random.default_rng(seed).integers([10, 150, 5], size=(500, 3)).T
     events = make_events(user, item, shown=kind == 0)
     table = item_neighbours(events, 152)
-    for item, expected in enumerate(plain_scores(events, 152)):
-        own = slice(*table.offsets[item : item + 2])
+    for entry, expected in enumerate(plain_scores(events, 152).reshape(-1, 152)):
+        own = slice(*table.offsets[entry : entry + 2])
         best = np.sort(expected[expected > 0])[::-1][:MAX_NEIGHBOURS]
         np.testing.assert_allclose(table.scores[own], best, rtol=1e-5)
         np.testing.assert_allclose(expected[table.rows[own]], best, rtol=1e-5)
@@ -46,7 +54,7 @@ def test_one_huge_basket_gives_every_item_a_bounded_list():
 
 
 def test_no_events_give_no_neighbours_and_no_popularity():
-    assert item_neighbours(make_events([], [], []), 2).offsets.tolist() == [0, 0, 0]
+    assert item_neighbours(make_events([], [], []), 2).offsets.tolist() == [0] * 7
     assert popularity(make_events([], []), 2).tolist() == [0, 0]
 
 

@@ -1,26 +1,29 @@
 """From a dataset and its vectors to the files of a release, for `train` and `import` alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from shortlist.release import About, Histories, Metric, Release
+from shortlist.build.counts import time_fields, write_counts
+from shortlist.config import Config
+from shortlist.release import About, Metric, Release
 from shortlist.retrieval.query import decode
 from shortlist.retrieval.tower import embed
-from shortlist.schema import Request
+from shortlist.schema import Quality, Request
 from shortlist.state.view import View
-from shortlist_index.arrays import Hits, Matrix, Rows
+from shortlist_index.arrays import Matrix
 from shortlist_index.catalogue.catalogue import Catalogue
-from shortlist_index.store.files import save_arrays, save_json
+from shortlist_index.store.files import save_json
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import IndexBuilder
 from shortlist_index.vectors.partition import sample_rows
-from shortlist_models.cooccurrence import item_neighbours
-from shortlist_models.data.dataset import Dataset, Events
-from shortlist_models.popularity import popularity
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.meanings import Meaning
+from shortlist_models.network import Network
 from shortlist_models.runtime.feeds import TowerSettings
 
 _TUNING_QUERIES = 1000
@@ -30,48 +33,70 @@ Announce = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class IndexOptions:
-    kind: IndexKind | Literal["auto"] = "auto"
+class Plan:
+    """What every build is told, beyond its data."""
+
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)
+    index: IndexKind | Literal["auto"] = "auto"
     recall: float = 0.95
+    announce: Announce = lambda _: None
+    advance: Callable[[int, int, float | None], None] = lambda *_: None
+    """Told the steps done, the steps in all, and any loss."""
 
 
 @dataclass(frozen=True)
 class Model:
-    """Its tower, if any, is in the release's folder already."""
-
     vectors: Matrix
     """In the order of the dataset's items."""
     tower: TowerSettings | None
+    files: Path
+    """A folder with the towers' files, and nothing else."""
     metric: Metric = "dot"
+    blend: Network | None = None
+    quality: Quality | None = None
 
 
 def assemble(
     folder: Path,
     dataset: Dataset,
     model: Model,
-    options: IndexOptions,
-    announce: Announce,
+    plan: Plan,
     check: Callable[[View], None] = lambda _: None,
 ) -> None:
     """`check` is given the release before its index is built, and may refuse it."""
-    announce("Arranging the vectors")
-    index = IndexBuilder(folder, options.kind, options.recall)
+    shutil.copytree(model.files, folder, dirs_exist_ok=True)
+    plan.announce("Arranging the vectors")
+    index = IndexBuilder(folder, plan.index, plan.recall)
     lines = index.write_vectors(model.vectors, normalise=model.metric == "cosine")
     np.save(folder / "item_lines.npy", lines)
-    Catalogue.save(folder / "items", dataset.items.take(lines))
+    items = dataset.items.take(lines)
+    Catalogue.save(folder / "items", items)
     Catalogue.save(folder / "users", dataset.users)
 
-    announce("Counting neighbours and popularity")
+    plan.announce("Counting neighbours and trends")
     rows = np.argsort(lines).astype(np.int32)
     events = replace(dataset.events, item=rows[dataset.events.item])
-    _write_counts(folder, events, len(rows), len(dataset.users))
-    about = About(model.metric, model.tower, events.type_names, dataset.listed_users)
+    about = About(
+        metric=model.metric,
+        tower=model.tower,
+        event_types=events.type_names,
+        listed_users=dataset.listed_users,
+        clock=write_counts(folder, items, events, len(dataset.users), plan.meanings),
+        fresh_fields=time_fields(items),
+        blend=model.blend,
+        quality=model.quality,
+    )
     save_json(folder / "about.json", about)
 
-    announce("Building and tuning the index")
-    view = View(Release.draft(folder))
+    plan.announce("Building and tuning the index")
+    view = draft_view(folder, plan)
     check(view)
     index.write_index(_queries(view))
+
+
+def draft_view(folder: Path, plan: Plan) -> View:
+    """With no default filter or sources, which would tie what is measured to today's settings."""
+    return View(Release.draft(folder), Config(dict(plan.meanings)))
 
 
 def sample_requests(view: View, count: int) -> list[Request]:
@@ -80,22 +105,6 @@ def sample_requests(view: View, count: int) -> list[Request]:
     items = view.items.ids.ids(sample_rows(len(view.items.ids), count - len(users)))
     requests = [Request(user=user) for user in users] + [Request(history=[it]) for it in items]
     return [requests[at] for at in np.random.default_rng(0).permutation(len(requests))]
-
-
-def _write_counts(folder: Path, events: Events, item_count: int, user_count: int) -> None:
-    histories = Histories(
-        events.offsets(user_count),
-        events.item,
-        np.zeros(len(events), np.int64) if events.time is None else events.time,
-        events.type,
-        np.where(events.is_positive(), events.weight, np.float32(0)),
-    )
-    save_arrays(folder / "histories", histories)
-    save_arrays(folder / "neighbours", item_neighbours(events, item_count))
-    scores = popularity(events, item_count)
-    np.save(folder / "popularity.npy", scores)
-    order: Rows = np.argsort(-scores, kind="stable").astype(np.int32)
-    save_arrays(folder / "by_popularity", Hits(order, scores[order]))
 
 
 def _queries(view: View) -> Matrix:

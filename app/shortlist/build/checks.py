@@ -64,7 +64,7 @@ def _highest_id(catalogue: Catalogue) -> str:
 
 
 def _embed(view: View, query: Query) -> Floats:
-    shown = msgspec.json.encode(query.request).decode()
+    shown = msgspec.json.encode(query.recipe).decode()
     try:
         vectors = view.release.tower.embed([query], view)
     except ModelError as error:

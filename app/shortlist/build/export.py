@@ -59,7 +59,7 @@ def export_all(
 def _tables(
     view: View, request: Request, progress: Callable[[int, int], None]
 ) -> Iterator[pa.Table]:
-    user_count, step = len(view.users.ids), min(_USERS_A_TABLE, _ROWS_AT_ONCE // request.k)
+    user_count, step = len(view.users.ids), min(_USERS_A_TABLE, _ROWS_AT_ONCE // (request.k or 1))
     for start in range(0, user_count, step):
         users = view.users.ids.ids(range(start, min(start + step, user_count)))
         answers, flags = [], []

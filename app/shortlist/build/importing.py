@@ -32,14 +32,14 @@ def import_model(
         raise InputError("Options that describe a tower were given, but no --tower.")
     matrix = _read_vectors(vectors, dataset)
     if not tower:
-        return Model(matrix, None, metric)
+        return Model(matrix, None, folder, metric)
     settings = describe_tower(tower, options, dataset)
     check_width(tower, settings, matrix.shape[1])
     copy_tower(tower, folder / TOWER_FILE)
     if metric == "cosine" and any(feed in VECTOR_FEEDS for feed in settings.feeds.values()):
         lengths = [np.linalg.norm(chunk, axis=1).astype(np.float32) for _, chunk in _chunks(matrix)]
         np.save(folder / ITEM_LENGTHS_FILE, np.concatenate(lengths))
-    return Model(matrix, settings, metric)
+    return Model(matrix, settings, folder, metric)
 
 
 def _read_vectors(path: Path, dataset: Dataset) -> Matrix:

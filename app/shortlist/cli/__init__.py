@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shortlist.cli import building, load, recommend, serving
+from shortlist.cli import building, evaluate, load, recommend, serving
 from shortlist_index.errors import ShortlistError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(serving.demo)
 app.command()(building.train)
 app.command("import")(building.import_)
+app.command()(evaluate.evaluate)
 app.command()(serving.serve)
 app.command()(recommend.recommend)
 app.command()(load.load)

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from shortlist.cli.output import stderr
+from shortlist.cli.understood import print_understood
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
+from shortlist_models.training.options import TrainOptions
 
 if TYPE_CHECKING:
     from shortlist.build.towers import TowerOptions
+    from shortlist_models.data.dataset import Dataset
+    from shortlist_models.data.report import ReadReport
+
+Items = Annotated[Path | None, Option(metavar="FILE", help="Items and their attributes.")]
 
 
 def _in(panel: str, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -46,12 +53,30 @@ class Reading:
         str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
     ] = ""
 
-    def options(self) -> ReadOptions:
+    def read(self, events: list[str], items: Path | None) -> "tuple[Dataset, ReadReport]":
+        from shortlist_models.data.read import read_dataset
+
+        with stderr.status("Reading"):
+            dataset, report = read_dataset(events, items, self.users, self._options())
+        print_understood(report, stderr)
+        return dataset, report
+
+    def _options(self) -> ReadOptions:
         given = asdict(self)
         del given["users"]
         for name in ("item_fields", "text_cols"):
             given[name] = tuple(it.strip() for it in given[name].split(",") if it.strip())
         return ReadOptions(**given)
+
+
+@dataclass
+class Learning:
+    epochs: Annotated[int | None, _in("The model", "Passes; chosen to suit the log.", min=1)] = None
+    dim: Annotated[int, _in("The model", "The vectors' width.", min=2, max=1024)] = TrainOptions.dim
+    seed: Annotated[int, _in("The model", "The same seed gives the same model.", min=0)] = 0
+
+    def options(self) -> TrainOptions:
+        return TrainOptions(**asdict(self))
 
 
 @dataclass

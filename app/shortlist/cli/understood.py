@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shortlist.cli.output import printable
+
 if TYPE_CHECKING:
     from shortlist_models.data.report import ReadReport, TableReport
 
@@ -19,8 +21,7 @@ def print_understood(report: "ReadReport", console: Console) -> None:
     grid.add_column(overflow="fold")
     for label, text in _lines(report):
         # As Text, and without control codes, a file's words can restyle nothing.
-        printable = "".join(letter if letter.isprintable() else " " for letter in text)
-        grid.add_row(label, Text(printable, style="yellow" if label == "Note" else ""))
+        grid.add_row(label, Text(printable(text), style="yellow" if label == "Note" else ""))
     console.print(grid)
 
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-from shortlist_models.runtime.cuda import open_cuda_session
-
 from shortlist.release import Release
 from shortlist_index.arrays import Rows
 from shortlist_index.errors import DeviceError
 from shortlist_index.vectors.accelerated import Accelerator, load_accelerator
 from shortlist_index.vectors.backend import Backend
 from shortlist_index.vectors.sweep import Ask
+from shortlist_models.runtime.cuda import open_cuda_session
 from shortlist_models.runtime.session import Inputs, Session, open_session
 from shortlist_models.training.launch import TOWER_FILE
 

@@ -30,7 +30,7 @@ class Batcher:
         batch, work = [], 0
         while self._waiting and work < _BATCH_WORK:
             batch.append(self._waiting.popleft())
-            work += _WORK_PER_REQUEST + batch[-1][0].request.k
+            work += _WORK_PER_REQUEST + (batch[-1][0].request.k or 0)
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._run)
         self._answer(batch)

@@ -32,6 +32,7 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
                 device=engine.view.placement.search,
                 placement=engine.view.placement,
                 index=IndexStatus(index.kind, index.recall_target, recall),
+                quality=release.about.quality,
                 items=len(release.items),
                 users=len(release.users),
                 latency=telemetry.latency(engine.budget_ms),

@@ -5,22 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shortlist.retrieval.merge import merge
-from shortlist.retrieval.query import Query
-from shortlist.retrieval.sources import SHARE, SOURCES
+from shortlist.retrieval.query import USUAL_SOURCES, Query
+from shortlist.retrieval.signals import SIGNALS, Candidates, gather
+from shortlist.retrieval.sources import SOURCES
 from shortlist.state.view import View
-from shortlist_index.arrays import NO_HITS, Bytes, Counts, Floats, Hits, Matrix, Rows
-from shortlist_index.compiled import kernel
+from shortlist_index.arrays import Bytes, Floats, Hits, Matrix, Rows
 from shortlist_index.vectors.selection import best_positions
+from shortlist_models.network import Network
 
 ORIGINS = (*SOURCES, "fill")
 """What each bit of `Ranked.origins` stands for, lowest first."""
 ORIGIN_NAMES = [
     [name for at, name in enumerate(ORIGINS) if bits >> at & 1] for bits in range(1 << len(ORIGINS))
 ]
+PARTS = (*SOURCES, "base")
 
-_WEIGHTS = np.array([1.0, 0.5, 0.2], np.float32)
-_ANN, _RELATED, _POPULAR = range(3)
+_FIXED = Network.linear_only([3.0, 1.5, 0.4, 0.3])
+"""Scaled like the log-odds that a learned blend gives."""
+_ASKED_FOR_WEIGHT = 5.0
+_PART_OF_SIGNAL = np.array([[it.startswith(f"{part}.") for it in SIGNALS] for part in PARTS])
 
 
 class Ranked(NamedTuple):
@@ -28,64 +31,57 @@ class Ranked(NamedTuple):
     scores: Floats
     origins: Bytes
     parts: Matrix | None = None
-    """With `explain`: each source's share of each score, [rows, sources]."""
+    """With `explain`: what each score is the sum of, [rows, PARTS]."""
 
 
 def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:
-    """The best k of what the sources proposed, given in the order of SOURCES."""
-    if len(query.sources) == 1:
-        return _alone(query, proposals)
-    all_rows, all_scores = zip(*proposals, strict=True)
-    lengths = np.array([len(it) for it in all_rows], np.int32)
-    rows, table, origins = merge(np.concatenate(all_rows), np.concatenate(all_scores), lengths)
-    searched = len(all_rows[_ANN])
-    if searched:
-        assert query.vector is not None
-        table[_ANN, searched:] = view.items.scores(rows[searched:], query.vector)
-    popularity = view.release.popularity if "popular" in query.sources else NO_HITS.scores
-    scores, parts = _score(rows, table, lengths, popularity, _WEIGHTS)
-    order = best_positions(scores, query.request.k)
-    explained = parts.T[order] if query.request.explain else None
-    return Ranked(rows.take(order), scores.take(order), origins.take(order), explained)
+    """The best k of what the query's sources proposed."""
+    if len(proposals) == 1:
+        return _alone(query, proposals[0])
+    learned = view.release.about.blend if suits_learned_blend(query) else None
+    network = learned or _FIXED
+    candidates = gather(view, query, proposals, every_signal=learned is not None)
+    scores = network.score(candidates.signals)
+    bonuses = {} if query.sources is USUAL_SOURCES else _bonuses(query, proposals, candidates)
+    for bonus in bonuses.values():
+        scores += bonus
+    order = best_positions(scores, query.recipe.k)
+    scores, parts = scores.take(order), None
+    if query.recipe.explain:
+        shares = network.shares(candidates.signals[:, order])
+        parts = (_PART_OF_SIGNAL[:, : len(shares)] @ shares).T
+        for name, bonus in bonuses.items():
+            parts[:, PARTS.index(name)] += bonus[order]
+        parts[:, PARTS.index("base")] += scores - parts.sum(axis=1)
+    return Ranked(candidates.rows.take(order), scores, candidates.origins.take(order), parts)
 
 
-def _alone(query: Query, proposals: Sequence[Hits]) -> Ranked:
+def suits_learned_blend(query: Query) -> bool:
+    """It was fitted on the usual sources, for a history that the tower had read."""
+    is_usual = query.sources == USUAL_SOURCES and query.recipe.vector is None
+    return (
+        is_usual and query.found is not None and len(query.history) > 0 and query.eligible.count > 0
+    )
+
+
+def _bonuses(query: Query, proposals: Sequence[Hits], candidates: Candidates) -> dict[str, Floats]:
+    """A source that has no signal of its own was asked for by name, so its first rows rank high."""
+    bonuses, start = {}, 0
+    for name, hits in zip(query.sources, proposals, strict=True):
+        count = len(hits.rows)
+        if name not in USUAL_SOURCES:
+            bonus = bonuses[name] = np.zeros(len(candidates.rows), np.float32)
+            bonus[candidates.places[start : start + count]] = _ASKED_FOR_WEIGHT / (
+                1 + np.arange(count) / 10
+            )
+        start += count
+    return bonuses
+
+
+def _alone(query: Query, hits: Hits) -> Ranked:
     source = ORIGINS.index(query.sources[0])
-    rows, scores = proposals[source]
     parts = None
-    if query.request.explain:
-        parts = np.zeros((len(rows), len(SOURCES)), np.float32)
-        parts[:, source] = scores
-    return Ranked(rows, scores, np.full(len(rows), 1 << source, np.uint8), parts)
-
-
-@kernel
-def _score(
-    rows: Rows, table: Matrix, lengths: Counts, popularity: Floats, weights: Floats
-) -> tuple[Floats, Matrix]:
-    """Scale each signal so that its best is 1, whatever the model's units, and add them up."""
-    parts = np.zeros(table.shape, np.float32)
-    if lengths[_ANN]:
-        top, floor = table[_ANN, 0], table[_ANN, min(lengths[_ANN], SHARE) - 1]
-        spread = max(top - floor, np.float32(1e-3) * abs(top), np.float32(1e-20))
-        for at in range(len(rows)):
-            # A long way below the search's results, how far no longer matters much.
-            above = max((table[_ANN, at] - floor) / spread, np.float32(-1e6))
-            parts[_ANN, at] = above if above > 0 else above / (np.float32(1) - above)
-    for at in range(len(rows)):
-        parts[_RELATED, at] = table[_RELATED, at]
-    for at in range(len(rows) if len(popularity) else 0):
-        parts[_POPULAR, at] = popularity[np.uint64(rows[at])]
-    for source in (_RELATED, _POPULAR):
-        highest = np.float32(1e-20)
-        for at in range(len(rows)):
-            highest = max(highest, parts[source, at])
-        for at in range(len(rows)):
-            parts[source, at] = np.sqrt(parts[source, at] / highest)
-
-    scores = np.zeros(len(rows), np.float32)
-    for source, weight in enumerate(weights):
-        for at in range(len(rows)):
-            parts[source, at] *= weight
-            scores[at] += parts[source, at]
-    return scores, parts
+    if query.recipe.explain:
+        parts = np.zeros((len(hits.rows), len(PARTS)), np.float32)
+        parts[:, source] = hits.scores
+    return Ranked(*hits, np.full(len(hits.rows), 1 << source, np.uint8), parts)

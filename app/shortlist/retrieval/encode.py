@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shortlist.retrieval.blend import ORIGIN_NAMES, ORIGINS, Ranked
+from shortlist.retrieval.blend import ORIGIN_NAMES, PARTS, Ranked
 from shortlist.retrieval.query import Query
 from shortlist.schema import MAX_ANSWER_BYTES, encode_json
 from shortlist.state.view import View
@@ -41,7 +41,7 @@ _SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in OR
 def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
     """The answer's `items`, as a JSON array."""
     extras = _NO_EXTRAS
-    if query.request.fields or query.request.explain:
+    if query.recipe.fields or query.recipe.explain:
         extras = _end_to_end(list(_extras(view, query, ranked)))
     ids = view.items.ids
     rows, scores, origins, _ = ranked
@@ -53,7 +53,7 @@ def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
 
 def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
     """Each item's `fields` and `parts`, a slice at a time so that a huge answer stops early."""
-    names = list(dict.fromkeys(query.request.fields))
+    names = list(dict.fromkeys(query.recipe.fields))
     size = 0
     for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
         rows = ranked.rows[start : start + _ROWS_AT_ONCE]
@@ -62,7 +62,7 @@ def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
             members.append((b',"fields":', view.items.catalogue.values(rows, names)))
         if ranked.parts is not None:
             shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
-            parts = [{n: x for n, x in zip(ORIGINS, it, strict=False) if x} for it in shares]
+            parts = [{n: x for n, x in zip(PARTS, it, strict=False) if x} for it in shares]
             members.append((b',"parts":', parts))
         columns = [[key + encode_json(value) for value in values] for key, values in members]
         texts = list(map(b"".join, zip(*columns, strict=True)))

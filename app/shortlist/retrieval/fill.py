@@ -12,15 +12,16 @@ _FILL = 1 << ORIGINS.index("fill")
 
 def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
     """Add the most popular of the remaining eligible items, with scores that keep the order."""
-    count = query.request.k
+    count = query.recipe.k
     if query.eligible.count < count:
         query.flags.append("exhausted")
         count = query.eligible.count
     missing = count - len(ranked.rows)
     if not missing:
         return ranked
-    release = view.release
-    spare = first_eligible(release.by_popularity, release.popularity, query.eligible, count).rows
+    if query.sources == ("again",):  # Nothing else was bought before.
+        return ranked
+    spare = first_eligible(view.release.popular, query.eligible, count).rows
     spare = spare[~np.isin(spare, ranked.rows)][:missing]
     return Ranked(
         np.concatenate([ranked.rows, spare]),

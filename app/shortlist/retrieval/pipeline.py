@@ -9,7 +9,7 @@ from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources import SOURCES, search_vectors
 from shortlist.retrieval.tower import embed
 from shortlist.state.view import View
-from shortlist_index.arrays import NO_HITS, Hits
+from shortlist_index.arrays import Hits
 
 STAGES = ("decode", "tower", "search", "sources", "blend", "encode")
 
@@ -25,12 +25,7 @@ class Stopwatch:
 
 
 def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[Ranked]:
-    embed(view, queries)
-    stopwatch.lap("tower")
-    search_vectors(view, queries)
-    stopwatch.lap("search")
-    proposals = [_propose(view, query) for query in queries]
-    stopwatch.lap("sources")
+    proposals = propose(view, queries, stopwatch)
     answers = [
         fill(view, query, blend(view, query, proposed))
         for query, proposed in zip(queries, proposals, strict=True)
@@ -39,5 +34,12 @@ def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list
     return answers
 
 
-def _propose(view: View, query: Query) -> list[Hits]:
-    return [it(view, query) if name in query.sources else NO_HITS for name, it in SOURCES.items()]
+def propose(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[list[Hits]]:
+    """What each query's sources offer, in the order of its `sources`."""
+    embed(view, queries)
+    stopwatch.lap("tower")
+    search_vectors(view, queries)
+    stopwatch.lap("search")
+    proposals = [[SOURCES[name](view, query) for name in query.sources] for query in queries]
+    stopwatch.lap("sources")
+    return proposals

@@ -2,76 +2,82 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
+from shortlist.config import Recipe
+from shortlist.retrieval.neighbours import Neighbourhood
 from shortlist.schema import MAX_ID_BYTES, Flag, Request, Scalar, Source
 from shortlist.state.view import View
-from shortlist_index.arrays import (
-    LARGEST_VALUE,
-    NO_ROWS,
-    Floats,
-    Rows,
-    is_usable,
-)
+from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.errors import InputError
 from shortlist_index.vectors.planner import Found
 
-_DEFAULT_SOURCES: tuple[Source, ...] = ("ann", "related", "popular")
+USUAL_SOURCES: tuple[Source, ...] = ("ann", "related", "popular", "trending")
 _SIMILAR_ITEM_SOURCES: tuple[Source, ...] = ("ann", "related")
 
 
 @dataclass(slots=True)
 class Query:
-    request: Request
+    recipe: Recipe
     user_id: str | None
     user_row: int
     history: Rows
     """Oldest first."""
     seeds: Rows
+    bought: Rows
+    """Only for the source `again`."""
     context: Mapping[str, Scalar]
     eligible: Eligible
     sources: tuple[Source, ...]
+    """In the order of `Source`, so `ann` is first if it is there."""
     flags: list[Flag]
     vector: Floats | None
     found: Found | None = None
+    neighbourhood: Neighbourhood | None = None
 
 
-def decode(view: View, request: Request) -> Query:
+def decode(view: View, request: Request, stored_history: bool = True) -> Query:
     """Raises InputError if the request does not suit this release."""
+    recipe = view.config.defaults.overlaid(request)
     user_id, user_row = None, UNKNOWN
-    if request.user is not None:
-        user_id = as_id(request.user)
+    if recipe.user is not None:
+        user_id = as_id(recipe.user)
         user_row = view.users.ids.rows([user_id]).item()
-    history, blocked = view.users.past(user_row, request.exclude_seen)
+    trail = view.users.trail(user_row) if stored_history else None
+    history, blocked = view.users.past(trail, recipe.exclude_seen)
 
-    seeds = NO_ROWS
-    if request.history or request.exclude or request.seed != []:
-        added = _rows(view, request.history)
-        seeds = _rows(view, request.seed if isinstance(request.seed, list) else [request.seed])
+    bought = seeds = NO_ROWS
+    if recipe.sources and "again" in recipe.sources:
+        bought = view.users.bought(trail)
+        blocked = blocked[~np.isin(blocked, bought)]
+    if recipe.history or recipe.exclude or recipe.seed != []:
+        added = _rows(view, recipe.history)
+        seeds = _rows(view, recipe.seed if isinstance(recipe.seed, list) else [recipe.seed])
         history = np.concatenate([history, added])
-        just_seen = added if request.exclude_seen is True else NO_ROWS
-        blocked = np.concatenate([blocked, just_seen, seeds, _rows(view, request.exclude)])
+        just_seen = added if recipe.exclude_seen is True else NO_ROWS
+        blocked = np.concatenate([blocked, just_seen, seeds, _rows(view, recipe.exclude)])
 
-    for name in request.fields:
-        view.items.catalogue.column(name)
-    sources = _SIMILAR_ITEM_SOURCES if len(seeds) and not len(history) else _DEFAULT_SOURCES
+    sources = _SIMILAR_ITEM_SOURCES if len(seeds) and not len(history) else USUAL_SOURCES
+    if recipe.sources:
+        sources = tuple(name for name in get_args(Source) if name in recipe.sources)
     query = Query(
-        request,
+        recipe,
         user_id,
         user_row,
         history,
         seeds,
-        request.context,
-        Eligible(view.items.allowed(request.filter), blocked),
-        tuple(dict.fromkeys(request.sources)) if request.sources else sources,
+        bought,
+        recipe.context,
+        Eligible(view.items.allowed(recipe.filter), blocked),
+        sources,
         [],
-        None if request.vector is None else as_vector(request.vector, view.items.width),
+        None if recipe.vector is None else as_vector(recipe.vector, view.items.width),
     )
-    if request.context:
-        view.release.tower.check(query)
+    _check_names(view, query)
     return query
 
 
@@ -93,3 +99,12 @@ def as_vector(values: list[float], width: int) -> Floats:
 
 def _rows(view: View, ids: Sequence[str | int]) -> Rows:
     return view.items.ids.known_rows([as_id(it) for it in ids])
+
+
+def _check_names(view: View, query: Query) -> None:
+    for name in query.recipe.fields:
+        view.items.catalogue.column(name)
+    if query.context:
+        view.release.tower.check(query)
+    if "fresh" in query.sources:
+        view.items.fresh(query.recipe.fresh)

@@ -4,20 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from shortlist.retrieval.merge import sum_neighbours
+from shortlist.retrieval.neighbours import DEEP, QUICK, Neighbourhood, sum_neighbours
 from shortlist.retrieval.query import Query
 from shortlist.schema import Source
 from shortlist.state.view import View
-from shortlist_index.arrays import NO_HITS, Floats, Hits
+from shortlist_index.arrays import NO_HITS, Hits
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.vectors.planner import Search
 from shortlist_index.vectors.selection import best
+from shortlist_models.popularity import Ordering
 
 SHARE = 100
 """What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
 
-_RECENT_ITEMS = 5
-_NEIGHBOURS_EACH = 20
+_AGAIN_HALF_LIFE_PURCHASES = 100
 
 
 def search_vectors(view: View, queries: Sequence[Query]) -> None:
@@ -36,41 +36,68 @@ def ann(view: View, query: Query) -> Hits:
 
 
 def related(view: View, query: Query) -> Hits:
-    """The neighbours of the seeds and of the latest items, summed, the latest counting most."""
-    leads = not query.found or query.eligible.count < query.eligible.allowed.size // 2
-    recent = query.history[-(max(query.request.k, SHARE) if leads else _RECENT_ITEMS) :]
-    each = SHARE if leads else _NEIGHBOURS_EACH
-    summed = Hits(*sum_neighbours(*view.release.neighbours, recent, query.seeds, each))
-    return best(query.eligible.first(summed, len(summed.rows)), _depth(query))
+    """The neighbours of the seeds and of the history, summed, the latest counting most."""
+    # Beside a search, fixed weights make little of the longer past. A learned blend does.
+    reach = QUICK if query.found and not view.release.about.blend else DEEP
+    near = Neighbourhood(
+        *sum_neighbours(*view.release.neighbours, query.history, query.seeds, *reach)
+    )
+    query.neighbourhood = near
+    return _best_eligible(Hits(near.rows, near.scores), query.eligible, _depth(query))
 
 
 def popular(view: View, query: Query) -> Hits:
-    count = SHARE if query.found else _depth(query)
-    hits = first_eligible(
-        view.release.by_popularity, view.release.popularity, query.eligible, count
-    )
-    if len(hits.rows) and hits.scores[-1] == 0:
-        liked = np.count_nonzero(hits.scores)
-        return Hits(hits.rows[:liked], hits.scores[:liked])
+    return _listed(view.release.popular, query)
+
+
+def trending(view: View, query: Query) -> Hits:
+    return _listed(view.release.trending, query)
+
+
+def fresh(view: View, query: Query) -> Hits:
+    return _listed(view.items.fresh(query.recipe.fresh), query)
+
+
+def again(view: View, query: Query) -> Hits:
+    """What was bought most often, with recent purchases counting more."""
+    rows, places = np.unique(query.bought, return_inverse=True)
+    recency = np.exp2(-np.arange(len(places))[::-1] / _AGAIN_HALF_LIFE_PURCHASES)
+    scores = np.bincount(places, recency, len(rows)).astype(np.float32)
+    return _best_eligible(Hits(rows, scores), query.eligible, _depth(query))
+
+
+def first_eligible(ordering: Ordering, eligible: Eligible, count: int) -> Hits:
+    allowed = eligible.allowed
+    if 4 * allowed.count**2 >= count * allowed.size:
+        return eligible.first(Hits(ordering.rows, ordering.scores), count)
+    # So few are allowed that ranking them is quicker than walking the list to find them.
+    rows = allowed.rows()
+    return _best_eligible(Hits(rows, ordering.by_row[rows]), eligible, count)
+
+
+def _listed(ordering: Ordering, query: Query) -> Hits:
+    if not ordering.scores[0]:
+        return NO_HITS
+    hits = first_eligible(ordering, query.eligible, SHARE if query.found else _depth(query))
+    if len(hits.rows) and not hits.scores[-1]:
+        belonging = np.count_nonzero(hits.scores)
+        return Hits(hits.rows[:belonging], hits.scores[:belonging])
     return hits
 
 
-def first_eligible(ordered: Hits, scores: Floats, eligible: Eligible, count: int) -> Hits:
-    """The start of a list of every row, whose `scores` by row are given too."""
-    allowed = eligible.allowed
-    if 4 * allowed.count**2 >= count * allowed.size:
-        return eligible.first(ordered, count)
-    # So few are allowed that ranking them is quicker than walking the list to find them.
-    rows = allowed.rows()
-    return eligible.first(best(Hits(rows, scores[rows]), count + eligible.blocked_count), count)
+def _best_eligible(hits: Hits, eligible: Eligible, count: int) -> Hits:
+    return best(eligible.first(hits, len(hits.rows)), count)
 
 
 def _depth(query: Query) -> int:
-    return query.request.k if len(query.sources) == 1 else max(query.request.k, SHARE)
+    return query.recipe.k if len(query.sources) == 1 else max(query.recipe.k, SHARE)
 
 
 SOURCES: Mapping[Source, Callable[[View, Query], Hits]] = {
     "ann": ann,
     "related": related,
     "popular": popular,
+    "trending": trending,
+    "fresh": fresh,
+    "again": again,
 }

@@ -16,6 +16,7 @@ from shortlist_index.catalogue.matching import Matcher
 from shortlist_index.errors import InputError
 from shortlist_index.vectors.accelerated import Accelerator, searcher_for
 from shortlist_index.vectors.scoring import dot_rows, take_rows
+from shortlist_models.popularity import Ordering
 
 _PARSED_FILTER_BYTES = 1 << 20
 
@@ -37,6 +38,14 @@ class Items:
         if not filter:
             return self._everything
         return self._matcher.match(self._clause(filter), times.now()).bitmap
+
+    def fresh(self, field: str | None) -> Ordering:
+        """By that time attribute; by default, the first there is, or else the first event."""
+        orderings = self._release.fresh
+        if field is not None and field not in orderings:
+            choices = ", ".join(filter(None, orderings)) or "none"
+            raise InputError(f"`fresh` names {field!r}, but the time attributes are: {choices}.")
+        return orderings[field or next(iter(orderings))]
 
     def vectors(self, rows: Rows) -> Floats:
         return take_rows(self._release.vectors, rows)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shortlist.config import Config
 from shortlist.device.lane import Device, DeviceRelease, TowerPlace
 from shortlist.release import Release
 from shortlist.schema import Placement
@@ -19,12 +20,12 @@ _TYPICAL_BATCH = 16
 class View:
     """It also gives the user tower its look-ups, as `shortlist_models.runtime.feeds.Tables`."""
 
-    def __init__(self, release: Release, device: Device | None = None) -> None:
+    def __init__(self, release: Release, config: Config, device: Device | None = None) -> None:
         """With no device, everything runs on the CPU."""
-        self.release = release
+        self.release, self.config = release, config
         on_device = device(release.folder) if device else None
         self.items = Items(release, on_device)
-        self.users = Users(release)
+        self.users = Users(release, config.events)
         self.placement = Placement("cpu", "cpu")
         if on_device:
             self.placement = self._place(on_device)

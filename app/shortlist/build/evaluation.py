@@ -1,0 +1,116 @@
+"""`evaluate`: quality on events that the model has not seen, source by source."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from shortlist.build.assemble import Plan
+from shortlist.build.fitting import choose_holdout, trial, with_weights, without
+from shortlist.build.replay import DEPTH, Case, cases_of, replay
+from shortlist.build.training import learn
+from shortlist.schema import Source
+from shortlist.state.view import View
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.metrics import Estimate, hit_rate, recall
+from shortlist_models.splits import Split, hold_out
+from shortlist_models.training.options import TrainOptions
+
+MOST_CASES = 50_000
+
+
+class Scores(msgspec.Struct, frozen=True):
+    recall_at_10: Estimate
+    recall_at_100: Estimate
+    hit_rate_at_10: Estimate
+    ndcg_at_10: Estimate
+    coverage_at_10: float
+    """The share of the catalogue that is in anyone's first ten."""
+    new_item_recall_at_100: Estimate | None
+    """Over the targets that had no positive event yet, if there are any."""
+    recall_curve: list[float]
+    """For each k from 1 to 100."""
+
+
+class Evaluation(msgspec.Struct, frozen=True):
+    period: str
+    cases: int
+    targets: int
+    scores: dict[str, Scores]
+    """For `blend`, and for each source alone."""
+
+
+def evaluate_log(
+    files: Path, dataset: Dataset, split: Split, options: TrainOptions, plan: Plan
+) -> Evaluation:
+    """Train as `train` does on the past alone. Leaving one out, as papers do, has no final pass."""
+    held = hold_out(with_weights(dataset, plan).events, len(dataset.items), split)
+    cases = _some(cases_of(with_weights(dataset, plan), held, MOST_CASES))
+    past = without(dataset, held)
+    holdout = choose_holdout(past, plan, split)
+    model = learn(files, past, holdout, options, plan, final_pass=split == "time")
+    counted = without(past, holdout.held) if holdout and split == "last" else past
+    with trial(counted, model, plan) as view:
+        return score(view, cases, _PERIODS[split], plan)
+
+
+def evaluate_release(view: View, dataset: Dataset, split: Split, plan: Plan) -> Evaluation:
+    dataset = with_weights(dataset, plan)
+    cases = cases_of(dataset, hold_out(dataset.events, len(dataset.items), split), MOST_CASES)
+    unseen = unlearned(view, _some(cases))
+    if not unseen:
+        raise InputError(
+            f"Release {view.release.id} was built from all the events that would test it. "
+            "Pass a log with newer events, or drop --release to train on the past alone."
+        )
+    return score(view, unseen, _PERIODS[split], plan)
+
+
+def unlearned(view: View, cases: Sequence[Case]) -> list[Case]:
+    """Leave out the targets that the release's own log holds for that user."""
+    kept = []
+    for request, targets in cases:
+        if request.user is not None:
+            trail = view.users.trail(view.users.ids.rows([str(request.user)]).item())
+            is_known = np.isin(view.items.ids.rows(targets), trail.item if trail else [])
+            if new := [it for it, known in zip(targets, is_known, strict=True) if not known]:
+                kept.append(Case(request, new))
+    return kept
+
+
+def score(view: View, cases: Sequence[Case], period: str, plan: Plan) -> Evaluation:
+    plan.announce("Evaluating")
+    sources: list[Source] = ["ann", "related", "popular"]
+    sources += ["trending"] if view.release.about.clock else []
+    is_new = np.append(view.release.popular.by_row == 0, True)  # Row -1 is an unknown item.
+    new_targets = np.array([is_new[view.items.ids.rows(it.targets)].sum() for it in cases])
+    scores = {}
+    for name in [None, *sources]:
+        rows, hits, relevant = outcome = replay(view, cases, name and [name])
+        new_hits = (hits & is_new[rows])[new_targets > 0]
+        first_ten = rows[:, :10]
+        scores[name or "blend"] = Scores(
+            Estimate.of(recall(hits[:, :10], relevant)),
+            Estimate.of(outcome.recall_at_100()),
+            Estimate.of(hit_rate(hits[:, :10])),
+            Estimate.of(outcome.ndcg_at_10()),
+            len(np.unique(first_ten[first_ten >= 0])) / len(view.items.ids),
+            Estimate.of(recall(new_hits, new_targets[new_targets > 0])) if len(new_hits) else None,
+            (hits.cumsum(axis=1) / relevant[:, None]).mean(axis=0)[:DEPTH].round(5).tolist(),
+        )
+        plan.advance(len(scores), len(sources) + 1, None)
+    return Evaluation(period, len(cases), sum(len(it.targets) for it in cases), scores)
+
+
+def _some(cases: list[Case]) -> list[Case]:
+    if not cases:
+        raise InputError(
+            "No user has both earlier events and a later one with a new item, so there is "
+            "nothing to test on. Use a longer log, or try the other --split."
+        )
+    return cases
+
+
+_PERIODS = {"time": "the latest tenth of the events", "last": "each user's last new item"}

@@ -1,0 +1,104 @@
+"""Asking a release about held-out events, through the serving path: for fitting and evaluating."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from shortlist.retrieval.blend import suits_learned_blend
+from shortlist.retrieval.pipeline import Stopwatch, propose, retrieve
+from shortlist.retrieval.query import Query, decode
+from shortlist.retrieval.signals import gather
+from shortlist.schema import Request, Source
+from shortlist.state.view import View
+from shortlist_index.arrays import Counts, Mask, Rows
+from shortlist_models.data.dataset import IMPRESSION, Dataset
+from shortlist_models.listwise import Example
+from shortlist_models.metrics import PerCase, ndcg, recall
+
+DEPTH = 100
+
+_BATCH = 64
+
+
+class Case(NamedTuple):
+    """What a user had done, and the items new to them that they took up next. It holds only ids."""
+
+    request: Request
+    targets: list[str]
+
+
+class Outcome(NamedTuple):
+    rows: Rows
+    """[cases, DEPTH], padded with -1."""
+    hits: Mask
+    relevant: Counts
+
+    def ndcg_at_10(self) -> PerCase:
+        return ndcg(self.hits[:, :10], self.relevant)
+
+    def recall_at_100(self) -> PerCase:
+        return recall(self.hits, self.relevant)
+
+
+def cases_of(dataset: Dataset, held: Mask, at_most: int) -> list[Case]:
+    """One for each user with positive events on both sides, in a random order that repeats."""
+    events = dataset.events
+    is_positive = events.is_positive()
+    is_seen = np.array([name != IMPRESSION for name in events.type_names])[events.type]
+    users = np.intersect1d(events.user[held & is_positive], events.user[~held & is_positive])
+    item_ids, user_ids = (it["id"].combine_chunks() for it in (dataset.items, dataset.users))
+    offsets, cases = events.offsets(int(users.max(initial=0)) + 1), []
+    for user in np.random.default_rng(0).permutation(users).tolist():
+        own = slice(offsets[user], offsets[user + 1])
+        items, past, positive = events.item[own], ~held[own], is_positive[own]
+        targets = np.setdiff1d(items[~past & positive], items[past & is_seen[own]])
+        if len(targets):
+            request = Request(
+                user=user_ids[user].as_py() if user < len(user_ids) else None,
+                history=item_ids.take(items[past & positive]).to_pylist(),
+                exclude=item_ids.take(items[past & is_seen[own] & ~positive]).to_pylist(),
+                k=DEPTH,
+            )
+            cases.append(Case(request, item_ids.take(targets).to_pylist()))
+        if len(cases) == at_most:
+            break
+    return cases
+
+
+def replay(view: View, cases: Sequence[Case], sources: list[Source] | None = None) -> Outcome:
+    """A target that the release doesn't know counts as missed."""
+    rows, hits = np.full((len(cases), DEPTH), -1, np.int32), np.zeros((len(cases), DEPTH), np.bool_)
+    for start, queries in _batches(view, cases, sources):
+        for at, ranked in enumerate(retrieve(view, queries, Stopwatch()), start):
+            rows[at, : len(ranked.rows)] = ranked.rows
+            hits[at, : len(ranked.rows)] = _is_target(view, ranked.rows, cases[at])
+    return Outcome(rows, hits, np.array([len(case.targets) for case in cases], np.int32))
+
+
+def examples_of(view: View, cases: Sequence[Case]) -> list[Example]:
+    """The cases in which some source proposed a target, as the blend would see them."""
+    examples = []
+    for start, queries in _batches(view, cases, None):
+        proposed = propose(view, queries, Stopwatch())
+        for at, (query, proposals) in enumerate(zip(queries, proposed, strict=True), start):
+            if suits_learned_blend(query):
+                candidates = gather(view, query, proposals, every_signal=True)
+                taken = _is_target(view, candidates.rows, cases[at])
+                if taken.any():
+                    examples.append(Example(candidates.signals, taken))
+    return examples
+
+
+def _batches(
+    view: View, cases: Sequence[Case], sources: list[Source] | None
+) -> Iterator[tuple[int, list[Query]]]:
+    for start in range(0, len(cases), _BATCH):
+        requests = [case.request for case in cases[start : start + _BATCH]]
+        requests = [msgspec.structs.replace(it, sources=sources) for it in requests]
+        yield start, [decode(view, it, stored_history=False) for it in requests]
+
+
+def _is_target(view: View, rows: Rows, case: Case) -> Mask:
+    return (rows[:, None] == view.items.ids.rows(case.targets)).any(axis=1)

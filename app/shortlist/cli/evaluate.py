@@ -1,0 +1,81 @@
+"""`evaluate`."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from shortlist.cli.building import planned
+from shortlist.cli.groups import Items, Learning, Reading
+from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
+from shortlist.cli.output import print_json
+from shortlist_index.errors import InputError
+
+if TYPE_CHECKING:
+    from shortlist.build.evaluation import Evaluation
+
+
+@with_option_groups
+def evaluate(
+    events: Annotated[list[str], Argument(help="The event log.")],
+    reading: Reading,
+    learning: Learning,
+    items: Items = None,
+    split: Annotated[
+        Literal["time", "last"] | None,
+        Option(
+            help="Test on the latest tenth (the default, given times) or each user's last item."
+        ),
+    ] = None,
+    release: Annotated[
+        str | None, Option(metavar="ID", help="Test this release, and train nothing.")
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write plots.")] = None,
+    home: Home = DEFAULT_HOME,
+    json: Json = False,
+) -> None:
+    """Measure quality on held-out events: blended, for each source, and beside popularity."""
+    from shortlist.build import evaluation
+    from shortlist.build.evaluation_page import page
+    from shortlist.config import Config
+    from shortlist.release import Release
+    from shortlist.state.view import View
+    from shortlist_index.store.releases import ReleaseStore
+
+    tested = Release.open(ReleaseStore(home).folder(release)) if release else None
+    dataset, _ = reading.read(events, items)
+    has_times = dataset.events.time is not None
+    if split == "time" and not has_times:
+        raise InputError(
+            "--split time needs times. Name them with --time-col, or use --split last."
+        )
+    split = split or ("time" if has_times else "last")
+    with planned(home) as plan, TemporaryDirectory() as scratch:
+        if tested:
+            view = View(tested, Config(dict(plan.meanings)))
+            results = [evaluation.evaluate_release(view, dataset, split, plan)]
+        else:
+            files = Path(scratch, "model")
+            files.mkdir()
+            results = [evaluation.evaluate_log(files, dataset, split, learning.options(), plan)]
+    if json:
+        print_json(results)
+    else:
+        for result in results:
+            _print_table(result)
+    if report:
+        report.write_text(page(results), encoding="utf-8")
+
+
+def _print_table(result: "Evaluation") -> None:
+    from shortlist.build.evaluation_page import COLUMNS, rows, title
+
+    table = Table(*COLUMNS, box=None)
+    for row in rows(result):
+        table.add_row(*row)
+    console = Console(width=max(Console().width, 110), highlight=False)
+    console.print(title(result))
+    console.print(table)

@@ -1,0 +1,87 @@
+"""shortlist.toml, and how it combines with a request."""
+
+import math
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from shortlist.schema import ExcludeSeen, Id, Request, Scalar, Source
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import IMPRESSION
+from shortlist_models.meanings import Meaning
+
+CONFIG_FILE = "shortlist.toml"
+
+
+class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
+    """A table of shortlist.toml: any field of a request, and these."""
+
+    fresh: str | None = None
+
+
+class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A request, with every default filled in."""
+
+    user: Id | None = None
+    history: list[Id] = []
+    seed: Id | list[Id] = []
+    vector: list[float] | None = None
+    context: dict[str, Scalar] = {}
+    k: int = 10
+    filter: dict[str, Any] = {}
+    exclude: list[Id] = []
+    exclude_seen: ExcludeSeen = True
+    sources: list[Source] | None = None
+    fields: list[str] = []
+    explain: bool = False
+    fresh: str | None = None
+
+    def overlaid(self, layer: Request) -> "Recipe":
+        """What the layer gives wins, but filters and exclusions add up, and contexts merge."""
+        values = zip(layer.__struct_fields__, msgspec.structs.astuple(layer), strict=True)
+        given = {name: value for name, value in values if value is not None}
+        if self.filter:
+            given["filter"] = {"$and": [self.filter, layer.filter]} if layer.filter else self.filter
+        if self.exclude and layer.exclude is not None:
+            given["exclude"] = self.exclude + layer.exclude
+        if self.context and layer.context is not None:
+            given["context"] = self.context | layer.context
+        return msgspec.structs.replace(self, **given)
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    events: dict[str, Any] = {}
+    defaults: Scenario = msgspec.field(default_factory=Scenario)
+
+
+class Config(Struct, frozen=True):
+    events: dict[str, Meaning] = {}
+    defaults: Recipe = msgspec.field(default_factory=Recipe)
+
+
+def read_config(home: Path) -> Config:
+    path = home / CONFIG_FILE
+    if not path.exists():
+        return Config()
+    try:
+        # Through JSON's types, so that a TOML date in a filter is the text that a request sends.
+        file = msgspec.convert(
+            msgspec.to_builtins(tomllib.loads(path.read_text("utf-8-sig"))), _File
+        )
+        events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {str(error).replace('`$.', '`')}.") from None
+    return Config(events, Recipe().overlaid(file.defaults))
+
+
+def _meaning(name: str, given: Any) -> Meaning:
+    if name.lower() == IMPRESSION:
+        raise ValueError(f'`events.{name}` always means "shown", and takes no weight')
+    if given in ("undo", "hide"):
+        return given
+    if type(given) not in (int, float) or not (math.isfinite(given) and 0 <= given <= 1e6):
+        raise ValueError(f'`events.{name}` must be a weight from 0 to 1e6, "undo" or "hide"')
+    return float(given)

@@ -1,0 +1,64 @@
+"""What each event type means: the `[events]` table, for logs and live events alike."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from shortlist_index.arrays import Floats, Mask, Rows
+from shortlist_models.data.dataset import IMPRESSION, Events
+
+Meaning = float | Literal["undo", "hide"]
+
+UNDO, HIDE = -1.0, -2.0
+
+PRESETS: Mapping[str, Meaning] = {
+    name: meaning
+    for meaning, names in [
+        (3.0, "cart addtocart addtobasket like favorite favourite wishlist save share"),
+        (5.0, "purchase buy order transaction checkout"),
+        ("undo", "cancel return refund removefromcart unlike"),
+        ("hide", "dislike hide notinterested block"),
+    ]
+    for name in names.split()
+}  # type: ignore[assignment]
+
+
+def meaning_of(name: str, table: Mapping[str, Meaning]) -> Meaning:
+    """The table's, or else a preset's, or else a weight of 1."""
+    if name == IMPRESSION:
+        return 0.0
+    return table.get(name, PRESETS.get("".join(filter(str.isalnum, name)), 1.0))
+
+
+def type_weights(names: Sequence[str], table: Mapping[str, Meaning]) -> Floats:
+    """Each type's weight, or UNDO or HIDE."""
+    meanings = [meaning_of(name, table) for name in names]
+    codes: dict[Meaning, float] = {"undo": UNDO, "hide": HIDE}
+    return np.array([codes.get(it, it) for it in meanings], np.float32)
+
+
+def standing(keys: Rows, weight: Floats, type_weight: Floats) -> Mask:
+    """Mark the events that are no undo, and that no later undo with their key took back."""
+    stands = type_weight != UNDO
+    is_positive = (type_weight > 0) & (weight > 0)
+    involved = np.flatnonzero(~stands | (is_positive & np.isin(keys, keys[~stands])))
+    positives = defaultdict(list)
+    for event, key in zip(involved.tolist(), keys[involved].tolist(), strict=True):
+        if is_positive[event]:
+            positives[key].append(event)
+        elif positives[key]:
+            stands[positives[key].pop()] = False
+    return stands
+
+
+def weighed(events: Events, table: Mapping[str, Meaning]) -> Events:
+    """The same events, each weighing its own weight times its type's, or 0 if it is no positive."""
+    type_weight = type_weights(events.type_names, table)[events.type]
+    weight = np.maximum(events.weight, 0) * np.maximum(type_weight, 0)
+    if (type_weight == UNDO).any():
+        pairs = events.user.astype(np.int64) << 32 | events.item
+        weight *= standing(pairs, events.weight, type_weight)  # type: ignore[arg-type]
+    return replace(events, weight=weight)

@@ -1,0 +1,71 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+
+from shortlist.engine import Engine
+from tests.shops import fan, import_release
+
+
+def day(number):
+    return datetime(2024, 1, 1, tzinfo=UTC) + timedelta(days=number)
+
+
+def write_log(path, events):
+    lines = [f"{user},{item},{time.isoformat()}" for user, item, _, time in events]
+    path.write_text("\n".join(["user_id,item_id,timestamp", *lines]))
+    return path
+
+
+def test_a_seen_item_takes_no_place_in_the_ranking(cli, tmp_path):
+    past = [("u", "a", "view", day(0))]
+    home = import_release(tmp_path / "home", "abc", fan(3), past, "--name", "v1")
+    log = write_log(tmp_path / "log.csv", [*past, ("u", "b", "view", day(1))])
+    result = cli("evaluate", log, "--release", "v1", "--split", "last", "--home", home, "--json")
+    assert json.loads(result.out)[0]["scores"]["ann"]["recall_curve"][0] == 1
+
+
+def test_a_release_is_not_tested_on_its_own_events(cli, tmp_path):
+    events = [("u", "a", "view", day(0)), ("u", "b", "view", day(1))]
+    home = import_release(tmp_path / "home", "abc", fan(3), events, "--name", "v1")
+    log = write_log(tmp_path / "log.csv", events)
+    result = cli("evaluate", log, "--release", "v1", "--split", "last", "--home", home)
+    assert result.status == 2
+    assert "was built from all the events" in result.err
+
+
+def test_nothing_after_the_cut_off_reaches_the_model(cli, tmp_path):
+    items = np.random.default_rng(0).integers(300, size=(100, 12))
+    events = [
+        (user, f"i{item}", "view", day(at))
+        for user, own in enumerate(items)
+        for at, item in enumerate(own)
+    ]
+    log = write_log(
+        tmp_path / "log.csv", events + [(it, "z", "view", day(99)) for it in range(100)]
+    )
+    result = cli("evaluate", log, "--epochs", 1, "--json", "--report", tmp_path / "report.html")
+    (evaluation,) = json.loads(result.out)
+    assert (evaluation["cases"], evaluation["targets"]) == (100, 100)
+    for source in ("popular", "trending", "related"):
+        assert evaluation["scores"][source]["recall_at_100"]["mean"] == 0
+    assert (tmp_path / "report.html").read_text().count("<svg") == 2
+
+
+@pytest.mark.parametrize("cut_off", [[], ["--trained-until", day(5).isoformat()]])
+def test_an_imported_model_learns_a_blend_only_given_its_cut_off(tmp_path, cut_off):
+    """Its vectors are noise, and every user walks through the items in order."""
+    random = np.random.default_rng(0)
+    events = [
+        (f"u{user}", f"i{(start + step) % 300}", "view", day(step))
+        for user, start in enumerate(random.integers(300, size=600))
+        for step in range(7)
+    ]
+    items, vectors = [f"i{row}" for row in range(300)], random.normal(size=(300, 8))
+    engine = Engine.open(import_release(tmp_path / "home", items, vectors, events, *cut_off))
+    answers = [engine.retrieve(history=items[at : at + 6], k=1, explain=True) for at in range(200)]
+    right = np.mean([it.items[0].id == items[at + 6] for at, it in enumerate(answers)])
+    assert (right > 0.9) == bool(cut_off)
+    best = answers[0].items[0]
+    assert sum(best.parts.values()) == pytest.approx(best.score, abs=1e-4)

@@ -1,0 +1,106 @@
+"""Event types, shortlist.toml, and the sources that depend on time."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from shortlist.engine import Engine
+from shortlist_index.errors import InputError
+from tests.shops import fan, ids, import_release
+
+
+def day(number):
+    return datetime(2024, 1, 1, tzinfo=UTC) + timedelta(days=number)
+
+
+ITEMS = [
+    {"id": name, "added": day(at), "sale": day(-at) if at < 3 else None, "stock": at % 2 == 0}
+    for at, name in enumerate("abcdef")
+]
+EVENTS = [
+    *[(f"old{user}", "a", "view", day(0)) for user in range(9)],
+    *[(f"new{user}", "b", "view", day(200)) for user in range(3)],
+    ("regular", "c", "purchase", day(1)),
+    ("regular", "d", "purchase", day(2)),
+    ("regular", "c", "purchase", day(3)),
+    ("regular", "e", "view", day(4)),
+    ("fickle", "c", "purchase", day(1)),
+    ("fickle", "d", "purchase", day(2)),
+    ("fickle", "d", "Cancel", day(3)),
+    ("fickle", "f", "dislike", day(4)),
+]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return import_release(tmp_path_factory.mktemp("home"), ITEMS, fan(6), EVENTS)
+
+
+@pytest.fixture
+def configured(home):
+    def engine(text=""):
+        (home / "shortlist.toml").write_text(text)
+        return Engine.open(home)
+
+    return engine
+
+
+def test_trending_is_measured_from_the_newest_event(configured):
+    assert ids(configured().retrieve(sources=["popular"], k=1)) == ["a"]
+    (top,) = configured().retrieve(sources=["trending"], k=1).items
+    assert (top.id, top.score) == ("b", 3)
+
+
+def test_fresh_goes_by_the_first_time_attribute_or_the_one_named(configured):
+    assert ids(configured().retrieve(sources=["fresh"], k=3)) == ["f", "e", "d"]
+    answer = configured('[defaults]\nfresh = "sale"').retrieve(sources=["fresh"], k=4)
+    assert (ids(answer)[:3], answer.items[3].sources) == (["a", "b", "c"], ["fill"])
+    with pytest.raises(InputError, match="the time attributes are: added, sale"):
+        configured('[defaults]\nfresh = "stock"').retrieve(sources=["fresh"])
+
+
+def test_again_gives_purchases_though_seen_and_is_never_filled(configured):
+    assert ids(configured().retrieve(user="regular", sources=["again"])) == ["c", "d"]
+    assert ids(configured().retrieve(user="regular", sources=["again"], exclude=["c"])) == ["d"]
+    mixed = configured().retrieve(user="regular", sources=["again", "ann"])
+    assert (set(ids(mixed)[:2]), set(ids(mixed))) == ({"c", "d"}, set("abcdf"))
+
+
+def test_an_undo_takes_back_and_a_hide_always_hides(configured):
+    engine = configured()
+    assert ids(engine.retrieve(user="fickle", sources=["again"])) == ["c"]
+    assert set(ids(engine.retrieve(user="fickle"))) == set("abde")
+    assert set(ids(engine.retrieve(user="fickle", exclude_seen=False))) == set("abcde")
+    popular = engine.retrieve(sources=["popular"]).items
+    assert {it.id: it.score for it in popular} == {"a": 9, "b": 3, "c": 2, "d": 1, "e": 1, "f": 0}
+
+
+def test_the_events_table_overrides_the_presets(configured):
+    engine = configured('[events]\nView = "hide"\ndislike = 1')
+    assert "e" not in ids(engine.retrieve(user="regular", exclude_seen=False))
+    assert "f" in ids(engine.retrieve(user="fickle", exclude_seen=False))
+
+
+def test_a_request_overrides_the_defaults_but_filters_add_up(configured):
+    engine = configured(
+        '[defaults]\nk = 1\nfilter = { stock = true, added = { "$gt" = 2024-01-01 } }'
+    )
+    assert len(engine.retrieve().items) == 1
+    assert set(ids(engine.retrieve(k=10))) == {"c", "e"}
+    assert ids(engine.retrieve(k=10, filter={"id": {"$in": ["b", "c"]}})) == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[default]", "unknown field `default`"),
+        ("[defaults]\nkk = 1", "unknown field `kk`"),
+        ("[defaults]\nk = 0", "`defaults.k`"),
+        ("[events]\nview = -1", "`events.view`"),
+        ("[events]\nimpression = 1", "always means"),
+        ("[events", "line 1|end of document"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(configured, text, cause):
+    with pytest.raises(InputError, match=cause):
+        configured(text)

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shortlist_models.listwise import Example, fit_network, gradients
+from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
+from shortlist_models.splits import each_users_last, latest_share
+from tests.models.logs import make_events
+
+
+def test_metrics_give_the_known_values():
+    hits, relevant = np.array([[1, 0, 1, 0, 0], [1, 1, 0, 0, 0], [0] * 5], bool), np.full(3, 3)
+    assert recall(hits, relevant) == pytest.approx([0.667, 0.667, 0], abs=5e-4)
+    assert ndcg(hits, relevant) == pytest.approx([0.704, 0.765, 0], abs=5e-4)
+    assert hit_rate(hits).tolist() == [1, 1, 0]
+    assert ndcg(np.array([[0, 1, 1]], bool), np.array([2])) == pytest.approx([0.693], abs=5e-4)
+
+
+def test_an_interval_holds_the_true_mean_19_times_in_20():
+    samples = np.random.default_rng(0).random((2000, 400)) < 0.3
+    covered = [abs(it.mean - 0.3) <= it.margin for it in map(Estimate.of, samples.astype(float))]
+    assert 0.93 < np.mean(covered) < 0.97
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9), st.integers(0, 5)), min_size=1))
+def test_a_split_holds_out_only_the_future_and_never_parts_a_tie(rows):
+    events = make_events(*np.array(rows).T)
+    by_time, last = latest_share(events, 0.3), each_users_last(events, 10)
+    assert events.time[~by_time].max() < events.time[by_time].min(initial=2**62)
+    for user in set(events.user):
+        held, past = ((events.user == user) & it for it in (last, ~last))
+        assert events.time[past].max() < events.time[held].min(initial=2**62)
+        new = ~np.isin(events.item[held], events.item[past])
+        assert new.any() == held.any()
+
+
+def test_the_gradients_are_those_of_the_listwise_loss():
+    random = np.random.default_rng(0)
+    weights = [random.normal(size=shape) for shape in (3, (4, 3), 4, 4)]
+    signals, taken = random.normal(size=(3, 5)), np.array([0, 1, 0, 1, 0], bool)
+
+    def loss():
+        linear, hidden, bias, output = weights
+        scores = linear @ signals + output @ np.maximum(hidden @ signals + bias[:, None], 0)
+        return np.log(np.exp(scores).sum()) - scores[taken].mean()
+
+    for weight, slope in zip(weights, gradients(weights, signals, [taken]), strict=True):
+        for at in np.ndindex(weight.shape):
+            before = loss()
+            weight[at] += 1e-6
+            assert (loss() - before) / 1e-6 == pytest.approx(slope[at], abs=1e-4)
+
+
+def test_the_network_learns_what_a_weighted_sum_cannot():
+    signals = np.random.default_rng(0).normal(5, 2, size=(3000, 2, 10)).astype(np.float32)
+    nearest = np.abs(signals[:, 0] - 5).argmin(axis=1)
+    network = fit_network(
+        [Example(it, np.arange(10) == at) for it, at in zip(signals, nearest, strict=True)]
+    )
+    chosen = [network.score(it).argmax() for it in signals]
+    assert np.mean(chosen == nearest) > 0.7
