@@ -9,7 +9,9 @@ from shortlist_index.arrays import Hits
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.ids import IdMap
-from shortlist_index.vectors.selection import best_positions
+from shortlist_index.vectors.scoring import LANES, dot_codes
+from shortlist_index.vectors.selection import best_positions, positions_between
+from shortlist_index.vectors.tuning import highest_scores
 
 scores = st.lists(st.floats(-(2.0**100), 2.0**100, width=32) | st.sampled_from([0.0, 1.0]))
 masks = st.lists(st.booleans(), max_size=300).map(lambda it: np.array(it, bool))
@@ -19,6 +21,33 @@ masks = st.lists(st.booleans(), max_size=300).map(lambda it: np.array(it, bool))
 def test_best_positions_is_a_stable_sort(values, k):
     values = np.array(values, np.float32) + np.float32(0)
     assert best_positions(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
+
+
+@given(st.integers(0, 3000), st.integers(1, 60), st.integers(1, 5000))
+def test_selection_holds_among_many_scores_with_ties(count, k, distinct):
+    values = np.random.default_rng(count).integers(distinct, size=count).astype(np.float32)
+    assert best_positions(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
+    between = np.flatnonzero((values >= k) & (values < 9 * k))
+    assert positions_between(values, k, 9 * k).tolist() == between.tolist()
+
+
+@given(st.integers(1, 200), st.integers(0, 40))
+def test_integer_scores_of_codes_equal_those_in_floats(width, count):
+    random = np.random.default_rng(count)
+    codes = random.integers(256, size=LANES + 50 * width, dtype=np.uint8)
+    steps, query = random.normal(size=(2, width)).astype(np.float32)
+    rows = random.integers(50, size=count, dtype=np.int32)
+    counts, bases = np.array([count // 3, count - count // 3], np.int32), np.float32([900, -900])
+    cells, origins = np.arange(2, dtype=np.int32), np.array([LANES, LANES])
+    found = dot_codes(codes, origins, steps, bases, counts, cells, rows, query)
+    expected = bases.repeat(counts) + (codes[LANES:].reshape(50, width)[rows] * steps) @ query
+    np.testing.assert_allclose(found, expected, atol=2)
+
+
+def test_the_tuner_knows_the_true_highest_scores():
+    vectors = np.random.default_rng(0).normal(size=(40_000, 8)).astype(np.float32)
+    expected = -np.sort(-vectors[:5] @ vectors.T)[:, :300]
+    np.testing.assert_allclose(highest_scores(vectors[:5], vectors, 300), expected, rtol=1e-5)
 
 
 @given(masks, st.lists(st.integers(0, 300)))

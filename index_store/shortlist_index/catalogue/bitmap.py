@@ -47,7 +47,8 @@ class Bitmap:
         return Bitmap(self.bits | other.bits, self.size)
 
     def rows(self) -> Rows:
-        return rows_between(self.bits, np.array([0, self.size]), self.count)
+        whole, counts = np.array([0, self.size]), np.array([self.count], np.int32)
+        return rows_in(self.bits, whole, counts, np.zeros(1, np.int32))
 
     def counts(self, boundaries: Offsets) -> Counts:
         """How many rows lie between each boundary and the next."""
@@ -55,13 +56,15 @@ class Bitmap:
 
 
 @kernel
-def rows_between(bits: Bits, spans: Offsets, count: int) -> Rows:
-    """List the `count` set rows in the spans, which are given as start, end, start, end ..."""
+def rows_in(bits: Bits, boundaries: Offsets, counts: Counts, spans: Rows) -> Rows:
+    """List the set rows of the spans. Span s starts at boundaries[s], and has counts[s] of them."""
+    count = found = 0
+    for span in spans:
+        count += counts[span]
     rows = np.empty(count, np.int32)
-    found = 0
-    for span in range(0, len(spans), 2):
-        row, end = spans[span], spans[span + 1]
-        while row < end:
+    for span in spans:
+        row, end, last = boundaries[span], boundaries[span + 1], found + counts[span]
+        while found < last:
             width = min(64 - (row & 63), end - row)
             whole = ~np.uint64(0) >> np.uint64(64 - width)
             word = (bits[row >> 6] >> np.uint64(row & 63)) & whole

@@ -8,8 +8,8 @@ import numpy as np
 from shortlist_index.arrays import Matrix, Rows, unit_length
 from shortlist_index.store.files import load_array, save_json
 from shortlist_index.vectors.approximate import APPROXIMATE, IndexKind
-from shortlist_index.vectors.effort import IndexSettings, Tuned
-from shortlist_index.vectors.partition import CHUNK_ROWS, Partition, partition
+from shortlist_index.vectors.effort import IndexSettings
+from shortlist_index.vectors.partition import Partition, chunks, partition
 from shortlist_index.vectors.tuning import Tuner
 
 VECTORS = "vectors.npy"
@@ -31,19 +31,19 @@ class IndexBuilder:
 
     def write_vectors(self, vectors: Matrix, normalise: bool) -> Rows:
         """Store the vectors cell by cell. Return where each row was in those given."""
-        path = self._folder / VECTORS
-        stored = np.lib.format.open_memmap(path, "w+", np.float32, vectors.shape)
 
-        def store(order: Rows) -> None:
-            for at in range(0, len(order), CHUNK_ROWS):
-                chunk = vectors[order[at : at + CHUNK_ROWS]].astype(np.float32, copy=False)
-                stored[at : at + CHUNK_ROWS] = unit_length(chunk) if normalise else chunk
+        def read(rows: Rows) -> Matrix:
+            chunk = vectors[rows].astype(np.float32, copy=False)
+            return unit_length(chunk) if normalise else chunk
 
         order = np.arange(len(vectors), dtype=np.int32)
-        store(order)
         if self._kind != "exact" and (self._kind != "auto" or len(order) > _EXACT_UP_TO_ITEMS):
-            order, self._cells = partition(np.asarray(stored))
-            store(order)
+            order, self._cells = partition(len(vectors), read)
+        with (self._folder / VECTORS).open("wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": vectors.shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for rows in chunks(order):
+                read(rows).tofile(file)
         save_json(self._folder / INDEX_SETTINGS, IndexSettings("exact", self._recall_target))
         return order
 
@@ -54,19 +54,19 @@ class IndexBuilder:
     def _race(self, cells: Partition, queries: Matrix) -> IndexSettings:
         vectors = load_array(self._folder / VECTORS)
         tuner = Tuner(vectors, queries, self._recall_target)
-        efforts: dict[IndexKind, list[Tuned]] = {}
         times: dict[IndexKind, float] = {}
+        sizes: dict[IndexKind, int] = {}
         chosen: IndexKind = "ivf-sq"
         for kind, index_type in APPROXIMATE.items():
             may_win = kind != "hnsw" or times[chosen] > _GRAPH_FROM_MICROSECONDS
             if kind in ("ivf-sq", self._kind) or (self._kind == "auto" and may_win):
                 index_type.build(self._folder, vectors, cells)
-                index = index_type(self._folder)
-                efforts[kind] = tuner.tune(index)
-                times[kind] = tuner.microseconds(index, efforts[kind])
+                times[kind] = tuner.microseconds(index_type(self._folder))
+                sizes[kind] = (self._folder / index_type.FILE).stat().st_size
                 if kind == self._kind or _CLEAR_WIN * times[kind] < times[chosen]:
                     chosen = kind
-        for loser in times.keys() - {"ivf-sq", chosen}:
+        kept = [kind for kind in times if kind in ("ivf-sq", chosen)]
+        for loser in times.keys() - kept:
             (self._folder / APPROXIMATE[loser].FILE).unlink()
-            del efforts[loser]
-        return IndexSettings(chosen, self._recall_target, efforts, times)
+        efforts = {kind: tuner.tune(APPROXIMATE[kind](self._folder)) for kind in kept}
+        return IndexSettings(chosen, self._recall_target, efforts, times, sizes)

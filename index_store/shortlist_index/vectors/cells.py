@@ -4,6 +4,7 @@ Faiss trains, encodes, stores and maps it. The scan is ours: it skips ineligible
 and multiplies integers where Faiss decodes each code to floats.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 from weakref import WeakKeyDictionary
@@ -11,14 +12,16 @@ from weakref import WeakKeyDictionary
 import faiss
 import numpy as np
 
-from shortlist_index.arrays import Counts, Floats, Hits, Matrix, Offsets, Rows
-from shortlist_index.catalogue.bitmap import Bitmap, rows_between
-from shortlist_index.compiled import kernel
-from shortlist_index.vectors.partition import Partition, empty_ivf_quantizer, fill_ivf
-from shortlist_index.vectors.scoring import dot_codes, dot_residuals
-from shortlist_index.vectors.selection import leading_positions, threshold
-
-ABOVE_ALL = float(np.finfo(np.float32).max)
+from shortlist_index.arrays import Counts, Floats, Hits, Matrix, Rows
+from shortlist_index.catalogue.bitmap import Bitmap, rows_in
+from shortlist_index.vectors.partition import Partition, as_bytes, empty_ivf_quantizer, fill_ivf
+from shortlist_index.vectors.scoring import LANES, dot_codes
+from shortlist_index.vectors.selection import (
+    ABOVE_ALL,
+    leading_positions,
+    positions_between,
+    threshold,
+)
 
 
 class Cells:
@@ -49,6 +52,7 @@ class Cells:
         self._counts: WeakKeyDictionary[Bitmap, Counts] = WeakKeyDictionary()
 
         # Every list points into one mapping of the file, so one array spans all their codes.
+        # The file's header comes before them, and is what `dot_codes` reads before the first.
         starts = np.array([int(lists.get_codes(cell)) for cell in range(index.nlist)])
         starts -= starts[0]
         length = int(starts[-1]) + int(self._sizes[-1]) * width
@@ -57,11 +61,17 @@ class Cells:
         self._steps = faiss.vector_to_array(index.sq.trained)[width:] / 255
 
         # At a byte a dimension the centroids stay in the cache, which floats would not.
-        self._centroids = index.quantizer.reconstruct_n(0, index.nlist)
-        above_lowest = self._centroids - self._centroids.min(axis=0)
-        self._centroid_steps = np.maximum(above_lowest.max(axis=0) / 255, np.float32(1e-30))
-        self._centroid_codes = np.rint(above_lowest / self._centroid_steps).astype(np.uint8).ravel()
-        self._centroid_starts = np.arange(index.nlist) * width
+        codes, _, steps = as_bytes(index.quantizer.reconstruct_n(0, index.nlist))
+        self._score_centroids = partial(
+            dot_codes,
+            np.concatenate([np.zeros(LANES, np.uint8), codes.ravel()]),
+            np.array([LANES]),
+            steps,
+            np.zeros(1, np.float32),
+            np.array([index.nlist], np.int32),
+            np.zeros(1, np.int32),
+            np.arange(index.nlist, dtype=np.int32),
+        )
 
     def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
         promise = self.promise(query)
@@ -70,8 +80,8 @@ class Cells:
         return rows.take(leading_positions(scores, count))
 
     def promise(self, query: Floats) -> Floats:
-        """A score for each cell, by which to order them."""
-        return dot_codes(self._centroid_codes, self._centroid_starts, self._centroid_steps, query)
+        """The score of each cell's centroid, up to a constant."""
+        return self._score_centroids(query)
 
     def counts(self, allowed: Bitmap) -> Counts:
         """How many allowed rows each cell holds."""
@@ -90,24 +100,7 @@ class Cells:
         below: float,
     ) -> Hits:
         """Score, up to a constant, the allowed rows of cells with lowest <= promise < below."""
-        cells, spans, total = _cells_between(promise, lowest, below, counts, self._boundaries)
-        rows = rows_between(allowed.bits, spans, total)
-        scores = dot_residuals(
-            self._codes, self._origins, self._centroids, self._steps, cells, counts, rows, query
-        )
-        return Hits(rows, scores)
-
-
-@kernel
-def _cells_between(
-    promise: Floats, lowest: float, below: float, counts: Counts, boundaries: Offsets
-) -> tuple[Rows, Offsets, int]:
-    cells, spans = np.empty(len(promise), np.int32), np.empty(2 * len(promise), np.int64)
-    found = total = 0
-    for cell in range(len(promise)):
-        if lowest <= promise[cell] < below and counts[cell]:
-            cells[found] = cell
-            spans[2 * found], spans[2 * found + 1] = boundaries[cell], boundaries[cell + 1]
-            found += 1
-            total += counts[cell]
-    return cells[:found], spans[: 2 * found], total
+        cells = positions_between(promise, lowest, below)
+        rows = rows_in(allowed.bits, self._boundaries, counts, cells)
+        codes = self._codes, self._origins, self._steps
+        return Hits(rows, dot_codes(*codes, promise, counts, cells, rows, query))

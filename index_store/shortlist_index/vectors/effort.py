@@ -30,6 +30,8 @@ class IndexSettings(msgspec.Struct, frozen=True):
     """For `kind`, and for `ivf-sq`, whose cells serve filters whatever the kind."""
     microseconds: dict[IndexKind, float] = {}
     """The time of one search at k = 100 on each kind that the build tried."""
+    file_bytes: dict[IndexKind, int] = {}
+    """The size of each of those."""
 
 
 def effort_at(curve: list[Tuned], k: int) -> Effort | None:

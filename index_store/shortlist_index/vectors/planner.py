@@ -10,13 +10,15 @@ import numpy as np
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Matrix, Rows
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.vectors.approximate import APPROXIMATE
-from shortlist_index.vectors.cells import ABOVE_ALL, Cells
+from shortlist_index.vectors.cells import Cells
 from shortlist_index.vectors.effort import Effort, IndexSettings, effort_at
 from shortlist_index.vectors.scoring import dot_rows
-from shortlist_index.vectors.selection import best, leading_positions, threshold
+from shortlist_index.vectors.selection import ABOVE_ALL, best, leading_positions, threshold
 
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
+_SCAN_UP_TO_SPARE_ROWS = 2000
+"""Scoring this many rows exactly takes as long as ranking the cells."""
 
 
 class Search(NamedTuple):
@@ -52,7 +54,7 @@ class Planner:
         if hits := self._overfetch(query, k, eligible):
             return Found(hits, "overfetch")
         effort = self._cell_effort(k)
-        if effort is None or eligible.allowed.count <= effort.breadth:
+        if effort is None or eligible.allowed.count <= effort.candidates + _SCAN_UP_TO_SPARE_ROWS:
             return Found(self._best_of(eligible.allowed.rows(), query, k, eligible), "scan")
         return self._probe(query, k, eligible, effort)
 
@@ -83,11 +85,14 @@ class Planner:
         breadth, below = effort.breadth // 2 + eligible.blocked_count, ABOVE_ALL
         # Behind many blocked rows the scores lie closer together, so the codes confuse more.
         candidates = effort.candidates + eligible.blocked_count * (effort.candidates - k) // k
+        if 4 * breadth >= allowed.count:  # No rounds could save much.
+            breadth = allowed.count
         leaders, rounds = NO_HITS, 0
         while True:
             lowest = threshold(promise, counts, breadth)
             new = self._cells.scan(query, allowed, counts, promise, lowest, below)
-            earlier = len(leaders.rows)
+            earlier, is_telling = len(leaders.rows), len(new.rows) >= k + eligible.blocked_count
+            new = _leading(new, candidates + eligible.blocked_count)
             new = eligible.first(new, len(new.rows))
             rows = np.concatenate([leaders.rows, new.rows])
             scores = np.concatenate([leaders.scores, new.scores])
@@ -95,7 +100,7 @@ class Planner:
             leaders = Hits(rows.take(positions), scores.take(positions))
             rounds += 1
             newcomers = len(positions) - positions.searchsorted(earlier)
-            settled = len(new.rows) >= k and newcomers <= self._tolerance * len(positions)
+            settled = is_telling and newcomers <= self._tolerance * len(positions)
             if breadth >= allowed.count or settled:
                 return Found(self._best_of(leaders.rows, query, k, eligible), "probe", rounds)
             breadth, below = 2 * int(counts @ (promise >= lowest)), lowest
@@ -103,3 +108,8 @@ class Planner:
     def _best_of(self, rows: Rows, query: Floats, k: int, eligible: Eligible) -> Hits:
         scored = Hits(rows, dot_rows(self._vectors, rows, query))
         return eligible.first(best(scored, k + eligible.blocked_count), k)
+
+
+def _leading(hits: Hits, count: int) -> Hits:
+    positions = leading_positions(hits.scores, count)
+    return Hits(hits.rows.take(positions), hits.scores.take(positions))

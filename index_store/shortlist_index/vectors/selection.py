@@ -4,12 +4,22 @@ Counting the scores above a threshold runs sixteen to an instruction with no bra
 halvings cost less than one pass of a heap or a quickselect.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from shortlist_index.arrays import Counts, Floats, Hits, Rows
 from shortlist_index.compiled import kernel
 
+ABOVE_ALL = float(np.finfo(np.float32).max)
+
 _UNWEIGHTED = np.empty(0, np.int32)
+_BLOCK = 64
 
 
 def best(hits: Hits, k: int) -> Hits:
@@ -19,28 +29,71 @@ def best(hits: Hits, k: int) -> Hits:
     return Hits(rows.take(order), scores.take(order))
 
 
+def _emit_block_between(_: Any, scores: Any, at: Any, lowest: Any, below: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        floats, lanes = (ir.VectorType(it, _BLOCK) for it in (ir.FloatType(), ir.IntType(32)))
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), floats.as_pointer())
+        block = builder.load(address, align=4)
+
+        def compare(operator: str, bound: Any) -> Any:
+            first = builder.insert_element(floats(None), bound, ir.IntType(32)(0))
+            everywhere = builder.shuffle_vector(first, first, lanes(None))
+            return builder.fcmp_ordered(operator, block, everywhere)
+
+        within = builder.and_(compare(">=", arguments[2]), compare("<", arguments[3]))
+        return builder.bitcast(within, ir.IntType(_BLOCK))
+
+    return types.uint64(scores, types.int64, types.float32, types.float32), emit
+
+
+_block_between: Callable[[Floats, int, float, float], np.uint64] = intrinsic(_emit_block_between)
+"""Bit i says whether lowest <= scores[at + i] < below."""
+
+
+@kernel
+def positions_between(scores: Floats, lowest: float, below: float) -> Rows:
+    """Where lowest <= scores < below, in order."""
+    positions = np.empty(len(scores), np.int32)
+    found, whole_blocks = 0, len(scores) - len(scores) % _BLOCK
+    for at in range(0, whole_blocks, _BLOCK):
+        word = _block_between(scores, at, lowest, below)
+        while word:
+            positions[np.uint64(found)] = at + np.int64(trailing_zeros(word))
+            found += 1
+            word &= word - np.uint64(1)
+    for position in range(whole_blocks, len(scores)):
+        positions[found] = position
+        found += lowest <= scores[position] < below
+    return positions[:found]
+
+
 @kernel
 def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
     """A score that `at_least` in weight reach, and few more. With no weights, each weighs 1."""
     low = high = scores[0]
     for position in range(len(scores)):
         low, high = min(low, scores[position]), max(high, scores[position])
-    for _ in range(64):
+    reach_low, reach_high = len(scores), 0
+    while reach_low - reach_high > 1:
         middle = np.float32(0.5) * (low + high)
         if not low < middle < high:
             break
-        reached = np.int32(0)
+        count = weight = np.int32(0)
         if len(weights):
             for position in range(len(scores)):
-                reached = np.int32(reached + weights[position] * (scores[position] >= middle))
+                reaches = scores[position] >= middle
+                count = np.int32(count + reaches)
+                weight = np.int32(weight + weights[position] * reaches)
         else:
             for position in range(len(scores)):
-                reached = np.int32(reached + (scores[position] >= middle))
-        if reached < at_least:
-            high = middle
+                count = np.int32(count + (scores[position] >= middle))
+            weight = count
+        if weight < at_least:
+            high, reach_high = middle, int(count)
         else:
-            low = middle
-            if reached <= at_least + at_least // 16:
+            low, reach_low = middle, int(count)
+            if weight <= at_least + at_least // 32:
                 break
     return low
 
@@ -48,13 +101,16 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
 @kernel
 def leading_positions(scores: Floats, k: int) -> Rows:
     """Where the k highest scores are, and a few runners-up, in their given order."""
-    cut = threshold(scores, _UNWEIGHTED, k) if len(scores) > k else -np.finfo(np.float32).max
-    positions = np.empty(len(scores) + 1, np.int32)
-    found = np.uint64(0)
-    for position in range(len(scores)):
-        positions[found] = position
-        found += np.uint64(scores[position] >= cut)
-    return positions[:found]
+    if len(scores) <= k:
+        return np.arange(len(scores), dtype=np.int32)
+    # A score that k groups' maxima reach is one that k scores reach, and takes less finding.
+    groups = min(len(scores), 16 * max(k, 1))
+    maxima = scores[:groups].copy()
+    for start in range(groups, len(scores), groups):
+        layer = scores[start : start + groups]
+        for group in range(len(layer)):
+            maxima[group] = max(maxima[group], layer[group])
+    return positions_between(scores, threshold(maxima, _UNWEIGHTED, k), ABOVE_ALL)
 
 
 @kernel

@@ -3,18 +3,33 @@
 import time
 from bisect import bisect_left
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Matrix
 from shortlist_index.vectors.approximate import ApproximateIndex
-from shortlist_index.vectors.effort import Tuned, candidate_count, effort_at
+from shortlist_index.vectors.effort import Tuned, candidate_count
 from shortlist_index.vectors.scoring import dot_rows
-from shortlist_index.vectors.selection import best_positions
+from shortlist_index.vectors.selection import ABOVE_ALL, best_positions, positions_between
 
-DEPTHS = (10, 40, 150, 400, 1200, 4000, 12_000)
-_RUNG = 1.08
+DEPTHS = (10, 40, 100, 300, 1000, 3000, 12_000)
+_RACED_AT = 100
+_RUNG = 1.07
+_BLOCK_ROWS = 16_384
+
+
+def highest_scores(queries: Matrix, vectors: Matrix, k: int) -> Matrix:
+    """Each query's min(k, vectors) highest scores, best first, in one pass over the vectors."""
+    kept = [np.empty(0, np.float32)] * len(queries)
+    floors = [-ABOVE_ALL] * len(queries)
+    for start in range(0, len(vectors), _BLOCK_ROWS):
+        for at, scores in enumerate(queries @ vectors[start : start + _BLOCK_ROWS].T):
+            risen = scores.take(positions_between(scores, floors[at], ABOVE_ALL))
+            kept[at] = np.concatenate([kept[at], risen])
+            if len(kept[at]) > 2 * k:
+                kept[at] = np.partition(kept[at], -k)[-k:].copy()
+                floors[at] = float(kept[at][0])
+    return np.array([np.sort(scores)[: -k - 1 : -1] for scores in kept])
 
 
 class Tuner:
@@ -22,9 +37,7 @@ class Tuner:
         self._vectors, self._queries, self._target = vectors, queries, recall_target
         # Deeper than this, a scan of everything is about as quick.
         self._depths = [k for k in DEPTHS if 8 * k <= len(vectors)]
-        true_scores = faiss.knn(
-            queries, vectors, max(self._depths, default=1), faiss.METRIC_INNER_PRODUCT
-        )[0]
+        true_scores = highest_scores(queries, vectors, max(self._depths, default=1))
         # A result counts when it scores as the true k-th does, so ties are no misses.
         rounding = 1e-5 * np.abs(true_scores[:, 0])
         self._bars = {k: true_scores[:, k - 1] - rounding for k in self._depths}
@@ -39,16 +52,17 @@ class Tuner:
             curve.append(chosen)
         return curve
 
-    def microseconds(self, index: ApproximateIndex, curve: list[Tuned], k: int = 100) -> float:
-        """The time of one search, or of the scan that serves when the index cannot."""
-        effort = effort_at(curve, k)
+    def microseconds(self, index: ApproximateIndex) -> float:
+        """The time of one tuned search, or of the scan that serves when the index cannot."""
+        k = _RACED_AT
+        tuned = self._cheapest(index, k, start=k) if k in self._depths else None
         everything = np.arange(len(self._vectors), dtype=np.int32)
         times = []
-        for query in self._queries[: 500 if effort else 5]:
+        for query in self._queries[: 500 if tuned else 5]:
             started = time.perf_counter()
             rows = everything
-            if effort:
-                rows = index.candidates(query, effort.candidates, effort.breadth)
+            if tuned:
+                rows = index.candidates(query, candidate_count(k, tuned.rescore), tuned.breadth)
             best_positions(dot_rows(self._vectors, rows, query), k)
             times.append(time.perf_counter() - started)
         return round(1e6 * float(np.median(times)), 1)
@@ -90,7 +104,9 @@ class Tuner:
     def _recalls(
         self, index: ApproximateIndex, k: int, count: int, breadth: int
     ) -> NDArray[np.float64]:
-        queries = self._queries[: max(150, 600_000 // k)]  # Deep searches are slow, and vary less.
+        queries = self._queries[
+            : max(150, 1_000_000 // k)
+        ]  # Deep searches are slow, and vary less.
         found = [
             np.count_nonzero(
                 dot_rows(self._vectors, index.candidates(query, count, breadth), query) >= bar
