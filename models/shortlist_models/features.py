@@ -1,77 +1,195 @@
-"""Turns the attributes of items into weighted bags of tokens, for the item tower to embed."""
+"""Turns attributes into weighted bags of tokens, in the same way for training and for serving."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Offsets, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
 
-NUMBER_BUCKETS = 16
+KNOTS = 16
 MAX_VALUES = 32
 """The words of a text, or entries of a list, that are read. It bounds the cost of a step."""
+MAX_TOKENS = 100_000
+"""Of one column. Its rarer values are hashed."""
+MAX_BUCKETS = 1024
+HASHED_WEIGHT = 0.25
+
+# Spaces and punctuation. Unicode's own classes take a millisecond to compile, on every call.
+_BETWEEN_WORDS = r"[\x00-,./:-@\[-^`{-\xbf\x{2000}-\x{206f}\x{3000}-\x{3003}]+"
+_NO_WEIGHTS = np.empty(0, np.float32)
+
+Kind = Literal["number", "words", "list", "category"]
 
 
-class Features(NamedTuple):
-    """Item i has the tokens and weights from offsets[i] up to offsets[i + 1]."""
+class Bags(NamedTuple):
+    """Row i has the tokens and weights from offsets[i] up to offsets[i + 1]."""
 
     offsets: Offsets
     tokens: Rows
     weights: Floats
-    token_count: int
 
-    def select(self, rows: Rows) -> "Features":
+    def select(self, rows: Rows) -> "Bags":
         counts = self.offsets[rows + 1] - self.offsets[rows]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         places = np.repeat(self.offsets[rows] - offsets[:-1], counts) + np.arange(offsets[-1])
-        return Features(offsets, self.tokens[places], self.weights[places], self.token_count)
+        return Bags(offsets, self.tokens[places], self.weights[places])
+
+    def is_filled(self) -> Mask:
+        return np.diff(self.offsets) > 0
 
 
-def item_features(items: pa.Table) -> Features:
-    """Every column but the id gives tokens of its own, and carries the same weight."""
-    owners, tokens = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-    weights = [np.empty(0, np.float32)]
-    token_count = 0
-    for column in items.columns[1:]:
-        owner, token = _shared_values(*_values(column))
-        owners.append(owner)
-        tokens.append(token + token_count)
-        weights.append(np.bincount(owner)[owner].astype(np.float32) ** -0.5)
-        token_count += int(token.max(initial=-1)) + 1
-    owner = np.concatenate(owners)
-    order = np.argsort(owner, kind="stable")
-    offsets = np.searchsorted(owner[order], np.arange(len(items) + 1, dtype=np.int32))
-    return Features(
-        offsets, np.concatenate(tokens)[order], np.concatenate(weights)[order], token_count
-    )
+class _Entries(NamedTuple):
+    owner: Rows
+    token: Rows
+    weight: Floats
+    is_known: Mask
 
 
-def _values(column: pa.ChunkedArray) -> tuple[Rows, pa.ChunkedArray]:
-    """The column's discrete values, each with the row that holds it."""
-    if pa.types.is_string(column.type):
-        column = pc.split_pattern_regex(pc.utf8_lower(column), r"[^\pL\pN\pM_-]+")
+_NO_ENTRIES = _Entries(NO_ROWS, NO_ROWS, _NO_WEIGHTS, np.empty(0, np.bool_))
+
+
+class Column(msgspec.Struct, frozen=True, dict=True):
+    """Its tokens are its knots, or else its hash buckets and then its values."""
+
+    name: str
+    kind: Kind
+    knots: list[float] = []
+    buckets: int = 0
+    values: list[str] = []
+
+    @classmethod
+    def infer(cls, name: str, kind: Kind, column: pa.Array) -> Self:
+        if kind == "number":
+            _, numbers = _numbers(column)
+            knots = np.unique(numbers)
+            if len(knots) > 4 * KNOTS:  # Fewer may be codes, and each keeps a token of its own.
+                knots = np.unique(np.quantile(numbers, np.linspace(0, 1, KNOTS), method="nearest"))
+            return cls(name, kind, knots=knots.tolist())
+        shared, rare_count = _shared_values(column, kind)
+        # Rare values train the buckets. With none, an unknown value would only add noise.
+        buckets = 0 if kind == "category" else min(rare_count, MAX_BUCKETS)
+        return cls(name, kind, buckets=buckets, values=shared)
+
+    def grown(self, column: pa.Array) -> Self:
+        if self.kind == "number":
+            return self
+        new = [it for it in _shared_values(column, self.kind)[0] if it not in self._token_of]
+        return msgspec.structs.replace(self, values=[*self.values, *new][:MAX_TOKENS])
+
+    @property
+    def size(self) -> int:
+        return len(self.knots) + self.buckets + len(self.values)
+
+    def encode(self, column: pa.Array) -> _Entries:
+        if self.kind == "number":
+            return self._between_knots(*_numbers(column))
+        owner, texts = _texts(column, self.kind)
+        coded = texts.dictionary_encode()
+        tokens = np.array([self._token(it) for it in coded.dictionary.to_pylist()], np.int32)
+        token = tokens[coded.indices.to_numpy()]
+        owner, token = owner[token >= 0], token[token >= 0]
+        is_known = token >= self.buckets
+        weight = np.where(is_known, 1, HASHED_WEIGHT) / np.sqrt(np.bincount(owner)[owner])
+        return _Entries(owner, token, weight.astype(np.float32), is_known)
+
+    def _between_knots(self, owner: Rows, numbers: NDArray[np.float64]) -> _Entries:
+        """A number, normalised by its quantile, is a mix of the two knots around it."""
+        place = np.interp(numbers, self.knots, np.arange(len(self.knots)))
+        below = place.astype(np.int32)
+        weight = np.concatenate([below + 1 - place, place - below]).astype(np.float32)
+        used = weight > 0
+        token = np.concatenate([below, below + 1])
+        return _Entries(np.tile(owner, 2)[used], token[used], weight[used], used[used])
+
+    def _token(self, value: str) -> int:
+        if value in self._token_of:
+            return self._token_of[value]
+        return xxhash.xxh3_64_intdigest(value.encode()) % self.buckets if self.buckets else -1
+
+    @cached_property
+    def _token_of(self) -> dict[str, int]:
+        return {value: token for token, value in enumerate(self.values, self.buckets)}
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    """Every column gives tokens of its own, and carries the same weight."""
+
+    columns: list[Column] = []
+
+    def grown(self, table: pa.Table, text_as: Kind = "words") -> "Vocabulary":
+        """With the table's new columns and values. Known tokens keep their order."""
+        columns = {it.name: it for it in self.columns}
+        for name in table.column_names:
+            column = table[name].combine_chunks()
+            if name in columns:
+                columns[name] = columns[name].grown(column)
+            else:
+                kind = text_as if pa.types.is_string(column.type) else "number"
+                kind = "list" if pa.types.is_list(column.type) else kind
+                columns[name] = Column.infer(name, kind, column)
+        return Vocabulary([it for it in columns.values() if it.knots or it.values])
+
+    def starts(self) -> list[int]:
+        """Each column's first token, and last the number of tokens."""
+        return np.cumsum([0, *(it.size for it in self.columns)]).tolist()
+
+    def places_in(self, grown: "Vocabulary") -> Offsets:
+        """What each token's number has become."""
+        pairs = zip(self.columns, grown.starts(), strict=False)
+        return np.concatenate([np.arange(0), *(start + np.arange(it.size) for it, start in pairs)])
+
+    def encode(self, table: pa.Table) -> Bags:
+        """Other columns are ignored. A row with no known token gets an empty bag."""
+        parts, names = [_NO_ENTRIES], table.column_names
+        for column, start in zip(self.columns, self.starts(), strict=False):
+            if column.name in names:
+                entries = column.encode(table[column.name].combine_chunks())
+                parts.append(entries._replace(token=entries.token + start))
+        owner, token, weight, is_known = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(owner, kind="stable")
+        order = order[np.bincount(owner[is_known], minlength=len(table))[owner[order]] > 0]
+        offsets = np.searchsorted(owner[order], np.arange(len(table) + 1, dtype=np.int32))
+        return Bags(offsets, token[order], weight[order])
+
+
+def _numbers(column: pa.Array) -> tuple[Rows, NDArray[np.float64]]:
+    """The finite values, each with the row that holds it."""
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False).cast(pa.int64())
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # It now holds something else.
+        numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        owner = np.flatnonzero(np.isfinite(numbers)).astype(np.int32)
+        return owner, numbers[owner]
+    return NO_ROWS, np.empty(0)
+
+
+def _texts(column: pa.Array, kind: Kind) -> tuple[Rows, pa.Array]:
+    """The words, entries or whole values, each with the row that holds it."""
+    if not pa.types.is_list(column.type):
+        column = column.cast(pa.string())
+        if kind == "words":
+            column = pc.split_pattern_regex(pc.utf8_lower(column), _BETWEEN_WORDS)
+        elif kind == "list":
+            column = pc.split_pattern(column, "|")
+    owner = np.arange(len(column), dtype=np.int32)
     if pa.types.is_list(column.type):
         column = pc.list_slice(column, 0, MAX_VALUES)
-        owner, values = pc.list_parent_indices(column), pc.list_flatten(column)
-        is_present = pc.not_equal(values, "")
-        return owner.filter(is_present).to_numpy().astype(np.int32), values.filter(is_present)
-    owner = np.flatnonzero(column.is_valid().to_numpy()).astype(np.int32)
-    return owner, _buckets(column.drop_null())
+        owner = pc.list_parent_indices(column).to_numpy().astype(np.int32)
+        column = pc.list_flatten(column).cast(pa.string())
+    is_present = pc.not_equal(column, "").fill_null(False)
+    return owner[is_present.to_numpy(zero_copy_only=False)], column.filter(is_present)
 
 
-def _buckets(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Few distinct numbers are codes, and stay apart. Many are cut into equal shares."""
-    if pc.count_distinct(numbers).as_py() <= 4 * NUMBER_BUCKETS:
-        return numbers
-    ranks = pc.rank(numbers, tiebreaker="min").to_numpy() - 1
-    return pa.chunked_array([ranks * NUMBER_BUCKETS // len(ranks)])
-
-
-def _shared_values(owner: Rows, values: pa.ChunkedArray) -> tuple[Rows, Rows]:
-    """Number the values that occur more than once. A unique one would only be a second id."""
-    codes = pc.index_in(values, values.unique()).to_numpy()
-    is_shared = np.bincount(codes) > 1
-    token_of_code = np.cumsum(is_shared, dtype=np.int32) - 1
-    keep = is_shared[codes]
-    return owner[keep], token_of_code[codes[keep]]
+def _shared_values(column: pa.Array, kind: Kind) -> tuple[list[str], int]:
+    """The values that occur more than once, commonest first, and how many are left."""
+    counted = _texts(column, kind)[1].value_counts()
+    counts = counted.field("counts").to_numpy()
+    order = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts > 1), MAX_TOKENS)]
+    return counted.field("values").take(order).to_pylist(), len(counts) - len(order)

@@ -39,6 +39,9 @@ class Clock(NamedTuple):
     @classmethod
     def of(cls, times: Times) -> Self:
         """A week, or less for a log of under five months."""
+        # One event dated in the future must not make all the others old.
+        if len(past := times[times <= now() + DAY]):
+            times = past
         span = int(times.max()) - int(times.min())
         return cls(
             int(times.max()), min(max(span // _HALF_LIVES_IN_A_LOG, DAY // 24), _LONGEST_HALF_LIFE)

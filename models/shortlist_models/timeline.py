@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shortlist_index.arrays import Mask, Rows
+from shortlist_index.arrays import Floats, Mask, Rows
 from shortlist_models.data.dataset import Events
 from shortlist_models.jit import jit
 
@@ -34,3 +34,20 @@ def _mark_first(user: Rows, item: Rows, is_positive: Mask, item_count: int) -> M
             latest_user[item[event]] = user[event]
             is_first[event] = True
     return is_first
+
+
+def strongest_weight(events: Events, item_count: int) -> Floats:
+    """For each event, the largest weight of it and of that user's later events on that item."""
+    return _largest_from_here(events.user, events.item, events.weight, item_count)
+
+
+@jit
+def _largest_from_here(user: Rows, item: Rows, weight: Floats, item_count: int) -> Floats:
+    next_event = np.full(item_count, -1, np.int64)
+    largest = weight.copy()
+    for event in range(len(user) - 1, -1, -1):
+        later = next_event[item[event]]
+        if later >= 0 and user[later] == user[event]:
+            largest[event] = max(largest[event], largest[later])
+        next_event[item[event]] = event
+    return largest

@@ -69,3 +69,13 @@ def test_an_imported_model_learns_a_blend_only_given_its_cut_off(tmp_path, cut_o
     assert (right > 0.9) == bool(cut_off)
     best = answers[0].items[0]
     assert sum(best.parts.values()) == pytest.approx(best.score, abs=1e-4)
+
+
+def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path):
+    """Item z is taken up by half of the users on day 2, and by the others on day 3."""
+    events = [(user, f"i{user % 7}", "view", day(1)) for user in range(20)]
+    events += [(user, "z", "view", day(2 + user % 2)) for user in range(20)]
+    log = write_log(tmp_path / "log.csv", events)
+    days = json.loads(cli("evaluate", log, "--split", "daily", "--dim", 8, "--json").out)
+    found = {it["period"]: it["scores"]["trending"]["recall_curve"][0] for it in days}
+    assert found == {"2024-01-03": 0, "2024-01-04": 1}

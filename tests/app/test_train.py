@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from shortlist.engine import Engine
-from tests.shops import ids
+from shortlist_index.store.manifest import read_manifest
+from tests.shops import fan, ids, import_release
 
 
 def test_a_log_becomes_a_release_that_knows_its_users(cli, tmp_path):
@@ -24,6 +26,54 @@ def test_a_log_becomes_a_release_that_knows_its_users(cli, tmp_path):
     assert ids(Engine.open(tmp_path).retrieve(user="u1")) == before
 
 
+def test_attributes_and_context_steer_the_tower_and_outlast_an_increment(cli, tmp_path):
+    """An item's name is its user's country and age group, and the device that it was seen on."""
+    people = [(f"u{n}", ["de", "fr"][n % 2], 20 + n % 50 + n / 1000) for n in range(600)]
+    devices = np.random.default_rng(0).choice(["app", "web"], 600)
+    rows = [
+        f"{user},{country}-{'old' if age > 45 else 'young'}-{device},{device}"
+        for (user, country, age), device in zip(people, devices, strict=True)
+    ]
+    users = ["id,country,age", *(",".join(map(str, it)) for it in people), "new,fr,66", "vague,,"]
+    (tmp_path / "users.csv").write_text("\n".join(users))
+
+    def train(rows, *more):
+        (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id,device", *rows]))
+        files = tmp_path / "log.csv", "--users", tmp_path / "users.csv", "--home", tmp_path
+        result = cli("train", *files, "--context-cols", "device", *more)
+        assert result.status == 0, result.err
+        engine = Engine.open(tmp_path)
+        for device in ("app", "web"):
+            answer = engine.retrieve(user="new", context={"device": device}, sources=["ann"], k=1)
+            assert ids(answer) == [f"fr-old-{device}"]
+        assert engine.retrieve(user="vague", context={"device": "tv"}, k=1).flags == []
+        return engine
+
+    train(rows, "--dim", 16, "--layers", "32,16", "--epochs", 40)
+    assert "novel" in ids(train([*rows, "u1,novel,app"], "--incremental").retrieve(k=9))
+
+
+def test_the_same_seed_gives_the_same_release(cli, tmp_path):
+    items = np.random.default_rng(0).integers(50, size=(300, 5))
+    rows = [
+        f"u{user},i{item},{at}" for user, own in enumerate(items) for at, item in enumerate(own)
+    ]
+    (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]))
+    checksums = []
+    for name in "ab":
+        cli("train", tmp_path / "log.csv", "--home", tmp_path, "--name", name, "--dim", 8)
+        checksums.append(read_manifest(tmp_path / "releases" / name).checksums)
+    assert checksums[0] == checksums[1]
+
+
+def test_an_imported_release_cannot_be_trained_further(cli, tmp_path):
+    home = import_release(tmp_path / "home", "abc", fan(3), [])
+    (tmp_path / "log.csv").write_text("user_id,item_id\nu,a\n")
+    result = cli("train", tmp_path / "log.csv", "--home", home, "--incremental")
+    assert result.status == 2
+    assert "has no checkpoint" in result.err
+
+
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
@@ -32,6 +82,8 @@ def test_a_log_becomes_a_release_that_knows_its_users(cli, tmp_path):
         ("user_id,item_id\n", [], "events.csv"),
         ("user_id,item_id\nu,a\n", ["--time-col", "when"], "when"),
         ("user_id,item_id\nu,a\n", ["--name", "../up"], "--name"),
+        ("user_id,item_id\nu,a\n", ["--layers", "64,x"], "--layers"),
+        ("user_id,item_id\nu,a\n", ["--context-cols", "device"], "device"),
     ],
 )
 def test_bad_input_exits_2_and_names_the_cause(cli, tmp_path, content, options, cause):

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from shortlist_models.examples import PADDING, WEEK_US, Examples
+from shortlist_models.examples import HEAVIEST_LABEL, PADDING, WEEK_US, Examples
 from tests.models.logs import make_events
 
 
@@ -19,14 +21,21 @@ def test_history_holds_only_the_users_earlier_positives(seed):
             weekly_users.add((7 - week, user))
 
     examples = Examples(events, 25)
-    batch = next(examples.batches(1_000, 6, np.random.default_rng(0)))
-    assert sorted(zip(*(part.tolist() for part in batch), strict=True)) == sorted(expected)
+    batch = examples.batch(np.arange(len(examples)), 6)
+    assert sorted(zip(*(part.tolist() for part in batch[:3]), strict=True)) == sorted(expected)
     counts = np.bincount([week for week, _ in weekly_users])
     assert np.trim_zeros(examples.weekly_users, "b").tolist() == counts.tolist()
 
 
 def test_without_times_the_files_order_holds():
     examples = Examples(make_events([0, 0, 0], [2, 0, 1]), 3)
-    batch = next(examples.batches(8, 2, np.random.default_rng(0)))
+    batch = examples.batch(np.arange(2), 2)
     assert batch.history.tolist() == [[PADDING, 2], [2, 0]]
     assert batch.target.tolist() == [0, 1]
+
+
+def test_a_label_weighs_as_its_strongest_event_but_cannot_swamp_the_others():
+    events = make_events([0] * 8, [0, 1, 2, 3, 4, 5, 6, 1])
+    events = replace(events, weight=np.float32([1, 1, 1, 1, 1, 1, 80_000, 5]))
+    weight = Examples(events, 7).batch(np.arange(6), 1).weight
+    assert weight / weight.min() == pytest.approx([5, 1, 1, 1, 1, HEAVIEST_LABEL])

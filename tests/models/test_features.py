@@ -4,12 +4,19 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shortlist_models.features import NUMBER_BUCKETS, item_features
+from shortlist_models.features import KNOTS, Vocabulary
 
 
-def token_sets(column):
-    features = item_features(pa.table({"id": ["same"] * len(column), "value": column}))
-    return [set(features.select(np.array([row])).tokens.tolist()) for row in range(len(column))]
+def vocabulary_of(column):
+    return Vocabulary().grown(pa.table({"value": column}))
+
+
+def dense(vocabulary, column):
+    bags = vocabulary.encode(pa.table({"value": column}))
+    matrix = np.zeros((len(column), vocabulary.starts()[-1]))
+    owners = np.repeat(range(len(column)), np.diff(bags.offsets))
+    np.add.at(matrix, (owners, bags.tokens), bags.weights)
+    return matrix
 
 
 @pytest.mark.parametrize(
@@ -24,14 +31,35 @@ def token_sets(column):
     ],
 )
 def test_only_items_with_something_in_common_share_a_token(value, alike, other):
-    assert token_sets(pa.chunked_array([[other, value], [None, alike]])) == [set(), {0}, set(), {0}]
+    column = pa.chunked_array([[other, value], [None, alike]])
+    bags = dense(vocabulary_of(column), column)
+    assert (bags @ bags[1] > 0).tolist() == [False, True, False, True]
 
 
-def test_close_prices_share_a_bucket():
-    buckets = [token for (token,) in token_sets(np.geomspace(1, 1e6, 10 * NUMBER_BUCKETS))]
-    assert buckets == np.repeat(range(NUMBER_BUCKETS), 10).tolist()
+def test_a_number_lies_between_its_quantiles_whatever_the_scale():
+    prices = np.geomspace(1, 1e6, 1000)
+    bags = dense(vocabulary_of(prices), [-5, *prices, 1e300])
+    np.testing.assert_allclose(bags.sum(axis=1), 1, rtol=1e-6)
+    np.testing.assert_allclose(bags @ np.arange(KNOTS), np.linspace(0, KNOTS - 1, 1002), atol=0.15)
+
+
+def test_an_unknown_word_is_hashed_but_is_nothing_to_go_on_alone():
+    vocabulary = vocabulary_of([f"mug rare{number}" for number in range(100)])
+    one, again, other, alone = dense(vocabulary, ["mug acme", "ACME mug", "mug zeta", "acme"])
+    assert one.tolist() == again.tolist() != other.tolist()
+    assert not alone.any()
+
+
+def test_a_grown_vocabulary_keeps_every_token_that_it_had():
+    table = pa.table({"tags": [["a"], ["a", "b"]], "size": [1, 2]})
+    old = Vocabulary().grown(table)
+    new = old.grown(pa.table({"colour": ["red"] * 2, "tags": [["c"]] * 2}))
+    assert new.starts()[-1] == old.starts()[-1] + 2
+    assert (
+        old.places_in(new)[old.encode(table).tokens].tolist() == new.encode(table).tokens.tolist()
+    )
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.float64(), pa.list_(pa.string())])
 def test_an_empty_column_gives_no_tokens(kind):
-    assert token_sets(pa.nulls(2, kind)) == [set(), set()]
+    assert vocabulary_of(pa.nulls(2, kind)).columns == []

@@ -2,21 +2,23 @@ import numpy as np
 import pytest
 import torch
 
-from shortlist_models.examples import Examples
-from shortlist_models.features import item_features
+from shortlist_models.frequency import FrequencyEstimator
 from shortlist_models.training import loss
-from shortlist_models.training.model import TwoTowers
+from shortlist_models.training.model import Layout, TwoTowers
+from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.table import SparseTable
 from tests.models.logs import make_dataset, make_events
 
 
 def model_and_batch(events, item_count):
-    examples = Examples(events, item_count)
-    features = item_features(make_dataset(events, item_count).items)
-    model = TwoTowers(examples, features, 8, Recipe(history_length=5))
+    dataset = make_dataset(events, item_count)
+    model = TwoTowers(dataset, Layout(8, (16, 4)), TrainOptions(), Recipe(history_length=5))
     model.prepare_to_serve()
-    return model, next(examples.batches(32, 5, np.random.default_rng(0))), examples
+    batch = model.examples.batch(np.arange(len(model.examples))[:32], 5)
+    model.frequency = FrequencyEstimator.empty(4096)
+    model.frequency.observe(model.keys[batch.target])
+    return model, batch
 
 
 def test_correction_lifts_the_rare_item():
@@ -35,7 +37,7 @@ def test_q_is_the_chance_of_either_draw_even_for_an_item_never_seen():
 
 
 def test_two_users_with_one_target_are_not_each_others_negatives():
-    model, batch, _ = model_and_batch(make_events([0, 0, 1, 1], [1, 0, 2, 0]), 3)
+    model, batch = model_and_batch(make_events([0, 0, 1, 1], [1, 0, 2, 0]), 3)
     assert batch.target.tolist() == [0, 0]
     assert model.loss(batch, np.empty(0, np.int32)).item() == 0
 
@@ -44,18 +46,22 @@ def test_two_users_with_one_target_are_not_each_others_negatives():
 def test_loss_is_a_corrected_softmax_over_the_served_scores(seed):
     random = np.random.default_rng(seed)
     events = make_events(random.integers(12, size=80), random.integers(60, size=80))
-    model, batch, examples = model_and_batch(events, 60)
+    model, batch = model_and_batch(events, 60)
+    batch = batch._replace(weight=random.random(32, np.float32))
     uniform = random.integers(60, size=10, dtype=np.int32)
 
     vectors, mask = torch.from_numpy(model.items.all_vectors()), torch.tensor(batch.history >= 0)
     queries = model.users(vectors[batch.history] * mask[:, :, None], mask.float())
     weights = (queries @ vectors.T / Recipe().temperature).exp().detach().numpy()
-    q = 1 - (1 - examples.target_share) ** len(batch.target) * (1 - 1 / 60) ** 10
+    share = np.bincount(batch.target, minlength=60) / len(batch.target)
+    q = 1 - (1 - share) ** len(batch.target) * (1 - 1 / 60) ** 10
     expected = []
     for weight, history, target in zip(weights, batch.history, batch.target, strict=True):
         negatives = list({*batch.target, *uniform} - {*history, target})
         expected.append(np.log1p((weight / q)[negatives].sum() / weight[target]))
-    assert model.loss(batch, uniform).item() == pytest.approx(np.mean(expected), rel=1e-4)
+    assert model.loss(batch, uniform).item() == pytest.approx(
+        np.average(expected, weights=batch.weight), rel=1e-4
+    )
 
 
 def test_a_step_moves_only_the_rows_that_it_used():

@@ -1,19 +1,22 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
+import pyarrow as pa
 import pytest
 import torch
 
-from shortlist_index.errors import InputError, ShortlistError
+from shortlist_index.errors import DeviceError, InputError, ShortlistError
 from shortlist_models.examples import WEEK_US
+from shortlist_models.runtime.item_tower import ItemTower
+from shortlist_models.training.checkpoint import save_checkpoint
 from shortlist_models.training.export import check_export
-from shortlist_models.training.launch import TOWER_FILE, train_towers
+from shortlist_models.training.launch import TOWER_FILE, Job, Sequel, train_towers
 from shortlist_models.training.loop import fit
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe
-from shortlist_models.training.towers import UserTower
 from tests.models.logs import make_dataset, make_events
 
 TASTE = np.arange(44) % 4
@@ -27,28 +30,40 @@ def ignore_progress(*step):
 def shop():
     user = np.repeat(np.arange(80), 4)
     item = 4 * np.random.default_rng(0).integers(10, size=len(user)) + user % 4
-    return make_dataset(make_events(user, item), 44, category=[f"c{taste}" for taste in TASTE])
+    return make_dataset(
+        make_events(user, item), 44, category=[f"c{taste}" for taste in TASTE], size=TASTE
+    )
+
+
+QUICK = Recipe(history_length=4)
 
 
 def fit_quickly(dataset, seed=0, epochs=3):
-    options = TrainOptions(seed=seed, epochs=epochs, dim=16)
-    items, users = fit(dataset, options, ignore_progress, Recipe(history_length=4))
-    vectors = items.all_vectors()
+    model = fit(Job(dataset, TrainOptions(seed, epochs, dim=16)), ignore_progress, QUICK)
+    return model.items.all_vectors(), scores_after(model, 0)
+
+
+def scores_after(model, item):
+    vectors = model.items.all_vectors()
     with torch.no_grad():
-        query = users(torch.from_numpy(vectors[[[0, 0, 0, 0]]]), torch.tensor([[0.0, 0, 0, 1]]))
-    return vectors, vectors @ query[0].numpy()
+        query = model.users(torch.from_numpy(vectors[[[item] * 4]]), torch.tensor([[0.0, 0, 0, 1]]))
+    return vectors @ query[0].numpy()
+
+
+def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK):
+    job = Job(dataset, TrainOptions(), sequel=Sequel(folder, new, in_time_order))
+    return fit(job, ignore_progress, recipe)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder, steps = tmp_path_factory.mktemp("towers"), []
-    vectors = train_towers(shop(), TrainOptions(dim=16), folder, lambda *step: steps.append(step))
-    return folder, vectors, steps
+    job = Job(shop(), TrainOptions(dim=16))
+    return folder, train_towers(job, folder, lambda *step: steps.append(step)), steps
 
 
 def test_exported_tower_finds_each_users_taste(trained):
     folder, vectors, _ = trained
-    assert [path.name for path in folder.iterdir()] == [TOWER_FILE]
     session = onnxruntime.InferenceSession(folder / TOWER_FILE)
     history = np.zeros((5, *session.get_inputs()[0].shape[1:]), np.float32)
     history[:4, -1] = vectors[:4]
@@ -65,6 +80,88 @@ def test_item_with_no_events_lies_among_its_kind(trained):
     assert (TASTE[nearest] == TASTE[40:, None]).all()
 
 
+def test_the_item_tower_gives_the_vectors_that_training_gave(trained):
+    folder, vectors, _ = trained
+    np.testing.assert_allclose(ItemTower(folder).embed(shop().items[40:]), vectors[40:], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"size": [2.0], "brand": ["new"]}, {"size": [2]}),
+        ({"size": ["2"], "category": pa.nulls(1)}, {"size": [2]}),
+        ({"size": ["big"], "category": pa.array(["C2"]).dictionary_encode()}, {"category": ["c2"]}),
+        ({"size": [["a"]], "category": [["c2"]]}, {"category": ["c2"]}),
+    ],
+)
+def test_the_item_tower_makes_do_with_other_columns(trained, given, meant):
+    tower = ItemTower(trained[0])
+    vector = tower.embed(pa.table(given))
+    assert np.linalg.norm(vector) == pytest.approx(1)
+    np.testing.assert_equal(vector, tower.embed(pa.table(meant)))
+
+
+def test_an_item_with_nothing_to_go_on_gets_zeros(trained):
+    tower = ItemTower(trained[0])
+    assert tower.embed(pa.table({"id": ["a"]})).tolist() == [[0] * 16]
+    vectors = tower.embed(pa.table({"category": [None, "c1", "unheard of"]}))
+    assert vectors.any(axis=1).tolist() == [False, True, False]
+
+
+def test_a_checkpoint_holds_whatever_the_order_and_number_of_items(trained, tmp_path):
+    folder, vectors, _ = trained
+    dataset, new_items = shop(), pa.table({"id": ["x", "y"], "category": ["c1 novel"] * 2})
+    items = pa.concat_tables([dataset.items, new_items], promote_options="default")[::-1]
+    events = replace(dataset.events, item=45 - dataset.events.item)
+    nothing = np.zeros(len(events), np.bool_)
+    model = go_on(folder, replace(dataset, items=items, events=events), nothing, recipe=Recipe())
+    found = model.items.all_vectors()[::-1]
+    np.testing.assert_allclose(found[:44], vectors, atol=1e-6)
+    assert TASTE[np.argmax(vectors @ found[44])] == 1
+
+    save_checkpoint(model, tmp_path)
+    with (
+        np.load(folder / "checkpoint.npz") as before,
+        np.load(tmp_path / "checkpoint.npz") as after,
+    ):
+        for name in [it for it in before if it.startswith(("users.", "trend.", "frequency."))]:
+            np.testing.assert_equal(after[name], before[name])
+
+
+@pytest.mark.parametrize("in_time_order", [True, False])
+def test_going_on_learns_what_is_new(tmp_path, in_time_order):
+    """Item 0 led to item 1, and weeks later it leads to item 2."""
+    is_late = np.arange(3000) >= 1000
+    item = np.column_stack([np.zeros(3000), np.where(is_late, 2, 1)]).ravel()
+    time = np.column_stack([np.zeros(3000), np.where(is_late, 5, 1) * WEEK_US]).ravel()
+    dataset = make_dataset(make_events(np.repeat(range(3000), 2), item, time), 9)
+    held, recipe = time > WEEK_US, replace(QUICK, batch_size=64)
+    first = fit(Job(dataset, TrainOptions(epochs=1, dim=16), held), ignore_progress, recipe)
+    save_checkpoint(first, tmp_path)
+    before = scores_after(first, 0)
+    after = scores_after(go_on(tmp_path, dataset, held, in_time_order, recipe), 0)
+    assert before[1] > before[2] < after[2] > after[3:].max()
+
+
+@pytest.mark.parametrize("contradicts", [True, False])
+def test_training_stops_early_only_if_the_held_out_events_rank_worse(contradicts):
+    first = np.arange(2000) % 100
+    is_held = np.arange(2000) >= 1500
+    second = np.where(is_held & contradicts, first ^ 1, (first + 50) % 100)
+    events = make_events(np.repeat(range(2000), 2), np.column_stack([first, second]).ravel())
+    dataset = make_dataset(events, 100, pair=[f"p{row // 2}" for row in range(100)])
+    held, steps = np.column_stack([np.zeros_like(is_held), is_held]).ravel(), []
+    fit(Job(dataset, TrainOptions(dim=32), held), lambda *step: steps.append(step), QUICK)
+    assert (len(steps) < steps[0][1]) == contradicts
+    assert steps[-1][0] == steps[-1][1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_is_refused_by_name_without_a_gpu():
+    with pytest.raises(DeviceError, match="--device cuda needs an NVIDIA GPU"):
+        fit(Job(shop(), TrainOptions(device="cuda")), ignore_progress, QUICK)
+
+
 def test_progress_reaches_the_caller(trained):
     done, total, loss = zip(*trained[2], strict=True)
     assert list(done) == list(range(1, total[0] + 1))
@@ -73,8 +170,9 @@ def test_progress_reaches_the_caller(trained):
 
 def test_check_refuses_a_file_that_differs_from_the_tower(trained):
     folder, vectors, _ = trained
+    other = fit(Job(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Recipe())
     with pytest.raises(ShortlistError, match="differs from PyTorch"):
-        check_export(UserTower(16, Recipe()).eval(), vectors, folder / TOWER_FILE)
+        check_export(other, vectors, folder / TOWER_FILE)
 
 
 def test_the_seed_decides_the_result():
@@ -103,23 +201,23 @@ def test_a_tiny_log_still_trains(user, item, time):
 def test_a_log_of_impressions_is_refused(tmp_path):
     dataset = make_dataset(make_events([0], [0], shown=[1]), 1)
     with pytest.raises(InputError, match="no positive events"):
-        train_towers(dataset, TrainOptions(), tmp_path, ignore_progress)
+        train_towers(Job(dataset, TrainOptions()), tmp_path, ignore_progress)
 
 
 def test_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(InputError, match=r"onnxscript.*shortlist\[train\]"):
-        train_towers(shop(), TrainOptions(), tmp_path, ignore_progress)
+        train_towers(Job(shop(), TrainOptions()), tmp_path, ignore_progress)
 
 
 def test_trainer_dies_with_a_caller_that_never_loaded_torch(pytestconfig):
     caller = """
 import os, pathlib, sys
-from shortlist_models.training.launch import TrainOptions, train_towers
+from shortlist_models.training.launch import Job, TrainOptions, train_towers
 from tests.models.logs import make_dataset, make_events
 dataset = make_dataset(make_events([0, 0], [0, 1]), 2)
 die = lambda *step: os._exit(4 if "torch" in sys.modules else 3)
-train_towers(dataset, TrainOptions(epochs=10**9), pathlib.Path("unused"), die)
+train_towers(Job(dataset, TrainOptions(epochs=10**9)), pathlib.Path("unused"), die)
 """
     # The trainer shares this stderr, so the call returns only when it has ended too.
     ended = subprocess.run(

@@ -35,9 +35,7 @@ def write_counts(
     events, count = weighed(events, meanings), len(items)
     measured = None
     if events.time is not None and len(events):
-        # One event dated in the future must not make all the others old.
-        past = events.time[events.time <= times.now() + times.DAY]
-        measured = Clock.of(past if len(past) else events.time)
+        measured = Clock.of(events.time)
     clock = measured or Clock(times.now() // times.DAY * times.DAY, 7 * times.DAY)
     save_arrays(folder / "neighbours", item_neighbours(events, count))
     save_arrays(folder / "popular", Ordering.of(popularity(events, count)))

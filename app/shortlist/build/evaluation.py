@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -9,16 +10,19 @@ import numpy as np
 from shortlist.build.assemble import Plan
 from shortlist.build.fitting import choose_holdout, trial, with_weights, without
 from shortlist.build.replay import DEPTH, Case, cases_of, replay
-from shortlist.build.training import learn
+from shortlist.build.training import learn, learn_more
 from shortlist.schema import Source
 from shortlist.state.view import View
 from shortlist_index.errors import InputError
+from shortlist_index.times import DAY
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Estimate, hit_rate, recall
 from shortlist_models.splits import Split, hold_out
 from shortlist_models.training.options import TrainOptions
 
 MOST_CASES = 50_000
+
+Found = TypeVar("Found")
 
 
 class Scores(msgspec.Struct, frozen=True):
@@ -56,6 +60,29 @@ def evaluate_log(
         return score(view, cases, _PERIODS[split], plan)
 
 
+def evaluate_daily(
+    files: Path, dataset: Dataset, days: int, options: TrainOptions, plan: Plan
+) -> list[Evaluation]:
+    """Test on each of the last days with events, and then learn from it as --incremental does."""
+    assert dataset.events.time is not None
+    weighted, day = with_weights(dataset, plan), dataset.events.time // DAY
+    tested = np.unique(day[weighted.events.is_positive()])[1:][-days:].tolist()
+    if not tested:
+        raise InputError("--split daily needs events on two days at least. Try --split time.")
+    past = without(dataset, day >= tested[0])
+    model, results = learn(files, past, choose_holdout(past, plan), options, plan), []
+    for today in tested:
+        is_today = day[day <= today] == today
+        cases = cases_of(without(weighted, day > today), is_today, MOST_CASES)
+        with trial(past, model, plan) as view:
+            if cases:
+                results.append(score(view, cases, str(np.datetime64(today, "D")), plan))
+            past = without(dataset, day > today)
+            if today != tested[-1]:
+                model = learn_more(files, past, view.release, is_today, options, plan)
+    return _some(results)
+
+
 def evaluate_release(view: View, dataset: Dataset, split: Split, plan: Plan) -> Evaluation:
     dataset = with_weights(dataset, plan)
     cases = cases_of(dataset, hold_out(dataset.events, len(dataset.items), split), MOST_CASES)
@@ -86,7 +113,7 @@ def score(view: View, cases: Sequence[Case], period: str, plan: Plan) -> Evaluat
     sources += ["trending"] if view.release.about.clock else []
     is_new = np.append(view.release.popular.by_row == 0, True)  # Row -1 is an unknown item.
     new_targets = np.array([is_new[view.items.ids.rows(it.targets)].sum() for it in cases])
-    scores = {}
+    scores: dict[str, Scores] = {}
     for name in [None, *sources]:
         rows, hits, relevant = outcome = replay(view, cases, name and [name])
         new_hits = (hits & is_new[rows])[new_targets > 0]
@@ -104,13 +131,13 @@ def score(view: View, cases: Sequence[Case], period: str, plan: Plan) -> Evaluat
     return Evaluation(period, len(cases), sum(len(it.targets) for it in cases), scores)
 
 
-def _some(cases: list[Case]) -> list[Case]:
-    if not cases:
+def _some(found: list[Found]) -> list[Found]:
+    if not found:
         raise InputError(
             "No user has both earlier events and a later one with a new item, so there is "
             "nothing to test on. Use a longer log, or try the other --split."
         )
-    return cases
+    return found
 
 
 _PERIODS = {"time": "the latest tenth of the events", "last": "each user's last new item"}

@@ -1,13 +1,23 @@
-"""`train`: learn the towers and the blend from a log."""
+"""`train`: learn the towers and the blend from a log, or go on from a release."""
 
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from shortlist.build.assemble import Model, Plan
-from shortlist.build.fitting import Holdout, fit_blend, with_weights, without
+from shortlist.build.fitting import Holdout, fit_blend, with_weights
 from shortlist.build.towers import TowerOptions, describe_tower
-from shortlist_models.data.dataset import Dataset
-from shortlist_models.training.launch import TOWER_FILE, train_towers
+from shortlist.release import Release
+from shortlist_index.arrays import Mask, Offsets
+from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.errors import InputError
+from shortlist_models.circumstances import MISSING_NUMBER
+from shortlist_models.data.dataset import IMPRESSION, Dataset
+from shortlist_models.runtime.session import open_session
+from shortlist_models.training.launch import CHECKPOINT_FILE, TOWER_FILE, Job, Sequel, train_towers
 from shortlist_models.training.options import TrainOptions
 
 
@@ -22,13 +32,60 @@ def learn(
     """The blend is fitted, and quality measured, before a final pass takes the holdout in."""
     plan.announce("Training")
     weighted = with_weights(dataset, plan)
-    past = without(weighted, holdout.held) if holdout else weighted
-    vectors = train_towers(past, options, files, plan.advance)
-    model = Model(vectors, describe_tower(files / TOWER_FILE, TowerOptions(), dataset), files)
+    model = _run(Job(weighted, options, holdout.held if holdout else None), files, plan)
     if holdout is None:
         return model
     model = fit_blend(dataset, holdout, model, plan)
     if not final_pass:
         return model
     plan.announce("Learning from the held-out events")
-    return replace(model, vectors=train_towers(weighted, options, files, plan.advance))
+    sequel = Sequel(files, holdout.held, in_time_order=False)
+    final = _run(Job(weighted, options, sequel=sequel), files, plan)
+    return replace(final, blend=model.blend, quality=model.quality)
+
+
+def learn_more(
+    files: Path, dataset: Dataset, live: Release, new: Mask, options: TrainOptions, plan: Plan
+) -> Model:
+    """One pass in time order over the `new` events. The older ones only give them histories."""
+    if not (live.folder / CHECKPOINT_FILE).exists():
+        raise InputError(
+            f"--incremental goes on from the live release, but {live.id} was not trained by "
+            "Shortlist and has no checkpoint. Train once without --incremental."
+        )
+    plan.announce("Learning from the new events")
+    sequel = Sequel(live.folder, new, in_time_order=True)
+    model = _run(Job(with_weights(dataset, plan), options, sequel=sequel), files, plan)
+    return replace(model, blend=live.about.blend)
+
+
+def new_to(live: Release, dataset: Dataset) -> Mask:
+    """Mark the events on items that the release had not seen that user act on.
+
+    Anonymous sessions have no ids to compare, so theirs are new if they are later than its log.
+    """
+    events, known = dataset.events, live.histories
+    users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
+    is_action = np.array([it != IMPRESSION for it in live.about.event_types])[known.type]
+    is_named = events.user < len(dataset.users)
+    user = _rows_in(live.users, dataset.users)[events.user[is_named]]
+    item = _rows_in(live.items, dataset.items)[events.item[is_named]]
+    new = np.ones(len(events), np.bool_)
+    if events.time is not None and live.about.clock:
+        new = events.time > live.about.clock.newest
+    # An unknown user or item makes a negative pair, which matches none.
+    new[is_named] = ~np.isin(user << 32 | item, (users << 32 | known.item)[is_action])
+    return new
+
+
+def _rows_in(catalogue: Catalogue, table: pa.Table) -> Offsets:
+    rows = pc.index_in(table["id"].cast(pa.large_string()), catalogue.column("id"))
+    return rows.fill_null(-1).to_numpy().astype(np.int64)
+
+
+def _run(job: Job, files: Path, plan: Plan) -> Model:
+    vectors = train_towers(job, files, plan.advance)
+    inputs = open_session(files / TOWER_FILE).get_inputs()
+    numbers = {it.name: str(MISSING_NUMBER) for it in inputs if it.type == "tensor(double)"}
+    tower = describe_tower(files / TOWER_FILE, TowerOptions(defaults=numbers), job.dataset)
+    return Model(vectors, tower, files)

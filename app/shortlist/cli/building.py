@@ -27,20 +27,31 @@ def train(
     learning: Learning,
     publishing: Publishing,
     items: Items = None,
+    incremental: Annotated[
+        bool, Option("--incremental", help="Go on from the live release, with what is new to it.")
+    ] = False,
     home: Home = DEFAULT_HOME,
     json: Json = False,
 ) -> None:
     """Learn from an event log, and publish the result as the live release."""
+    options = learning.options()
     dataset, report = reading.read(events, items)
     with _new_release(home, publishing, report, json) as (folder, files, plan):
         from shortlist.build.assemble import assemble
         from shortlist.build.fitting import choose_holdout
-        from shortlist.build.training import learn
+        from shortlist.build.training import learn, learn_more, new_to
+        from shortlist.release import Release
+        from shortlist_index.store.releases import ReleaseStore
 
-        holdout = choose_holdout(dataset, plan)
-        if holdout is None:
-            stderr.print("The log is too small to hold events out, so quality is not measured.")
-        assemble(folder, dataset, learn(files, dataset, holdout, learning.options(), plan), plan)
+        if incremental:
+            live = Release.open(ReleaseStore(home).live_folder())
+            model = learn_more(files, dataset, live, new_to(live, dataset), options, plan)
+        else:
+            holdout = choose_holdout(dataset, plan)
+            if holdout is None:
+                stderr.print("The log is too small to hold events out, so quality is not measured.")
+            model = learn(files, dataset, holdout, options, plan)
+        assemble(folder, dataset, model, plan)
 
 
 @with_option_groups

@@ -25,11 +25,13 @@ def evaluate(
     learning: Learning,
     items: Items = None,
     split: Annotated[
-        Literal["time", "last"] | None,
+        Literal["time", "last", "daily"] | None,
         Option(
-            help="Test on the latest tenth (the default, given times) or each user's last item."
+            help="Test on the latest tenth (the default, given times), on each user's last item, "
+            "or day by day."
         ),
     ] = None,
+    days: Annotated[int, Option(min=1, help="How many days --split daily tests on.")] = 7,
     release: Annotated[
         str | None, Option(metavar="ID", help="Test this release, and train nothing.")
     ] = None,
@@ -45,22 +47,27 @@ def evaluate(
     from shortlist.state.view import View
     from shortlist_index.store.releases import ReleaseStore
 
+    if release and split == "daily":
+        raise InputError("--split daily trains day by day. Drop --release, or use another split.")
+    options = learning.options()
     tested = Release.open(ReleaseStore(home).folder(release)) if release else None
     dataset, _ = reading.read(events, items)
     has_times = dataset.events.time is not None
-    if split == "time" and not has_times:
+    if split in ("time", "daily") and not has_times:
         raise InputError(
-            "--split time needs times. Name them with --time-col, or use --split last."
+            f"--split {split} needs times. Name them with --time-col, or use --split last."
         )
     split = split or ("time" if has_times else "last")
     with planned(home) as plan, TemporaryDirectory() as scratch:
-        if tested:
+        files = Path(scratch, "model")
+        files.mkdir()
+        if split == "daily":
+            results = evaluation.evaluate_daily(files, dataset, days, options, plan)
+        elif tested:
             view = View(tested, Config(dict(plan.meanings)))
             results = [evaluation.evaluate_release(view, dataset, split, plan)]
         else:
-            files = Path(scratch, "model")
-            files.mkdir()
-            results = [evaluation.evaluate_log(files, dataset, split, learning.options(), plan)]
+            results = [evaluation.evaluate_log(files, dataset, split, options, plan)]
     if json:
         print_json(results)
     else:

@@ -1,6 +1,6 @@
 """The groups of options that describe files, towers and releases."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -43,6 +43,9 @@ class Reading:
     item_fields: Annotated[
         str, _in("Reading files", "Columns of the log that describe its item.", "A,B")
     ] = ""
+    context_cols: Annotated[
+        str, _in("Reading files", "Columns of the log that requests give as `context`.", "A,B")
+    ] = ""
     item_id_col: Annotated[str | None, _column("The id column of the items file.")] = None
     user_id_col: Annotated[str | None, _column("The id column of the users file.")] = None
     time_format: Annotated[
@@ -64,7 +67,7 @@ class Reading:
     def _options(self) -> ReadOptions:
         given = asdict(self)
         del given["users"]
-        for name in ("item_fields", "text_cols"):
+        for name in ("item_fields", "context_cols", "text_cols"):
             given[name] = tuple(it.strip() for it in given[name].split(",") if it.strip())
         return ReadOptions(**given)
 
@@ -74,9 +77,24 @@ class Learning:
     epochs: Annotated[int | None, _in("The model", "Passes; chosen to suit the log.", min=1)] = None
     dim: Annotated[int, _in("The model", "The vectors' width.", min=2, max=1024)] = TrainOptions.dim
     seed: Annotated[int, _in("The model", "The same seed gives the same model.", min=0)] = 0
+    layers: Annotated[
+        str, _in("The model", "The user tower's hidden layers, such as 1024,512.", "A,B")
+    ] = ",".join(map(str, TrainOptions.layers))
+    uniform_negatives: Annotated[
+        int, _in("The model", "Items drawn at random for each step.", min=0, max=65_536)
+    ] = TrainOptions.uniform_negatives
+    logq: Annotated[bool, _in("The model", "Correct for how often an item is sampled.")] = True
+    device: Annotated[
+        Literal["cpu", "cuda"], _in("The model", "Where to train; cuda in mixed precision.")
+    ] = "cpu"
 
     def options(self) -> TrainOptions:
-        return TrainOptions(**asdict(self))
+        sizes = [it.strip() for it in self.layers.split(",")]
+        if len(sizes) > 4 or not all(it.isdecimal() and 0 < int(it) <= 4096 for it in sizes):
+            raise InputError(
+                f"--layers takes one to four sizes up to 4096, as in 1024,512, not {self.layers!r}."
+            )
+        return replace(TrainOptions(**asdict(self)), layers=tuple(map(int, sizes)))
 
 
 @dataclass

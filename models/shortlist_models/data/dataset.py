@@ -25,6 +25,8 @@ class Events:
     """Positions in `type_names`."""
     weight: Floats
     type_names: tuple[str, ...]
+    context: pa.Table | None = None
+    """One row for each event, of the columns that --context-cols names."""
 
     def __len__(self) -> int:
         return len(self.user)
@@ -37,6 +39,7 @@ class Events:
             time=None if self.time is None else self.time[keep],
             type=self.type[keep],
             weight=self.weight[keep],
+            context=None if self.context is None else self.context.filter(keep),
         )
 
     def is_positive(self) -> Mask:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
@@ -58,6 +59,10 @@ class Log:
         roles += [
             Role(f"field{index}", "--item-fields", title)
             for index, title in enumerate(options.item_fields)
+        ]
+        roles += [
+            Role(f"context{index}", "--context-cols", title)
+            for index, title in enumerate(options.context_cols)
         ]
         for path in paths:
             file = sheet.open(path, roles)
@@ -206,26 +211,43 @@ class Log:
                 start += len(batch)
         if unreadable:
             self._refuse_unreadable(unreadable[0])
-        return events
+        return replace(events, context=self._context())
+
+    def _context(self) -> pa.Table | None:
+        sheet = self._sheet
+        columns = [column for column in sheet.titles if column.startswith("context")]
+        if not columns:
+            return None
+        values = {column: typed(sheet, column, self._options) for column in columns}
+        table = self._in_order(values).to_arrow_table()
+        return table.rename_columns([sheet.titles[column].strip() for column in columns])
 
     def _sorted(self, type_names: tuple[str, ...]) -> duckdb.DuckDBPyRelation:
         """The columns of `Events` that this log has."""
-        columns = {"user": "u.position", "item": "i.position"}
-        tables = "kept JOIN item_rows i ON item = i.id LEFT JOIN user_rows u ON user = u.id"
-        if "session" in self.columns:
-            columns["user"] = "coalesce(u.position, (SELECT count(*) FROM user_rows) + s.n - 1)"
-            tables += """ LEFT JOIN (SELECT id, row_number() OVER (ORDER BY id) AS n FROM
-                (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)) s ON session = s.id"""
-        if "time" in self.columns:
-            columns["time"] = f"epoch_us({self._values['time']})"
+        columns = {**self._sort_keys(), "item": "i.position"}
         if "type" in self.columns:
             codes = [type_names.index(name) for name in self._type_of.values()]
             spellings = f"ENUM ({', '.join(map(literal, self._type_of))})"
             columns["type"] = f"({codes}::UTINYINT[])[enum_code(type::{spellings})::INTEGER + 1]"
         if "weight" in self.columns:
             columns["weight"] = self._values["weight"]
+        return self._in_order(columns)
+
+    def _sort_keys(self) -> dict[str, str]:
+        keys = {"user": "u.position"}
+        if "session" in self.columns:
+            keys["user"] = "coalesce(u.position, (SELECT count(*) FROM user_rows) + s.n - 1)"
+        if "time" in self.columns:
+            keys["time"] = f"epoch_us({self._values['time']})"
+        return keys
+
+    def _in_order(self, columns: dict[str, str]) -> duckdb.DuckDBPyRelation:
+        tables = "kept JOIN item_rows i ON item = i.id LEFT JOIN user_rows u ON user = u.id"
+        if "session" in self.columns:
+            tables += """ LEFT JOIN (SELECT id, row_number() OVER (ORDER BY id) AS n FROM
+                (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)) s ON session = s.id"""
         named = ", ".join(f"{value} AS {name}" for name, value in columns.items())
-        order = "1, 3, place" if "time" in columns else "1, place"
+        order = ", ".join([*self._sort_keys().values(), "place"])
         return self._db.sql(f"SELECT {named} FROM {tables} ORDER BY {order}")
 
     def _refuse_unreadable(self, role: str) -> None:

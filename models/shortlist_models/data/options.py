@@ -18,6 +18,7 @@ class ReadOptions:
     session_col: str | None = None
     where: str | None = None
     item_fields: tuple[str, ...] = ()
+    context_cols: tuple[str, ...] = ()
     time_format: str | None = None
     """A strptime pattern, or the unit of numeric times: s, ms, us, ns or excel."""
     item_id_col: str | None = None

@@ -13,12 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shortlist_index.arrays import Floats
+from shortlist_index.arrays import Floats, Mask
 from shortlist_index.errors import InputError, ShortlistError
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.training.options import TrainOptions
 
 TOWER_FILE = "user_tower.onnx"
+CHECKPOINT_FILE = "checkpoint.npz"
 TRAIN_EXTRA = ("torch", "onnx", "onnxscript")
 
 Progress = Callable[[int, int, float], None]
@@ -31,10 +32,27 @@ class Step(NamedTuple):
     loss: float
 
 
-def train_towers(
-    dataset: Dataset, options: TrainOptions, folder: Path, progress: Progress
-) -> Floats:
-    """Write the user tower into `folder`, and return the unit item vectors [items, dim]."""
+class Sequel(NamedTuple):
+    """Go on from where an earlier run stopped."""
+
+    folder: Path
+    """That run's files."""
+    new: Mask
+    """The events that it has not learned from."""
+    in_time_order: bool
+    """One pass over them as they happened. Otherwise they are shuffled in among older ones."""
+
+
+class Job(NamedTuple):
+    dataset: Dataset
+    options: TrainOptions
+    held: Mask | None = None
+    """Events that are not learned from, and that tell when to stop."""
+    sequel: Sequel | None = None
+
+
+def train_towers(job: Job, folder: Path, progress: Progress) -> Floats:
+    """Write the towers and a checkpoint into `folder`, and return the unit item vectors."""
     if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
         raise InputError(
             f"Training needs packages that are not installed: {', '.join(missing)}. "
@@ -48,7 +66,7 @@ def train_towers(
     ) as worker:
         assert worker.stdin and worker.stdout
         try:
-            send((dataset, options, folder / TOWER_FILE), worker.stdin)
+            send((job, folder), worker.stdin)
             return _await_vectors(worker.stdout, progress)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             raise ShortlistError(_describe_exit(worker.wait())) from None

@@ -2,55 +2,134 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 import torch
 
-from shortlist_models.data.dataset import Dataset
-from shortlist_models.examples import Examples
-from shortlist_models.features import item_features
-from shortlist_models.training.launch import Progress
-from shortlist_models.training.model import TwoTowers
+from shortlist_index.arrays import Offsets, Times
+from shortlist_index.errors import DeviceError, InputError
+from shortlist_models.examples import in_batches
+from shortlist_models.training.checkpoint import restore, saved_layout
+from shortlist_models.training.launch import Job, Progress, Sequel
+from shortlist_models.training.model import Layout, TwoTowers
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe
-from shortlist_models.training.towers import ItemTower, UserTower
+from shortlist_models.training.stopping import Watch
 
 
-def fit(
-    dataset: Dataset, options: TrainOptions, progress: Progress, recipe: Recipe
-) -> tuple[ItemTower, UserTower]:
+def fit(job: Job, progress: Progress, recipe: Recipe) -> TwoTowers:
+    options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)
-    random = np.random.default_rng(options.seed)
-    item_count = len(dataset.items)
-    examples = Examples(dataset.events, item_count)
-    model = TwoTowers(examples, item_features(dataset.items), options.dim, recipe)
-    dense = [*model.users.parameters(), *model.trend.parameters()]
-    optimiser = torch.optim.AdamW(dense, weight_decay=recipe.weight_decay, fused=True)
+    known = saved_layout(job.sequel.folder) if job.sequel else Layout(options.dim, options.layers)
+    _check_shape(known, options)
+    with _on_device(options.device):
+        model = TwoTowers(job.dataset, known, options, recipe, job.held)
+        run = _Run(model, options, recipe, progress)
+        if job.sequel:
+            restore(model, known, job.sequel.folder)
+            run.go_on(job.sequel, job.dataset.events.time)
+        elif job.held is not None and options.epochs is None:
+            run.from_scratch(Watch(job.dataset, job.held, recipe))
+        else:
+            run.from_scratch(None)
+        model.prepare_to_serve()
+    return model
 
-    batches = examples.batches(recipe.batch_size, recipe.history_length, random)
-    step_count = recipe.step_count(len(examples), options.epochs)
-    with _fast_products():
-        for step in range(step_count):
-            uniform = random.integers(item_count, size=recipe.uniform_negatives, dtype=np.int32)
-            loss = model.loss(next(batches), uniform)
-            loss.backward()
-            pace = recipe.pace(step, step_count)
-            optimiser.param_groups[0]["lr"] = pace * recipe.learning_rate
-            optimiser.step()
-            optimiser.zero_grad()
-            for table in (model.items.ids, model.items.tokens):
-                table.step(pace * recipe.table_learning_rate, recipe.weight_decay)
-            progress(step + 1, step_count, loss.item())
-    model.prepare_to_serve()
-    return model.items, model.users
+
+class _Run:
+    def __init__(
+        self, model: TwoTowers, options: TrainOptions, recipe: Recipe, progress: Progress
+    ) -> None:
+        self._model, self._examples = model, model.examples
+        self._options, self._recipe, self._progress = options, recipe, progress
+        self._random = np.random.default_rng(options.seed)
+
+    def from_scratch(self, watch: Watch | None) -> None:
+        recipe, everything = self._recipe, np.arange(len(self._examples))
+        self._survey(everything)
+        batches = self._shuffled(everything)
+        total = recipe.step_count(len(everything), self._options.epochs)
+        between_looks = max(total // recipe.usual_epochs, 1)
+        for step in range(total):
+            pace = recipe.pace(step, total)
+            if watch and step and step % between_looks == 0 and watch.has_worsened(self._model):
+                # Stopping at full pace would keep the noise of the last few steps.
+                last = [*islice(batches, min(between_looks // 2, total - step))]
+                return self._cool_down(last, pace, done=step)
+            self._progress(step + 1, total, self._step(next(batches), pace))
+
+    def go_on(self, sequel: Sequel, times: Times | None) -> None:
+        recipe, is_new = self._recipe, sequel.new[self._examples.event]
+        new, old = self._random.permutation(np.flatnonzero(is_new)), np.flatnonzero(~is_new)
+        if not self._model.frequency.now:
+            self._survey(old)
+        if sequel.in_time_order:
+            when = self._examples.history_lengths(new)
+            if times is not None:
+                when = times[self._examples.event[new]]
+            batches = in_batches(new[np.argsort(when, kind="stable")], recipe.batch_size)
+            for step, chosen in enumerate(batches, 1):
+                self._progress(step, len(batches), self._step(chosen, recipe.incremental_pace))
+            return
+        batches, count = [], min(int(recipe.final_replay * len(new)), len(old))
+        for _ in range(recipe.final_passes):
+            mixed = np.concatenate([new, self._random.choice(old, count, replace=False)])
+            batches += in_batches(self._random.permutation(mixed), recipe.batch_size)
+        self._cool_down(batches, recipe.final_pace)
+
+    def _step(self, chosen: Offsets, pace: float) -> float:
+        """Draw, count, differentiate, descend. Only the count and the descent change the model."""
+        model, options = self._model, self._options
+        batch = self._examples.batch(chosen, self._recipe.history_length)
+        uniform = self._random.integers(len(model.keys), size=options.uniform_negatives)
+        model.frequency.observe(model.keys[batch.target])
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.device == "cuda"):
+            loss = model.loss(batch, uniform.astype(np.int32))
+        loss.backward()
+        model.descend(pace)
+        return loss.item()
+
+    def _cool_down(self, batches: list[Offsets], pace: float, done: int = 0) -> None:
+        for step, chosen in enumerate(batches):
+            loss = self._step(chosen, pace * (1 - step / len(batches)))
+            self._progress(done + step + 1, done + len(batches), loss)
+
+    def _survey(self, chosen: Offsets) -> None:
+        """Stream the targets past the estimator once, so that the first steps are corrected too."""
+        for part in in_batches(self._random.permutation(chosen), self._recipe.batch_size):
+            self._model.frequency.observe(self._model.keys[self._examples.target[part]])
+
+    def _shuffled(self, chosen: Offsets) -> Iterator[Offsets]:
+        while True:
+            yield from in_batches(self._random.permutation(chosen), self._recipe.batch_size)
+
+
+def _check_shape(known: Layout, options: TrainOptions) -> None:
+    for name in ("dim", "layers"):
+        asked, kept = getattr(options, name), getattr(known, name)
+        if asked not in (kept, getattr(TrainOptions, name)):
+            raise InputError(
+                f"--{name} is {asked}, but the live release was trained with {kept}. "
+                f"Drop --{name}, or drop --incremental."
+            )
 
 
 @contextmanager
-def _fast_products() -> Iterator[None]:
-    """Multiply matrices in bfloat16 on a CPU that has it. Export needs full precision again."""
+def _on_device(device: str) -> Iterator[None]:
+    """Also multiply in bfloat16 on a CPU that has it. Export needs full precision again."""
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            raise DeviceError(
+                f"--device cuda needs an NVIDIA GPU, and PyTorch {torch.__version__} finds none. "
+                "Install the driver and a CUDA build of PyTorch, or use --device cpu."
+            )
+        torch.set_default_device(device)
     torch.set_float32_matmul_precision("medium")
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise DeviceError("The GPU ran out of memory. Lower --dim, or use --device cpu.") from None
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -14,7 +14,7 @@ def log_inclusion(share: Tensor, batch_size: int, uniform_count: int, item_count
     `share` is its part of all targets. A candidate counts once however often it is drawn.
     """
     log_missed = batch_size * torch.log1p(-share.double())
-    log_missed += uniform_count * torch.tensor(-1 / item_count, dtype=torch.double).log1p()
+    log_missed += torch.special.xlog1py(uniform_count, share.new_tensor(-1 / item_count))
     return torch.log(-torch.expm1(log_missed)).float()
 
 

@@ -11,14 +11,13 @@ AMPLE_STEPS = 6_000
 class Recipe:
     history_length: int = 100
     pools: int = 3
-    hidden_units: int = 256
     pool_dropout: float = 0.15
     hidden_dropout: float = 0.3
     id_dropout: float = 0.1
+    circumstance_dropout: float = 0.1
     initial_scale: float = 0.1
 
     batch_size: int = 512
-    uniform_negatives: int = 512
     temperature: float = 0.1
 
     usual_epochs: int = 6
@@ -26,6 +25,12 @@ class Recipe:
     table_learning_rate: float = 1e-2
     weight_decay: float = 0.05
     warm_up_share: float = 0.05
+
+    final_passes: int = 2
+    final_replay: float = 1.0
+    """Older examples that the final passes mix in, for each one that was held out."""
+    final_pace: float = 0.5
+    incremental_pace: float = 0.25
 
     def step_count(self, example_count: int, epochs: int | None) -> int:
         """Unless told, give a small log more passes, and a large one fewer, but at least one."""

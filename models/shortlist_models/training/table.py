@@ -1,7 +1,11 @@
 """An embedding table whose updates cost the same however many rows it has."""
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from shortlist_models.features import Bags
 
 SQUARE_DECAY = 0.99
 
@@ -14,6 +18,21 @@ class SparseTable:
         self._mean_square = torch.zeros(len(weights))
         self._updates = torch.zeros(len(weights))
         self._lent: list[tuple[Tensor, Tensor]] = []
+
+    def state(self) -> dict[str, Tensor]:
+        """All that is kept for each row."""
+        return {"weights": self.weights, "square": self._mean_square, "updates": self._updates}
+
+    def embed(self, bags: Bags) -> Tensor:
+        """The weighted sum of each bag's rows."""
+        rows, places = np.unique(bags.tokens, return_inverse=True)
+        return functional.embedding_bag(
+            torch.as_tensor(places),
+            self.look_up(torch.as_tensor(rows).long()),
+            torch.as_tensor(bags.offsets[:-1]),
+            mode="sum",
+            per_sample_weights=torch.as_tensor(bags.weights),
+        )
 
     def look_up(self, rows: Tensor) -> Tensor:
         """The embeddings of distinct rows. `step` applies the gradient that they gather."""

@@ -1,6 +1,7 @@
 """The two towers. The user tower reads the item tower's vectors, so they share embeddings."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shortlist_index.arrays import Floats, Mask, Offsets, Rows
-from shortlist_models.features import Features
+from shortlist_models.features import Bags
 from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.table import SparseTable
 
@@ -23,11 +24,12 @@ def unit(vectors: Tensor) -> Tensor:
 class ItemTower:
     """normalise(content + id embedding). An item with no events has only its content."""
 
-    def __init__(self, features: Features, has_events: Mask, dim: int, recipe: Recipe) -> None:
-        self._features = features
-        self._has_events = torch.from_numpy(has_events)
+    def __init__(
+        self, bags: Bags, token_count: int, has_events: Mask, dim: int, recipe: Recipe
+    ) -> None:
+        self._bags, self.has_content, self.has_events = bags, bags.is_filled(), has_events
         self.ids = SparseTable(torch.randn(len(has_events), dim).mul_(recipe.initial_scale))
-        self.tokens = SparseTable(torch.randn(features.token_count, dim).mul_(recipe.initial_scale))
+        self.tokens = SparseTable(torch.randn(token_count, dim).mul_(recipe.initial_scale))
 
     def vectors(self, rows: Rows, id_dropout: float = 0.0) -> Tensor:
         """Unit vectors [rows, dim] of distinct rows.
@@ -35,33 +37,24 @@ class ItemTower:
         Dropping some ids teaches the content to place an item by itself. An item with no
         content always keeps its id, which is all it has.
         """
-        bags = self._features.select(rows)
-        tokens, places = np.unique(bags.tokens, return_inverse=True)
-        content = functional.embedding_bag(
-            torch.from_numpy(places),
-            self.tokens.look_up(torch.from_numpy(tokens).long()),
-            torch.from_numpy(bags.offsets[:-1]),
-            mode="sum",
-            per_sample_weights=torch.from_numpy(bags.weights),
-        )
-        indices = torch.from_numpy(rows).long()
-        has_content = torch.from_numpy(np.diff(bags.offsets) > 0)
-        is_kept = self._has_events[indices] & (torch.rand(len(rows)) >= id_dropout)
-        return unit(content + self.ids.look_up(indices) * (is_kept | ~has_content)[:, None])
+        content = self.tokens.embed(self._bags.select(rows))
+        is_kept = torch.as_tensor(self.has_events[rows]) & (torch.rand(len(rows)) >= id_dropout)
+        is_kept |= torch.as_tensor(~self.has_content[rows])
+        return unit(content + self.ids.look_up(torch.as_tensor(rows).long()) * is_kept[:, None])
 
     @torch.no_grad()
     def all_vectors(self) -> Floats:
         vectors = np.empty(self.ids.weights.shape, np.float32)
         for start in range(0, len(vectors), ITEMS_PER_CHUNK):
             rows = np.arange(start, min(start + ITEMS_PER_CHUNK, len(vectors)), dtype=np.int32)
-            vectors[rows] = self.vectors(rows).numpy()
+            vectors[rows] = self.vectors(rows).cpu().numpy()
         return vectors
 
 
 class UserTower(nn.Module):
     """Sums the history at several rates of forgetting, and mixes the sums in a residual MLP."""
 
-    def __init__(self, dim: int, recipe: Recipe) -> None:
+    def __init__(self, dim: int, layers: tuple[int, ...], recipe: Recipe) -> None:
         super().__init__()
         self.history_length = recipe.history_length
         steps_back = torch.arange(recipe.history_length).flip(0)
@@ -69,26 +62,26 @@ class UserTower(nn.Module):
         self.log_weights = nn.Parameter(-steps_back / spans[:, None])
         self.dropout = Dropout(recipe.pool_dropout)
         self.direct = nn.Linear(recipe.pools * dim, dim)
-        self.mlp = nn.Sequential(
-            nn.Linear(recipe.pools * dim, recipe.hidden_units),
-            nn.ReLU(),
-            Dropout(recipe.hidden_dropout),
-            nn.Linear(recipe.hidden_units, dim, bias=False),
-        )
+        widths, self.mlp = (recipe.pools * dim, *layers), nn.Sequential()
+        for before, after in pairwise(widths):
+            self.mlp.extend([nn.Linear(before, after), nn.ReLU(), Dropout(recipe.hidden_dropout)])
+        self.mlp.append(nn.Linear(widths[-1], dim, bias=False))
         self.current_trend = nn.Buffer(torch.zeros(dim))
         with torch.no_grad():  # Start from the history's own direction.
             self.direct.weight.copy_(torch.eye(dim).repeat(1, recipe.pools) / recipe.pools)
 
-    def forward(self, history_vectors: Tensor, history_mask: Tensor) -> Tensor:
-        """Unit queries [batch, dim] from [batch, length, dim] and [batch, length]."""
-        return self.mix(self.pool(history_vectors, history_mask), self.current_trend)
+    def forward(self, vectors: Tensor, mask: Tensor, circumstances: Tensor | None = None) -> Tensor:
+        """Unit queries [batch, dim] from [batch, length, dim], [batch, length] and [batch, dim]."""
+        return self.mix(self.pool(vectors, mask), circumstances, self.current_trend)
 
     def pool(self, vectors: Tensor, mask: Tensor) -> Tensor:
         """Unit sums [batch, pools, dim]. Padding that all rows share may be left off."""
         weights = self.log_weights.clamp(min=-20).exp()  # Smaller ones become slow subnormals.
         return unit((weights[:, -mask.shape[1] :] * mask[:, None]) @ vectors)
 
-    def mix(self, pools: Tensor, trend: Tensor) -> Tensor:
+    def mix(self, pools: Tensor, circumstances: Tensor | None, trend: Tensor) -> Tensor:
+        if circumstances is not None:
+            pools = pools + circumstances[:, None]
         summary = self.dropout(pools.flatten(1))
         return unit(unit(self.direct(summary) + self.mlp(summary)) + trend)
 
@@ -104,7 +97,7 @@ class Trend(nn.Module):
         self.shifts = nn.Parameter(torch.zeros(len(weekly_users), dim))
         # A week with few users shows their tastes, and not a trend.
         trust = weekly_users / (weekly_users + USERS_FOR_HALF_TRUST)
-        self.trust = nn.Buffer(torch.from_numpy(trust).float()[:, None])
+        self.trust = nn.Buffer(torch.as_tensor(trust).float()[:, None], persistent=False)
 
     def forward(self, weeks_ago: Tensor) -> Tensor:
         return functional.embedding(weeks_ago, self.shifts * self.trust)

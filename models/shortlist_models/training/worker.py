@@ -13,17 +13,20 @@ from shortlist_models.training.recipe import Recipe
 def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keep libraries' prints out of the pipe.
-    dataset, options, tower_path = pickle.load(sys.stdin.buffer)
+    job, folder = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
     # These take seconds to import, so the watch on the parent starts first.
-    from shortlist_models.training.export import export_user_tower
+    from shortlist_models.training.checkpoint import save_checkpoint
+    from shortlist_models.training.export import export_towers
     from shortlist_models.training.loop import fit
 
     try:
-        items, users = fit(dataset, options, lambda *step: send(Step(*step), replies), Recipe())
-        vectors = items.all_vectors()
-        export_user_tower(users, vectors, tower_path)
+        model = fit(job, lambda *step: send(Step(*step), replies), Recipe())
+        save_checkpoint(model, folder)
+        vectors = model.items.all_vectors()
+        export_towers(model, vectors, folder)
+        del job, model  # The caller is about to hold the vectors too.
         send(vectors, replies)
     except ShortlistError as error:
         send(error, replies)
