@@ -81,8 +81,8 @@ class Examples:
         start = self._history_start[chosen, None]
         places = self._history_end[chosen, None] + np.arange(-length, 0)
         history = np.where(places >= start, self._item[np.maximum(places, start)], PADDING)
-        columns = self.target, self._weeks_ago, self._weight, self.event
-        return Batch(history, *(it[chosen] for it in columns))
+        target, event = self.target[chosen], self.event[chosen]
+        return Batch(history, target, self._weeks_ago[chosen], self._weight[chosen], event)
 
 
 def in_batches(chosen: Offsets, size: int) -> list[Offsets]:

@@ -35,7 +35,7 @@ class FrequencyEstimator:
     @classmethod
     def empty(cls, slots: int, hashes: int = len(_MULTIPLIERS)) -> Self:
         tables = (np.zeros((hashes, slots), it) for it in (np.int64, np.float32, np.uint16))
-        return cls(*tables, now=np.zeros(1, np.int64))  # type: ignore[arg-type, misc]
+        return cls(*tables, now=np.zeros(1, np.int64))  # type: ignore[misc]
 
     def observe(self, keys: Keys, alpha: float = ALPHA) -> None:
         """Take in one batch of draws."""
