@@ -109,6 +109,16 @@ def test_recall_holds_for_a_user_who_has_seen_the_nearest_items(built, seen):
     assert recall >= 0.94
 
 
+def test_recall_holds_where_the_best_scores_are_closer_than_the_codes_can_tell(tmp_path):
+    built = Built(tmp_path, "ivf-sq", items=60_000)
+
+    def lower_scores(query):
+        scores = built.vectors @ query
+        return scores < np.quantile(scores, 0.7)
+
+    assert built.recall(10, lower_scores) >= 0.94
+
+
 def test_only_the_second_nearest_is_allowed(built):
     second = built.truth(built.queries[0], 2, share_of_rows(1))[1]
     found = built.search(built.queries[0], 1, np.arange(ITEMS) == second)

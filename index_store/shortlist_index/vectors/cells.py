@@ -83,6 +83,10 @@ class Cells:
         """The score of each cell's centroid, up to a constant."""
         return self._score_centroids(query)
 
+    def noise(self, query: Floats) -> float:
+        """The standard deviation of the error that rounding to codes puts in a score."""
+        return float(np.linalg.norm(query * self._steps.astype(np.float64))) / 12**0.5
+
     def counts(self, allowed: Bitmap) -> Counts:
         """How many allowed rows each cell holds."""
         counts = self._counts.get(allowed)

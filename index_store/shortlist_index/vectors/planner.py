@@ -13,10 +13,11 @@ from shortlist_index.vectors.approximate import APPROXIMATE
 from shortlist_index.vectors.cells import Cells
 from shortlist_index.vectors.effort import Effort, IndexSettings, effort_at
 from shortlist_index.vectors.scoring import dot_rows
-from shortlist_index.vectors.selection import ABOVE_ALL, best, leading_positions, threshold
+from shortlist_index.vectors.selection import ABOVE_ALL, best, positions_near_top, threshold
 
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
+_NOISE_MARGIN = 5
 _SCAN_UP_TO_SPARE_ROWS = 2000
 """Scoring this many rows exactly takes as long as ranking the cells."""
 
@@ -83,8 +84,8 @@ class Planner:
         allowed = eligible.allowed
         counts, promise = self._cells.counts(allowed), self._cells.promise(query)
         breadth, below = effort.breadth // 2 + eligible.blocked_count, ABOVE_ALL
-        # Behind many blocked rows the scores lie closer together, so the codes confuse more.
-        candidates = effort.candidates + eligible.blocked_count * (effort.candidates - k) // k
+        # Behind removed rows the best scores can lie closer together than the codes can tell.
+        margin = _NOISE_MARGIN * self._cells.noise(query)
         if 4 * breadth >= allowed.count:  # No rounds could save much.
             breadth = allowed.count
         leaders, rounds = NO_HITS, 0
@@ -92,11 +93,11 @@ class Planner:
             lowest = threshold(promise, counts, breadth)
             new = self._cells.scan(query, allowed, counts, promise, lowest, below)
             earlier, is_telling = len(leaders.rows), len(new.rows) >= k + eligible.blocked_count
-            new = _leading(new, candidates + eligible.blocked_count)
-            new = eligible.first(new, len(new.rows))
+            near = positions_near_top(new.scores, k + eligible.blocked_count, margin)
+            new = eligible.first(Hits(new.rows.take(near), new.scores.take(near)), len(near))
             rows = np.concatenate([leaders.rows, new.rows])
             scores = np.concatenate([leaders.scores, new.scores])
-            positions = leading_positions(scores, candidates)
+            positions = positions_near_top(scores, k, margin)
             leaders = Hits(rows.take(positions), scores.take(positions))
             rounds += 1
             newcomers = len(positions) - positions.searchsorted(earlier)
@@ -108,8 +109,3 @@ class Planner:
     def _best_of(self, rows: Rows, query: Floats, k: int, eligible: Eligible) -> Hits:
         scored = Hits(rows, dot_rows(self._vectors, rows, query))
         return eligible.first(best(scored, k + eligible.blocked_count), k)
-
-
-def _leading(hits: Hits, count: int) -> Hits:
-    positions = leading_positions(hits.scores, count)
-    return Hits(hits.rows.take(positions), hits.scores.take(positions))

@@ -99,8 +99,8 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
 
 
 @kernel
-def leading_positions(scores: Floats, k: int) -> Rows:
-    """Where the k highest scores are, and a few runners-up, in their given order."""
+def positions_near_top(scores: Floats, k: int, margin: float) -> Rows:
+    """Where the k highest scores are, those within `margin` of them, and a few more, in order."""
     if len(scores) <= k:
         return np.arange(len(scores), dtype=np.int32)
     # A score that k groups' maxima reach is one that k scores reach, and takes less finding.
@@ -110,7 +110,13 @@ def leading_positions(scores: Floats, k: int) -> Rows:
         layer = scores[start : start + groups]
         for group in range(len(layer)):
             maxima[group] = max(maxima[group], layer[group])
-    return positions_between(scores, threshold(maxima, _UNWEIGHTED, k), ABOVE_ALL)
+    return positions_between(scores, threshold(maxima, _UNWEIGHTED, k) - margin, ABOVE_ALL)
+
+
+@kernel
+def leading_positions(scores: Floats, k: int) -> Rows:
+    """Where the k highest scores are, and a few runners-up, in their given order."""
+    return positions_near_top(scores, k, 0.0)
 
 
 @kernel
