@@ -50,7 +50,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	shop=$$(mktemp -d) && trap 'rm -rf "$$shop"' EXIT && \
 	$(BIN)/shortlist demo --write-data "$$shop" && \
 	rm -rf $(DEMO_HOME) && \
-	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 32
+	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 24 --layers 64
 
 bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."

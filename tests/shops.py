@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shortlist.schema import Events, ItemChanges, UserChanges, encode_json, parse
 from tests.conftest import run_cli
 
 
@@ -33,3 +34,18 @@ def fan(count):
 
 def ids(answer):
     return [item.id for item in answer.items]
+
+
+def post(engine, *events):
+    """Each is a dict, or (user, item) and perhaps a type."""
+    names = ("user", "item", "type")
+    rows = [it if isinstance(it, dict) else dict(zip(names, it, strict=False)) for it in events]
+    engine.add_events(parse(encode_json({"events": rows}), Events))
+
+
+def put_items(engine, *items):
+    engine.put_items(parse(encode_json({"items": items}), ItemChanges))
+
+
+def put_users(engine, *users):
+    engine.put_users(parse(encode_json({"users": users}), UserChanges))

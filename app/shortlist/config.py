@@ -20,6 +20,7 @@ class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
     """A table of shortlist.toml: any field of a request, and these."""
 
     fresh: str | None = None
+    following: str | None = None
 
 
 class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -38,6 +39,7 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fields: list[str] = []
     explain: bool = False
     fresh: str | None = None
+    following: str = "author"
 
     def overlaid(self, layer: Request) -> "Recipe":
         """What the layer gives wins, but filters and exclusions add up, and contexts merge."""
@@ -60,6 +62,9 @@ class _File(Struct, forbid_unknown_fields=True):
 class Config(Struct, frozen=True):
     events: dict[str, Meaning] = {}
     defaults: Recipe = msgspec.field(default_factory=Recipe)
+
+    def recipe_for(self, request: Request) -> Recipe:
+        return self.defaults.overlaid(request)
 
 
 def read_config(home: Path) -> Config:

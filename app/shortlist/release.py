@@ -1,29 +1,59 @@
 """A release: one immutable folder with everything that answers need, opened eagerly and mapped."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
-from shortlist.schema import Quality
+from shortlist.schema import Quality, ReleaseSummary
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.errors import ReleaseError
 from shortlist_index.store.files import load_array, load_arrays, load_json
-from shortlist_index.store.manifest import FORMAT, Manifest, verify
+from shortlist_index.store.manifest import FORMAT, Manifest, read_manifest, verify
+from shortlist_index.store.releases import Hold, ReleaseStore
+from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_models.cooccurrence import Neighbours
 from shortlist_models.network import Network
 from shortlist_models.popularity import Clock, Ordering
 from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
 from shortlist_models.runtime.user_tower import MeanTower, OnnxTower, UserTower
 from shortlist_models.training.launch import TOWER_FILE
+from shortlist_models.training.options import TrainOptions
+
+CONTEXT_FILE = "context.arrow"
 
 Metric = Literal["dot", "cosine"]
+Origin = Literal["train", "import", "empty"]
+
+
+class Lineage(msgspec.Struct, frozen=True):
+    """What a release was made from."""
+
+    listed_items: int = 0
+    """How many lines an items file gave. With none, any item that an event names is served."""
+    journal: str | None = None
+    """That journal's identity."""
+    journal_position: int = 0
+    index: IndexKind | Literal["auto"] = "auto"
+    recall: float = 0.95
+    """With `index`, what the build was asked for, which a server's own rebuilds ask for again."""
+
+    def absorbed_of(self, journal: str | None) -> int:
+        return self.journal_position if journal == self.journal else 0
 
 
 class About(msgspec.Struct, frozen=True):
+    origin: Origin
+    space: str
+    """Names the embedding space. Vectors of two spaces cannot be compared."""
     metric: Metric
     tower: TowerSettings | None
     event_types: tuple[str, ...]
@@ -33,6 +63,9 @@ class About(msgspec.Struct, frozen=True):
     """None for a log without times."""
     fresh_fields: tuple[str, ...]
     """The time attributes. `fresh.N` orders by the Nth, and the next by an item's first event."""
+    lineage: Lineage
+    model_files: tuple[str, ...]
+    training: TrainOptions | None = None
     blend: Network | None = None
     """None for fixed weights."""
     quality: Quality | None = None
@@ -51,15 +84,27 @@ class Histories(NamedTuple):
     weight: Floats
 
 
+def embedder(folder: Path, width: int) -> Callable[[pa.Table], Matrix]:
+    """Vectors for items that came with none: zeros, where there is nothing to go on."""
+    if (folder / ITEM_TOWER_FILE).exists():
+        return ItemTower(folder).embed
+    return lambda items: np.zeros((len(items), width), np.float32)
+
+
 class Release:
+    _hold: Hold
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest, self.id = folder, manifest, manifest.id
-        self.about = load_json(folder / "about.json", About)
+        self.about = read_about(folder)
         self.items = Catalogue(folder / "items")
         self.users = Catalogue(folder / "users")
         self.item_lines: Rows = load_array(folder / "item_lines.npy")
         """Where each row was in the items file."""
         self.vectors: Matrix = load_array(folder / VECTORS)
+        self.vectorless: Rows = load_array(folder / "vectorless.npy")
+        self.absent: Rows = load_array(folder / "absent.npy")
+        """Deleted items keep their rows and their events, since a write can bring them back."""
         self.index = load_json(folder / INDEX_SETTINGS, IndexSettings)
         self.histories = load_arrays(folder / "histories", Histories)
         self.neighbours = load_arrays(folder / "neighbours", Neighbours)
@@ -75,12 +120,43 @@ class Release:
         if self.about.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, self.about.tower)
 
+        self.embed = embedder(folder, self.vectors.shape[1])
+
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Raises ReleaseError unless every file is the one that was published."""
-        return cls(folder, verify(folder))
+        hold = Hold(folder)
+        release = cls(folder, verify(folder))
+        release._hold = hold
+        return release
 
     @classmethod
     def draft(cls, folder: Path) -> Self:
         """Open a folder that is still being built, to tune and check it as it will be served."""
         return cls(folder, Manifest(FORMAT, "draft", datetime.now(UTC), {}))
+
+
+def read_about(folder: Path) -> About:
+    return load_json(folder / "about.json", About)
+
+
+def absorbed_by_all(store: ReleaseStore, journal: str) -> int:
+    lineages = [read_about(store.folder(it)).lineage for it in store.ids()]
+    return min(it.absorbed_of(journal) for it in lineages)
+
+
+def summaries(store: ReleaseStore) -> list[ReleaseSummary]:
+    states = dict(zip(store.promoted(), ("live", "previous"), strict=False))
+    return [_summary(store.folder(it), states.get(it, "")) for it in store.ids()]
+
+
+def _summary(folder: Path, state: str) -> ReleaseSummary:
+    try:
+        created, about = read_manifest(folder).created, read_about(folder)
+        index = load_json(folder / INDEX_SETTINGS, IndexSettings)
+    except (ReleaseError, OSError, ValueError):
+        return ReleaseSummary(folder.name, f"{state} unreadable".strip())
+    recall = min((point.recall for point in index.efforts.get(index.kind, [])), default=1.0)
+    return ReleaseSummary(
+        folder.name, state, created, about.origin, index.kind, recall, about.quality
+    )

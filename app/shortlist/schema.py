@@ -15,12 +15,14 @@ MAX_ANSWER_BYTES = 64 << 20
 MAX_ID_BYTES = 512
 MAX_LIST = 10_000
 DEFAULT_BUDGET_MS = 20.0
+ERASED_PREFIX = "\0"
+"""Starts the id of a line of the users file that was erased. No caller's id can."""
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)] | int
 """An opaque string. An integer stands for its decimal digits."""
 Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
 Scalar = str | int | float | bool
-Source = Literal["ann", "related", "popular", "trending", "fresh", "again"]
+Source = Literal["ann", "related", "popular", "trending", "fresh", "following", "again"]
 ExcludeSeen = bool | list[str] | dict[str, bool | str]
 Flag = Literal["cold_start", "exhausted", "degraded"]
 
@@ -98,6 +100,90 @@ class Answer(Struct, omit_defaults=True):
     explain: Explanation | None = None
 
 
+Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
+FieldValue = Scalar | list[str] | None
+Fields = Annotated[
+    dict[Text, FieldValue], _about("Merged in. One may be new, and null clears one.")
+]
+
+
+class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    user: Id
+    item: Id
+    type: Annotated[str, Meta(min_length=1, max_length=64)] = "event"
+    time: Annotated[
+        str | int | float | None,
+        _about("ISO 8601, or epoch seconds or milliseconds. Default: now."),
+    ] = None
+    weight: Annotated[float, Meta(ge=0, le=1e9)] = 1
+    id: Annotated[
+        Id | None, _about("An id that was sent before is ignored, so retries are safe.")
+    ] = None
+    request_id: Annotated[Text | None, _about("Of the answer that showed the item.")] = None
+    position: Annotated[
+        Annotated[int, Meta(ge=0, le=1_000_000)] | None, _about("In it, from 1.")
+    ] = None
+
+
+class Events(Struct, forbid_unknown_fields=True):
+    events: Annotated[list[Event], Meta(max_length=MAX_LIST)]
+
+
+class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    id: Id
+    fields: Fields = {}
+    vector: Annotated[list[float] | None, _about("In the live release's space.")] = None
+
+
+class ItemChanges(Struct, forbid_unknown_fields=True):
+    items: Annotated[list[ItemChange], Meta(max_length=MAX_LIST)]
+
+
+class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    id: Id
+    fields: Fields = {}
+    follow: Ids = []
+    unfollow: Ids = []
+    aliases: Annotated[Ids, _about("Ids whose history becomes this user's, as at a login.")] = []
+
+
+class UserChanges(Struct, forbid_unknown_fields=True):
+    users: Annotated[list[UserChange], Meta(max_length=MAX_LIST)]
+
+
+class Accepted(Struct):
+    """The write is on disk, and the next request to any worker reflects it."""
+
+    accepted: int
+
+
+class ItemRecord(Struct):
+    id: str
+    fields: dict[str, Any]
+    has_vector: bool
+
+
+class PastEvent(Struct):
+    item: str
+    type: str
+    time: datetime | None
+
+
+class UserRecord(Struct):
+    id: str
+    fields: dict[str, Any]
+    follows: list[str]
+    aliases: list[str]
+    history: Annotated[list[PastEvent], _about("The latest 10,000 events, oldest first.")]
+
+
+class JournalStatus(Struct):
+    position: int
+    absorbed: int
+    """How much of it the release was built from."""
+    changed_items: int
+
+
 class Percentiles(Struct):
     count: int
     p50_ms: float | None
@@ -129,6 +215,16 @@ class Quality(Struct):
     popular_ndcg_at_10: float
 
 
+class ReleaseSummary(Struct):
+    id: str
+    state: Annotated[str, _about("live, previous, or empty.")]
+    created: datetime | None = None
+    origin: str = ""
+    index: str = ""
+    recall: float | None = None
+    quality: Quality | None = None
+
+
 class Placement(Struct, omit_defaults=True):
     """Where the tower and the search really run."""
 
@@ -141,12 +237,16 @@ class Placement(Struct, omit_defaults=True):
 class Status(Struct):
     release: str
     created: datetime
+    age_seconds: int
+    load_error: Annotated[str | None, _about("Why a newer release or config is not in use.")]
     device: str
     placement: Placement
     index: IndexStatus
     quality: Quality | None
     items: int
+    items_without_vector: int
     users: int
+    journal: JournalStatus
     latency: Latency
 
 

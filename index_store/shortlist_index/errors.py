@@ -13,5 +13,13 @@ class ReleaseError(ShortlistError):
     """A release is missing, damaged, or written in a newer format."""
 
 
-class DeviceError(ShortlistError):
+class NotFoundError(ShortlistError):
+    """There is no item or user with that id."""
+
+
+class UnavailableError(ShortlistError):
+    """Nothing is wrong with the request, and it may succeed if it is sent again."""
+
+
+class DeviceError(UnavailableError):
     """The GPU that was asked for is missing, or too full."""

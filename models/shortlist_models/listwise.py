@@ -64,7 +64,8 @@ def gradients(weights: Sequence[Floats], signals: Matrix, taken: Sequence[Mask])
     starts = lengths.cumsum() - lengths
 
     def shares(values: Floats) -> Floats:
-        return values / np.add.reduceat(values, starts).repeat(lengths)
+        totals: Floats = np.add.reduceat(values, starts)
+        return np.divide(values, totals.repeat(lengths))
 
     predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
     error = (predicted - shares(np.concatenate(taken).astype(scores.dtype))) / len(taken)

@@ -6,24 +6,22 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Mask, Rows
+from shortlist_index.arrays import Floats, Mask
 from shortlist_models.data.dataset import IMPRESSION, Events
 
 Meaning = float | Literal["undo", "hide"]
 
 UNDO, HIDE = -1.0, -2.0
 
-PRESETS: Mapping[str, Meaning] = {
-    name: meaning
-    for meaning, names in [
-        (3.0, "cart addtocart addtobasket like favorite favourite wishlist save share"),
-        (5.0, "purchase buy order transaction checkout"),
-        ("undo", "cancel return refund removefromcart unlike"),
-        ("hide", "dislike hide notinterested block"),
-    ]
-    for name in names.split()
-}  # type: ignore[assignment]
+_USUAL_NAMES: Mapping[Meaning, str] = {
+    3.0: "cart addtocart addtobasket like favorite favourite wishlist save share",
+    5.0: "purchase buy order transaction checkout",
+    "undo": "cancel return refund removefromcart unlike",
+    "hide": "dislike hide notinterested block",
+}
+PRESETS = {name: meaning for meaning, names in _USUAL_NAMES.items() for name in names.split()}
 
 
 def meaning_of(name: str, table: Mapping[str, Meaning]) -> Meaning:
@@ -40,7 +38,7 @@ def type_weights(names: Sequence[str], table: Mapping[str, Meaning]) -> Floats:
     return np.array([codes.get(it, it) for it in meanings], np.float32)
 
 
-def standing(keys: Rows, weight: Floats, type_weight: Floats) -> Mask:
+def standing(keys: NDArray[np.integer], weight: Floats, type_weight: Floats) -> Mask:
     """Mark the events that are no undo, and that no later undo with their key took back."""
     stands = type_weight != UNDO
     is_positive = (type_weight > 0) & (weight > 0)
@@ -60,5 +58,5 @@ def weighed(events: Events, table: Mapping[str, Meaning]) -> Events:
     weight = np.maximum(events.weight, 0) * np.maximum(type_weight, 0)
     if (type_weight == UNDO).any():
         pairs = events.user.astype(np.int64) << 32 | events.item
-        weight *= standing(pairs, events.weight, type_weight)  # type: ignore[arg-type]
+        weight *= standing(pairs, events.weight, type_weight)
     return replace(events, weight=weight)

@@ -25,7 +25,7 @@ class Estimate(msgspec.Struct, frozen=True):
 
 def recall(hits: Mask, relevant: Counts) -> PerCase:
     """`hits` [cases, k] marks the relevant results, and `relevant` counts all there were."""
-    return hits.sum(axis=1) / relevant
+    return np.count_nonzero(hits, axis=1) / relevant
 
 
 def hit_rate(hits: Mask) -> PerCase:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Rows, Times
-from shortlist_index.times import DAY, NEVER, now
+from shortlist_index.times import DAY, NEVER, now, parse_time
 from shortlist_models.data.dataset import Events
 from shortlist_models.timeline import is_discovery
 
@@ -56,6 +56,10 @@ class Clock(NamedTuple):
         """1 at the newest event, 1/2 a day before, 2 a day after, and 0 for NEVER."""
         days = (times - float(self.newest)) / DAY
         return np.where(times == NEVER, 0, (1 + np.abs(days)) ** np.sign(days))
+
+
+TIMELESS = Clock(parse_time("2025-01-01"), _LONGEST_HALF_LIFE)
+"""For a log without times, whose items may still have dates to be ordered by."""
 
 
 def popularity(events: Events, item_count: int) -> Floats:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shortlist_index.errors import InputError, ReleaseError
+from shortlist_index.errors import InputError, ReleaseError, UnavailableError
 from shortlist_index.store.manifest import verify
 from shortlist_index.store.releases import ReleaseStore
 
@@ -41,7 +41,7 @@ with ReleaseStore(pathlib.Path(sys.argv[1])).building("v2") as folder:
 
 
 def test_builds_do_not_overlap(store):
-    with store.building("v2"), pytest.raises(InputError, match="Another build"):  # noqa: SIM117
+    with store.building("v2"), pytest.raises(UnavailableError, match="Another build"):  # noqa: SIM117
         with store.building("v3"):
             pass
 

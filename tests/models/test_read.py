@@ -227,7 +227,7 @@ def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
     _, report = read("user,item,type\nNULL,x,[/bold]\n,x,view\n", "id,[red]\x1bsize\nx,1\n")
     assert msgspec.json.decode(msgspec.json.encode(report), type=ReadReport) == report
     console = Console(width=200, record=True)
-    print_understood(report, console)
+    print_understood(report, console, {})
     text = console.export_text()
     for words in ("[/bold] (1)", "[red] size (integer)", "no user (1)", "'NULL' counts as one"):
         assert words in text

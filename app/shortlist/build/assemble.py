@@ -7,24 +7,26 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import xxhash
 
 from shortlist.build.counts import time_fields, write_counts
 from shortlist.config import Config
-from shortlist.release import About, Metric, Release
+from shortlist.release import CONTEXT_FILE, About, Lineage, Metric, Origin, Release
 from shortlist.retrieval.query import decode
 from shortlist.retrieval.tower import embed
 from shortlist.schema import Quality, Request
 from shortlist.state.view import View
-from shortlist_index.arrays import Matrix
+from shortlist_index.arrays import NO_ROWS, Matrix, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
-from shortlist_index.store.files import save_json
+from shortlist_index.store.files import save_json, save_table
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import IndexBuilder
-from shortlist_index.vectors.partition import sample_rows
+from shortlist_index.vectors.partition import CHUNK_ROWS, sample_rows
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.meanings import Meaning
 from shortlist_models.network import Network
 from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.training.options import TrainOptions
 
 _TUNING_QUERIES = 1000
 
@@ -39,6 +41,7 @@ class Plan:
     meanings: Mapping[str, Meaning] = field(default_factory=dict)
     index: IndexKind | Literal["auto"] = "auto"
     recall: float = 0.95
+    lineage: Lineage = field(default_factory=Lineage)
     announce: Announce = lambda _: None
     advance: Callable[[int, int, float | None], None] = lambda *_: None
     """Told the steps done, the steps in all, and any loss."""
@@ -54,6 +57,18 @@ class Model:
     metric: Metric = "dot"
     blend: Network | None = None
     quality: Quality | None = None
+    origin: Origin = "train"
+    training: TrainOptions | None = None
+    space: str | None = None
+    """By default it is named after the vectors."""
+    vectorless: Rows = field(default_factory=lambda: NO_ROWS)
+
+
+def space_of(vectors: Matrix) -> str:
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(vectors), CHUNK_ROWS):
+        digest.update(np.ascontiguousarray(vectors[start : start + CHUNK_ROWS]).data)
+    return digest.hexdigest()
 
 
 def assemble(
@@ -76,7 +91,16 @@ def assemble(
     plan.announce("Counting neighbours and trends")
     rows = np.argsort(lines).astype(np.int32)
     events = replace(dataset.events, item=rows[dataset.events.item])
+    np.save(folder / "absent.npy", rows[dataset.absent])
+    np.save(folder / "vectorless.npy", rows[model.vectorless])
+    if events.context is not None:
+        save_table(folder / CONTEXT_FILE, events.context)
     about = About(
+        origin=model.origin,
+        training=model.training,
+        space=model.space or space_of(model.vectors),
+        lineage=plan.lineage,
+        model_files=tuple(sorted(path.name for path in model.files.iterdir())),
         metric=model.metric,
         tower=model.tower,
         event_types=events.type_names,
@@ -114,5 +138,5 @@ def _queries(view: View) -> Matrix:
     vectors = [query.vector for query in queries if query.vector is not None]
     vectors = [*{vector.tobytes(): vector for vector in vectors}.values()]
     if len(vectors) < _TUNING_QUERIES // 2:  # Few users have a history, or the tower ignores it.
-        vectors += list(view.items.vectors(sample_rows(len(view.items.ids), _TUNING_QUERIES)))
+        vectors += list(view.items.vectors.take(sample_rows(len(view.items.ids), _TUNING_QUERIES)))
     return np.array(vectors)

@@ -47,10 +47,12 @@ def _furthest_requests(view: View) -> list[Request]:
     about = view.release.about
     assert about.tower
     feeds = set(about.tower.feeds.values())
-    items = view.items.ids.ids([int(view.release.item_lines.argmax())])
+    items = view.items.ids.ids(
+        [int(view.item_lines(np.arange(len(view.items.ids), dtype=np.int32)).argmax())]
+    )
     users = view.users.ids.ids([about.listed_users - 1]) if about.listed_users else []
     if feeds & {"history_ids", "seed_id"}:
-        items.append(_highest_id(view.items.catalogue))
+        items.append(_highest_id(view.release.items))
     if "user_id" in feeds and len(view.users.ids):
         users.append(_highest_id(view.users.catalogue))
     return [Request(history=[it], seed=it) for it in items] + [Request(user=it) for it in users]

@@ -12,7 +12,7 @@ from shortlist_index.store.files import save_arrays
 from shortlist_models.cooccurrence import item_neighbours
 from shortlist_models.data.dataset import Events
 from shortlist_models.meanings import Meaning, weighed
-from shortlist_models.popularity import Clock, Ordering, first_seen, popularity, trend
+from shortlist_models.popularity import TIMELESS, Clock, Ordering, first_seen, popularity, trend
 
 
 def time_fields(items: pa.Table) -> tuple[str, ...]:
@@ -36,7 +36,9 @@ def write_counts(
     measured = None
     if events.time is not None and len(events):
         measured = Clock.of(events.time)
-    clock = measured or Clock(times.now() // times.DAY * times.DAY, 7 * times.DAY)
+    elif not len(events):  # Live events will have times.
+        measured = TIMELESS._replace(newest=times.now() // times.DAY * times.DAY)
+    clock = measured or TIMELESS
     save_arrays(folder / "neighbours", item_neighbours(events, count))
     save_arrays(folder / "popular", Ordering.of(popularity(events, count)))
     save_arrays(folder / "trending", Ordering.of(trend(events, count, clock)))
@@ -48,6 +50,6 @@ def write_counts(
     for at, scores in enumerate(freshness):
         save_arrays(folder / f"fresh.{at}", Ordering.of(scores))
     trends = [trend(events, count, clock, slower) for slower in (1 / 3, 6)]
-    priors = [it / max(it.max(), 1e-30) for it in [*trends, freshness[-1]]]
+    priors = [it / it.max(initial=1e-30) for it in (*trends, freshness[-1])]
     np.save(folder / "priors.npy", np.stack(priors, axis=1).astype(np.float32) ** 0.25)
     return measured

@@ -100,7 +100,7 @@ def unlearned(view: View, cases: Sequence[Case]) -> list[Case]:
     kept = []
     for request, targets in cases:
         if request.user is not None:
-            trail = view.users.trail(view.users.ids.rows([str(request.user)]).item())
+            trail = view.users.find(str(request.user)).events
             is_known = np.isin(view.items.ids.rows(targets), trail.item if trail else [])
             if new := [it for it, known in zip(targets, is_known, strict=True) if not known]:
                 kept.append(Case(request, new))

@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from shortlist.engine import Engine
+from shortlist.engine.answering import catch_up
+from shortlist.journal.opening import Journal
 from shortlist.retrieval.blend import ORIGIN_NAMES
 from shortlist.retrieval.pipeline import Stopwatch, retrieve
 from shortlist.retrieval.query import decode
@@ -25,7 +28,7 @@ _SOURCE_LISTS = pa.array(["|".join(names) for names in ORIGIN_NAMES])
 
 
 def export_all(
-    view: View, request: Request, path: Path, progress: Callable[[int, int], None]
+    engine: Engine, request: Request, path: Path, progress: Callable[[int, int], None]
 ) -> int:
     """Write `request`'s answer for each user, a row an item. Return the number of rows."""
     is_csv = path.suffix.lower() == ".csv"
@@ -33,12 +36,11 @@ def export_all(
         raise InputError(f"--output {path} must end in .parquet or .csv.")
     if not path.parent.is_dir():
         raise InputError(f"--output {path}: there is no folder {path.parent}. Create it first.")
-    if not len(view.users.ids):
-        raise InputError("This release has no users. Build it with an event log or --users.")
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    tables = _tables(view, request, progress)
+    tables = _tables(engine.view, Journal(engine.home), request, progress)
     tables = map(_for_spreadsheets, tables) if is_csv else tables
-    first = next(tables)
+    if (first := next(tables, None)) is None:
+        raise InputError("This release has no users. Build it with an event log or --users.")
     rows = len(first)
     try:
         with draft.open("wb") as file:
@@ -56,35 +58,47 @@ def export_all(
     return rows
 
 
+def _users(view: View, journal: Journal) -> Iterator[list[str]]:
+    """The release's and then the journal's, some at a time, without any that were erased."""
+    released = view.users.ids
+    for start in range(0, len(released), _USERS_A_TABLE):
+        some = released.ids(range(start, min(start + _USERS_A_TABLE, len(released))))
+        yield journal.not_erased(some, view.absorbed)
+    active = journal.active_users(view.absorbed)
+    yield [it for it, row in zip(active, released.rows(active).tolist(), strict=True) if row < 0]
+
+
 def _tables(
-    view: View, request: Request, progress: Callable[[int, int], None]
+    view: View, journal: Journal, request: Request, progress: Callable[[int, int], None]
 ) -> Iterator[pa.Table]:
-    user_count, step = len(view.users.ids), min(_USERS_A_TABLE, _ROWS_AT_ONCE // (request.k or 1))
-    for start in range(0, user_count, step):
-        users = view.users.ids.ids(range(start, min(start + step, user_count)))
+    step, done = max(min(_USERS_A_TABLE, _ROWS_AT_ONCE // (request.k or 1)), 1), 0
+    groups = (it[at : at + step] for it in _users(view, journal) for at in range(0, len(it), step))
+    for users in groups:
         answers, flags = [], []
         for at in range(0, len(users), _USERS_AT_ONCE):
-            batch = [
-                msgspec.structs.replace(request, user=it) for it in users[at : at + _USERS_AT_ONCE]
-            ]
-            queries = [decode(view, it) for it in batch]
+            batch = users[at : at + _USERS_AT_ONCE]
+            catch_up(view, journal, batch)
+            queries = [decode(view, msgspec.structs.replace(request, user=it)) for it in batch]
             answers += retrieve(view, queries, Stopwatch())
             flags += ["|".join(query.flags) for query in queries]
-            progress(start + len(answers), user_count)
+            done += len(batch)
+            progress(done, max(done, len(view.users.ids)))
         counts = [len(answer.rows) for answer in answers]
         rows = np.concatenate([answer.rows for answer in answers])
         owners = np.repeat(np.arange(len(users)), counts)
         columns = {
             "user": pa.array(users).take(owners),
             "rank": np.concatenate([np.arange(1, count + 1, dtype=np.int32) for count in counts]),
-            "item": view.items.catalogue.take("id", rows),
+            "item": view.items.attributes.take("id", rows),
             "score": np.concatenate([answer.scores for answer in answers]),
             "sources": _SOURCE_LISTS.take(np.concatenate([answer.origins for answer in answers])),
             "flags": pa.array(flags).take(owners),
         }
-        for name in dict.fromkeys(request.fields):
+        for name in dict.fromkeys(request.fields or []):
             title = f"item_{name}" if name in columns else name
-            columns[title] = view.items.catalogue.take(name, rows)
+            columns[title] = view.items.attributes.take(name, rows)
+            if view.items.changed and pa.types.is_integer(columns[title].type):
+                columns[title] = columns[title].cast(pa.float64())  # Another table's may be.
         yield pa.table(columns)
 
 

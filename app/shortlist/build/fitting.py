@@ -74,7 +74,7 @@ def holdout_after(dataset: Dataset, plan: Plan, cut_off: int) -> Holdout:
 @contextmanager
 def trial(dataset: Dataset, model: Model, plan: Plan) -> Iterator[View]:
     """A release that is never published. It searches exactly, to save building an index."""
-    quiet = Plan(plan.meanings, "exact")
+    quiet = Plan(plan.meanings, "exact", lineage=plan.lineage)
     with TemporaryDirectory(dir=model.files.parent) as folder:
         assemble(Path(folder), dataset, model, quiet)
         yield draft_view(Path(folder), quiet)

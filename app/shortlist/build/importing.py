@@ -1,11 +1,12 @@
 """`import`: take the user's own item vectors and tower."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from shortlist.build.assemble import Model
+from shortlist.build.assemble import Model, space_of
 from shortlist.build.towers import TowerOptions, check_width, copy_tower, describe_tower
 from shortlist.release import Metric
 from shortlist_index.arrays import LARGEST_VALUE, Matrix, is_usable
@@ -18,6 +19,8 @@ from shortlist_models.runtime.user_tower import ITEM_LENGTHS_FILE
 from shortlist_models.training.launch import TOWER_FILE
 
 MAX_WIDTH = 8192
+_OF_A_NEW_ITEM = np.ones(1, np.float32)
+"""The length at line -1."""
 
 
 def import_model(
@@ -31,15 +34,16 @@ def import_model(
     if not tower and options != TowerOptions():
         raise InputError("Options that describe a tower were given, but no --tower.")
     matrix = _read_vectors(vectors, dataset)
+    model = Model(matrix, None, folder, metric, origin="import", space=space_of(matrix))
     if not tower:
-        return Model(matrix, None, folder, metric)
+        return model
     settings = describe_tower(tower, options, dataset)
     check_width(tower, settings, matrix.shape[1])
     copy_tower(tower, folder / TOWER_FILE)
     if metric == "cosine" and any(feed in VECTOR_FEEDS for feed in settings.feeds.values()):
         lengths = [np.linalg.norm(chunk, axis=1).astype(np.float32) for _, chunk in _chunks(matrix)]
-        np.save(folder / ITEM_LENGTHS_FILE, np.concatenate(lengths))
-    return Model(matrix, settings, folder, metric)
+        np.save(folder / ITEM_LENGTHS_FILE, np.concatenate([*lengths, _OF_A_NEW_ITEM]))
+    return replace(model, tower=settings)
 
 
 def _read_vectors(path: Path, dataset: Dataset) -> Matrix:

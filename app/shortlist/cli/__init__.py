@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shortlist.cli import building, evaluate, load, recommend, serving
+from shortlist.cli import building, evaluate, load, recommend, releases, serving
 from shortlist_index.errors import ShortlistError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(building.train)
 app.command("import")(building.import_)
 app.command()(evaluate.evaluate)
 app.command()(serving.serve)
+app.add_typer(releases.app, name="releases")
 app.command()(recommend.recommend)
 app.command()(load.load)
 

@@ -1,57 +1,60 @@
 """`train` and `import`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from shortlist.cli.groups import Feeding, Items, Learning, Publishing, Reading
+from shortlist.cli.groups import Feeding, Items, Learning, Publishing, Reading, time_option
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json, stderr, steps
-from shortlist_index import times
 from shortlist_index.errors import InputError
 
 if TYPE_CHECKING:
-    from shortlist.build.assemble import Plan
+    from shortlist.build.assemble import Model, Plan
+    from shortlist.build.publishing import Published, Workshop
+    from shortlist.state.view import View
+    from shortlist_models.data.dataset import Dataset
     from shortlist_models.data.report import ReadReport
 
 
 @with_option_groups
 def train(
-    events: Annotated[list[str], Argument(help="CSV, TSV, JSON Lines or Parquet files, or globs.")],
     reading: Reading,
     learning: Learning,
     publishing: Publishing,
+    events: Annotated[
+        list[str] | None,
+        Argument(
+            help="CSV, TSV, JSON Lines or Parquet files, or globs. With none, the live release's."
+        ),
+    ] = None,
     items: Items = None,
     incremental: Annotated[
         bool, Option("--incremental", help="Go on from the live release, with what is new to it.")
     ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Say how the files are understood, and stop.")
+    ] = False,
     home: Home = DEFAULT_HOME,
     json: Json = False,
 ) -> None:
-    """Learn from an event log, and publish the result as the live release."""
-    options = learning.options()
-    dataset, report = reading.read(events, items)
-    with _new_release(home, publishing, report, json) as (folder, files, plan):
-        from shortlist.build.assemble import assemble
-        from shortlist.build.fitting import choose_holdout
-        from shortlist.build.training import learn, learn_more, new_to
-        from shortlist.release import Release
-        from shortlist_index.store.releases import ReleaseStore
+    """Learn from event logs and from what the API was sent, and publish the result."""
+    options, given, report = learning.options(), None, None
+    if events or items or reading.users or dry_run:
+        given, report = reading.read(events or [], items, home)
+    if dry_run:
+        if json:
+            print_json({"read": report})
+        return
+    from shortlist.build.makers import trained
 
-        if incremental:
-            live = Release.open(ReleaseStore(home).live_folder())
-            model = learn_more(files, dataset, live, new_to(live, dataset), options, plan)
-        else:
-            holdout = choose_holdout(dataset, plan)
-            if holdout is None:
-                stderr.print("The log is too small to hold events out, so quality is not measured.")
-            model = learn(files, dataset, holdout, options, plan)
-        assemble(folder, dataset, model, plan)
+    make = partial(trained, options=options, incremental=incremental)
+    _report(_publish(home, publishing, make, given, items is not None), report, json)
 
 
 @with_option_groups
@@ -75,23 +78,35 @@ def import_(
     home: Home = DEFAULT_HOME,
     json: Json = False,
 ) -> None:
-    """Publish your own item vectors and ONNX user tower as the live release."""
-    try:
-        cut_off = None if trained_until is None else times.parse_time(trained_until)
-    except ValueError:
-        raise InputError(f"--trained-until takes ISO 8601, not {trained_until!r}.") from None
-    dataset, report = reading.read(events or [], items)
-    with _new_release(home, publishing, report, json) as (folder, files, plan):
-        from shortlist.build.assemble import assemble
-        from shortlist.build.checks import check_tower
-        from shortlist.build.fitting import fit_blend, holdout_after
-        from shortlist.build.importing import import_model
+    """Publish your own item vectors and ONNX user tower."""
+    from shortlist.build.checks import check_tower
+    from shortlist.build.importing import import_model
+    from shortlist.build.makers import imported
 
-        plan.announce("Checking the model")
-        model = import_model(files, dataset, vectors, metric, tower, feeding.options())
-        if cut_off is not None:
-            model = fit_blend(dataset, holdout_after(dataset, plan, cut_off), model, plan)
-        assemble(folder, dataset, model, plan, lambda view: check_tower(view, check))
+    cut_off = time_option("--trained-until", trained_until)
+    given, report = reading.read(events or [], items, home)
+
+    def make(workshop: "Workshop") -> "Model":
+        workshop.plan.announce("Checking the model")
+        model = import_model(workshop.files, given, vectors, metric, tower, feeding.options())
+        return imported(workshop, model, cut_off)
+
+    published = _publish(home, publishing, make, given, True, lambda it: check_tower(it, check))
+    _report(published, report, json)
+
+
+def rebuild(home: Path, name: str | None, retrain: bool) -> None:
+    """From the live release's own data and settings, and the journal."""
+    from shortlist.build.makers import reindexed, trained
+    from shortlist.release import read_about
+    from shortlist_index.store.releases import ReleaseStore
+
+    about = read_about(ReleaseStore(home).live_folder())
+    make: Callable[[Workshop], Model] = reindexed
+    if retrain and about.origin != "import":
+        make = partial(trained, options=about.training or Learning().options(), incremental=False)
+    kind, recall = about.lineage.index, about.lineage.recall
+    _report(_publish(home, Publishing(kind, recall, name), make, None, False), None, False)
 
 
 @contextmanager
@@ -105,34 +120,46 @@ def planned(home: Path) -> Iterator["Plan"]:
         yield Plan(meanings, announce=progress.announce, advance=progress.advance)
 
 
-@contextmanager
-def _new_release(
-    home: Path, publishing: Publishing, report: "ReadReport", json: bool
-) -> Iterator[tuple[Path, Path, "Plan"]]:
-    """Yield the release's folder, a scratch folder for the model's files, and the plan."""
-    from shortlist.release import Release
-    from shortlist_index.store.releases import ReleaseStore
+def _publish(
+    home: Path,
+    publishing: Publishing,
+    make: "Callable[[Workshop], Model]",
+    given: "Dataset | None",
+    has_items_file: bool,
+    check: "Callable[[View], None]" = lambda _: None,
+) -> "Published":
+    from shortlist.build.publishing import Build, publish
 
-    store = ReleaseStore(home)
-    release_id = store.new_id(publishing.name)
-    with (
-        planned(home) as plan,
-        store.building(release_id) as folder,
-        TemporaryDirectory(dir=folder) as files,
-    ):
-        yield folder, Path(files), replace(plan, index=publishing.index, recall=publishing.recall)
-    store.promote(release_id)
+    as_of = time_option("--as-of", publishing.as_of)
+    if as_of is not None and not has_items_file:
+        raise InputError("--as-of dates an items file, but there is no --items.")
+    with planned(home) as plan:
+        plan = replace(plan, index=publishing.index, recall=publishing.recall)
+        promote = not publishing.no_promote
+        build = Build(home, plan, given, has_items_file, as_of, publishing.name, promote)
+        return publish(build, make, check)
 
-    release = Release.draft(store.folder(release_id))
+
+def _report(published: "Published", report: "ReadReport | None", json: bool) -> None:
+    release, is_live, held_back = published
     index, quality = release.index, release.about.quality
     if json:
-        print_json({"release": release_id, "index": index, "quality": quality, "read": report})
-        return
-    recalls = [point.recall for point in index.efforts.get(index.kind, [])]
-    reached = f", recall {min(recalls):.3f}" if recalls else ""
-    print(f"Release {release_id} is live in {home} ({index.kind} index{reached}).")
-    if quality:
-        print(
-            f"On {quality.cases:,} held-out users: Recall@100 {quality.recall_at_100:.3f}, NDCG@10 "
-            f"{quality.ndcg_at_10:.4f} (popularity alone: {quality.popular_ndcg_at_10:.4f})."
+        outcome = {"release": release.id, "live": is_live, "held_back": held_back}
+        print_json(outcome | {"index": index, "quality": quality, "read": report})
+    else:
+        recalls = [point.recall for point in index.efforts.get(index.kind, [])]
+        reached = f", recall {min(recalls):.3f}" if recalls else ""
+        state, home = "live" if is_live else "kept, and not live,", release.folder.parents[1]
+        print(f"Release {release.id} is {state} in {home} ({index.kind} index{reached}).")
+        if quality:
+            print(
+                f"On {quality.cases:,} held-out users: Recall@100 {quality.recall_at_100:.3f}, "
+                f"NDCG@10 {quality.ndcg_at_10:.4f} (popularity: {quality.popular_ndcg_at_10:.4f})."
+            )
+        elif release.about.origin == "train":
+            stderr.print("Too few events are new to hold any out, so quality is not measured.")
+    if held_back:
+        stderr.print(
+            f"{held_back} To use it anyway: shortlist releases promote {release.id}", soft_wrap=True
         )
+        raise Exit(1)

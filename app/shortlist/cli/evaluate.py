@@ -51,7 +51,7 @@ def evaluate(
         raise InputError("--split daily trains day by day. Drop --release, or use another split.")
     options = learning.options()
     tested = Release.open(ReleaseStore(home).folder(release)) if release else None
-    dataset, _ = reading.read(events, items)
+    dataset, _ = reading.read(events, items, home)
     has_times = dataset.events.time is not None
     if split in ("time", "daily") and not has_times:
         raise InputError(

@@ -8,6 +8,7 @@ from typer import Option
 
 from shortlist.cli.output import stderr
 from shortlist.cli.understood import print_understood
+from shortlist_index import times
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.training.options import TrainOptions
@@ -56,12 +57,16 @@ class Reading:
         str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
     ] = ""
 
-    def read(self, events: list[str], items: Path | None) -> "tuple[Dataset, ReadReport]":
+    def read(
+        self, events: list[str], items: Path | None, home: Path
+    ) -> "tuple[Dataset, ReadReport]":
+        from shortlist.config import read_config
         from shortlist_models.data.read import read_dataset
 
+        meanings = read_config(home).events
         with stderr.status("Reading"):
             dataset, report = read_dataset(events, items, self.users, self._options())
-        print_understood(report, stderr)
+        print_understood(report, stderr, meanings)
         return dataset, report
 
     def _options(self) -> ReadOptions:
@@ -107,6 +112,16 @@ class Publishing:
         float, _in("The release", "The recall that search is tuned to.", min=0.5, max=0.999)
     ] = 0.95
     name: Annotated[str | None, _in("The release", "Its id. By default, the time.", "ID")] = None
+    no_promote: Annotated[
+        bool,
+        Option(
+            "--no-promote", help="Keep it for `releases promote`.", rich_help_panel="The release"
+        ),
+    ] = False
+    as_of: Annotated[
+        str | None,
+        _in("The release", "The items file is newer than API writes before this.", "TIME"),
+    ] = None
 
 
 @dataclass
@@ -143,6 +158,20 @@ class Feeding:
             self.user_row_offset,
             self.unknown_user_row,
         )
+
+
+def time_option(option: str, given: str | None) -> int | None:
+    try:
+        return None if given is None else times.now() if given == "now" else times.parse_time(given)
+    except ValueError:
+        raise InputError(f"{option} takes ISO 8601 or now, not {given!r}.") from None
+
+
+def span_option(option: str, given: str | None) -> int | None:
+    try:
+        return None if given is None else times.parse_span(given)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}.") from None
 
 
 def _pairs(option: str, given: list[str] | None) -> dict[str, str]:

@@ -43,14 +43,14 @@ def recommend(
         with steps() as progress:
             progress.announce("Recommending")
             request = Request(k=k, filter=wanted, fields=names)
-            rows = export_all(engine.view, request, output, progress.advance)
+            rows = export_all(engine, request, output, progress.advance)
         if json:
             print_json({"output": str(output), "rows": rows})
         else:
             print(f"Wrote {rows:,} rows to {output}.")
         return
     # With nothing asked for, show enough to tell what the items are.
-    shown = names or [*engine.view.items.catalogue.fields][1 : 1 if json else 4]
+    shown = names or [*engine.view.items.attributes.fields][1 : 1 if json else 4]
     answer = engine.retrieve(user=user, k=k, filter=wanted, fields=shown)
     if json:
         print_json(answer)

@@ -9,9 +9,11 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from shortlist.cli.groups import span_option
 from shortlist.cli.options import DEFAULT_HOME, Home
 from shortlist.cli.output import stderr
 from shortlist.schema import DEFAULT_BUDGET_MS
+from shortlist_index.times import SECOND
 
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
 
@@ -32,13 +34,26 @@ def serve(
         Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if CuPy can use one.")
     ] = "auto",
     budget_ms: Annotated[float, Option(min=0.01, help="What p99 is held to.")] = DEFAULT_BUDGET_MS,
+    retrain_every: Annotated[
+        str | None, Option(metavar="SPAN", help="Rebuild from what was written, such as every 6h.")
+    ] = None,
+    empty: Annotated[
+        bool, Option("--empty", help="If there is no release yet, start with nothing, for writes.")
+    ] = False,
     home: Home = DEFAULT_HOME,
 ) -> None:
-    """Serve the live release over HTTP."""
+    """Serve the live release over HTTP, and follow it as it changes."""
     from shortlist.http import workers as server
     from shortlist.http.children import Settings
+    from shortlist_index.store.releases import ReleaseStore
 
     settings = Settings(home, host, port, workers or server.usable_cores(), budget_ms)
+    if period := span_option("--retrain-every", retrain_every):
+        settings = replace(settings, retrain_seconds=period / SECOND)
+    if (empty or period) and not ReleaseStore(home).promoted():
+        from shortlist.build.publishing import publish_empty
+
+        publish_empty(home)
     if device == "cuda" or (device == "auto" and find_spec("cupy")):
         from shortlist_index.vectors.backend import open_gpu
 

@@ -11,21 +11,24 @@ from shortlist.cli.output import printable
 
 if TYPE_CHECKING:
     from shortlist_models.data.report import ReadReport, TableReport
+    from shortlist_models.meanings import Meaning
 
 MOST_LISTED = 12
 
 
-def print_understood(report: "ReadReport", console: Console) -> None:
+def print_understood(
+    report: "ReadReport", console: Console, meanings: "Mapping[str, Meaning]"
+) -> None:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
-    for label, text in _lines(report):
+    for label, text in _lines(report, meanings):
         # As Text, and without control codes, a file's words can restyle nothing.
         grid.add_row(label, Text(printable(text), style="yellow" if label == "Note" else ""))
     console.print(grid)
 
 
-def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
+def _lines(report: "ReadReport", meanings: "Mapping[str, Meaning]") -> Iterator[tuple[str, str]]:
     if report.files:
         source = report.files[0] if len(report.files) == 1 else f"{len(report.files):,} files"
         yield "Events", f"{report.events:,} of {report.rows_read:,} rows in {source}"
@@ -33,7 +36,7 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
         if report.skipped:
             yield "Skipped", _counts(report.skipped)
         if "type" in report.columns:
-            yield "Types", _counts(report.event_types)
+            yield "Types", _some([_type(*it, meanings) for it in report.event_types.items()])
         if report.time_span:
             yield "Time", "{:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M} UTC".format(*report.time_span)
         yield "Repeats", f"{report.repeat_share:.0%} of events return to an item"
@@ -44,6 +47,13 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
         yield "Sessions", f"{report.anonymous_sessions:,} with no user"
     for advice in report.advice:
         yield "Note", advice
+
+
+def _type(name: str, count: int, meanings: "Mapping[str, Meaning]") -> str:
+    from shortlist_models.meanings import meaning_of
+
+    meaning = meaning_of(name, meanings)
+    return f"{name} ({count:,}; {meaning if isinstance(meaning, str) else f'weight {meaning:g}'})"
 
 
 def _table(table: "TableReport") -> str:

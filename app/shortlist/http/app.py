@@ -16,7 +16,8 @@ from shortlist.http.guard import Guard
 from shortlist.http.problems import problem
 from shortlist.http.routes import reporting_routes
 from shortlist.http.telemetry import Telemetry
-from shortlist_index.errors import InputError
+from shortlist.http.writes import writing_routes
+from shortlist_index.errors import InputError, ShortlistError
 
 
 class App(FastAPI):
@@ -28,13 +29,14 @@ class App(FastAPI):
             version=version("shortlist"),
             redoc_url=None,
             exception_handlers=dict.fromkeys(
-                (HTTPException, InputError, RequestValidationError, Exception), _answer_error
+                (HTTPException, ShortlistError, RequestValidationError, Exception), _answer_error
             ),
         )
         telemetry = Telemetry(shared_folder)
         self._guard = Guard()
         self._batcher = Batcher(engine, telemetry)
         self.include_router(reporting_routes(engine, telemetry))
+        self.include_router(writing_routes(engine))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -22,12 +23,15 @@ import uvicorn
 from shortlist_index.errors import ShortlistError
 
 if TYPE_CHECKING:
+    from shortlist.engine import Engine
     from shortlist_index.vectors.backend import Backend
 
 DRAIN_SECONDS = 10
 
 _BALANCES = sys.platform == "linux"
 """Linux spreads connections evenly over sockets that share a port. One shared socket does not."""
+REINDEX_WANTED = "reindex"
+"""A file of the shared folder, which names the release that has too many changed items."""
 _GPU_SOCKET = "gpu.socket"
 
 
@@ -41,6 +45,9 @@ class Settings:
     open_gpu: "Callable[[], Backend] | None" = None
     needs_gpu: bool = False
     """Whether to stop, or to say so and use the CPU, when that fails."""
+    retrain_seconds: float | None = None
+    reindex_from_items: int = 20_000
+    """Each changed item adds to every search, until a new index takes it in."""
 
 
 def bind(family: int, address: tuple[object, ...], shared: bool) -> socket.socket:
@@ -77,12 +84,12 @@ def work(
 
     device = partial(RemoteLane, shared / _GPU_SOCKET) if on_gpu else None
     try:
-        app = App(Engine.open(settings.home, settings.budget_ms, device), shared)
+        engine = Engine.open(settings.home, settings.budget_ms, device)
     except ShortlistError as error:
         parent.send(error)
         return
     config = uvicorn.Config(
-        app,
+        App(engine, shared),
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -93,6 +100,8 @@ def work(
     )
     config.load()
     server = uvicorn.Server(config)
+    # Writes and swaps run in threads, which by default would hold a request up for 5 ms.
+    sys.setswitchinterval(0.0002)
     gc.collect()
     gc.freeze()  # Or each full collection would walk every library's objects, for 70 ms.
 
@@ -101,7 +110,17 @@ def work(
         own.listen(config.backlog)
         parent.send(None)
         asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
+        watching = asyncio.create_task(_ask_for_reindex(engine, settings, shared))
         await server.serve([own])
+        watching.cancel()
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(run())
+
+
+async def _ask_for_reindex(engine: "Engine", settings: Settings, shared: Path) -> None:
+    while True:
+        await asyncio.sleep(1)
+        if len(engine.view.items.changed) >= settings.reindex_from_items:
+            with suppress(OSError):
+                (shared / REINDEX_WANTED).write_text(engine.view.release.id)

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from shortlist.schema import Problem, encode_json
-from shortlist_index.errors import DeviceError, InputError
+from shortlist_index.errors import InputError, NotFoundError, UnavailableError
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -15,9 +15,11 @@ def problem(error: Exception) -> Response:
     status, detail, headers = 500, "The server failed. Its log has the cause.", None
     if isinstance(error, HTTPException):
         status, detail, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, NotFoundError):
+        status, detail = 404, str(error)
     elif isinstance(error, InputError):
         status, detail = 422, str(error)
-    elif isinstance(error, DeviceError):
+    elif isinstance(error, UnavailableError):
         status, detail, headers = 503, str(error), {"Retry-After": "1"}
     body = Problem(HTTPStatus(status).phrase, status, detail)
     return Response(encode_json(body), status, headers, PROBLEM_JSON)

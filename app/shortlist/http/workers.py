@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from shortlist.http.children import DRAIN_SECONDS, Settings, bind, own_gpu, work
 from shortlist.http.guard import ADMIN_KEY, is_loopback
+from shortlist.http.upkeep import Upkeep
 from shortlist_index.errors import DeviceError, InputError, ShortlistError
 
 _RESTART_PAUSE_SECONDS = 0.5
@@ -63,6 +64,7 @@ class _Family:
         self._settings, self._listener, self._shared = settings, listener, shared
         self._workers: list[_Child] = []
         self._gpu_owners: list[_Child] = []
+        self._upkeep = Upkeep(settings, shared)
 
     def start(self) -> None:
         if self._settings.open_gpu:
@@ -76,7 +78,8 @@ class _Family:
 
     def keep_alive(self) -> None:
         while True:
-            wait([child.process.sentinel for child in self._workers + self._gpu_owners])
+            while not wait([it.process.sentinel for it in self._workers + self._gpu_owners], 0.5):
+                self._upkeep.tick()
             time.sleep(_RESTART_PAUSE_SECONDS)
             if not all(owner.process.is_alive() for owner in self._gpu_owners):
                 raise DeviceError(
@@ -91,6 +94,7 @@ class _Family:
                     self._workers[at] = self._start_worker()
 
     def stop(self) -> None:
+        self._upkeep.stop()
         for children in (self._workers, self._gpu_owners):
             for child in children:
                 child.process.terminate()

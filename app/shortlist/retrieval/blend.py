@@ -66,7 +66,7 @@ def suits_learned_blend(query: Query) -> bool:
 
 def _bonuses(query: Query, proposals: Sequence[Hits], candidates: Candidates) -> dict[str, Floats]:
     """A source that has no signal of its own was asked for by name, so its first rows rank high."""
-    bonuses, start = {}, 0
+    bonuses, start = dict[str, Floats](), 0
     for name, hits in zip(query.sources, proposals, strict=True):
         count = len(hits.rows)
         if name not in USUAL_SOURCES:

@@ -43,9 +43,8 @@ def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
     extras = _NO_EXTRAS
     if query.recipe.fields or query.recipe.explain:
         extras = _end_to_end(list(_extras(view, query, ranked)))
-    ids = view.items.ids
-    rows, scores, origins, _ = ranked
-    text = _write_items(ids.text, ids.offsets, rows, scores, origins, *_SOURCE_LISTS, *extras)
+    ids = view.items.ids.spellings(ranked.rows)
+    text = _write_items(*ids, ranked.scores, ranked.origins, *_SOURCE_LISTS, *extras)
     if len(text) > MAX_ANSWER_BYTES:
         raise _too_large()
     return msgspec.Raw(text.data)
@@ -59,7 +58,7 @@ def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
         rows = ranked.rows[start : start + _ROWS_AT_ONCE]
         members: list[tuple[bytes, list[Any]]] = []
         if names:
-            members.append((b',"fields":', view.items.catalogue.values(rows, names)))
+            members.append((b',"fields":', view.items.attributes.values(rows, names)))
         if ranked.parts is not None:
             shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
             parts = [{n: x for n, x in zip(PARTS, it, strict=False) if x} for it in shares]

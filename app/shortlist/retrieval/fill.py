@@ -4,7 +4,6 @@ import numpy as np
 
 from shortlist.retrieval.blend import ORIGINS, Ranked
 from shortlist.retrieval.query import Query
-from shortlist.retrieval.sources import first_eligible
 from shortlist.state.view import View
 
 _FILL = 1 << ORIGINS.index("fill")
@@ -19,9 +18,9 @@ def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
     missing = count - len(ranked.rows)
     if not missing:
         return ranked
-    if query.sources == ("again",):  # Nothing else was bought before.
+    if query.sources in (("again",), ("following",)):  # Nothing else was bought, or followed.
         return ranked
-    spare = first_eligible(view.release.popular, query.eligible, count).rows
+    spare = view.items.popular.first(query.eligible, count, with_zeros=True).rows
     spare = spare[~np.isin(spare, ranked.rows)][:missing]
     return Ranked(
         np.concatenate([ranked.rows, spare]),

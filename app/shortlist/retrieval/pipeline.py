@@ -11,7 +11,7 @@ from shortlist.retrieval.tower import embed
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits
 
-STAGES = ("decode", "tower", "search", "sources", "blend", "encode")
+STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "encode")
 
 
 class Stopwatch:

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from shortlist.config import Recipe
 from shortlist.retrieval.neighbours import Neighbourhood
 from shortlist.schema import MAX_ID_BYTES, Flag, Request, Scalar, Source
+from shortlist.state.users import NOBODY
 from shortlist.state.view import View
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
 from shortlist_index.catalogue.eligibility import Eligible
-from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.errors import InputError
 from shortlist_index.vectors.planner import Found
 
@@ -25,6 +25,8 @@ class Query:
     recipe: Recipe
     user_id: str | None
     user_row: int
+    written: Mapping[str, Any]
+    follows: Sequence[str]
     history: Rows
     """Oldest first."""
     seeds: Rows
@@ -40,14 +42,11 @@ class Query:
     neighbourhood: Neighbourhood | None = None
 
 
-def decode(view: View, request: Request, stored_history: bool = True) -> Query:
+def decode(view: View, request: Request | Recipe, stored_history: bool = True) -> Query:
     """Raises InputError if the request does not suit this release."""
-    recipe = view.config.defaults.overlaid(request)
-    user_id, user_row = None, UNKNOWN
-    if recipe.user is not None:
-        user_id = as_id(recipe.user)
-        user_row = view.users.ids.rows([user_id]).item()
-    trail = view.users.trail(user_row) if stored_history else None
+    recipe = request if isinstance(request, Recipe) else view.config.recipe_for(request)
+    user = NOBODY if recipe.user is None else view.users.find(as_id(recipe.user))
+    trail = view.users.standing(user) if stored_history else None
     history, blocked = view.users.past(trail, recipe.exclude_seen)
 
     bought = seeds = NO_ROWS
@@ -66,13 +65,15 @@ def decode(view: View, request: Request, stored_history: bool = True) -> Query:
         sources = tuple(name for name in get_args(Source) if name in recipe.sources)
     query = Query(
         recipe,
-        user_id,
-        user_row,
+        user.id,
+        user.row,
+        user.written,
+        user.follows,
         history,
         seeds,
         bought,
         recipe.context,
-        Eligible(view.items.allowed(recipe.filter), blocked),
+        Eligible(view.items.filters.allowed(recipe.filter), blocked),
         sources,
         [],
         None if recipe.vector is None else as_vector(recipe.vector, view.items.width),
@@ -103,8 +104,16 @@ def _rows(view: View, ids: Sequence[str | int]) -> Rows:
 
 def _check_names(view: View, query: Query) -> None:
     for name in query.recipe.fields:
-        view.items.catalogue.column(name)
+        view.items.attributes.check(name)
     if query.context:
         view.release.tower.check(query)
-    if "fresh" in query.sources:
+    if query.sources is not USUAL_SOURCES:
+        if (
+            "following" in query.sources
+            and query.recipe.following not in view.items.attributes.fields
+        ):
+            raise InputError(
+                f"The source `following` matches the attribute {query.recipe.following!r}, which "
+                'no item has. Name another in shortlist.toml, such as following = "brand".'
+            )
         view.items.fresh(query.recipe.fresh)

@@ -49,10 +49,10 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
     searched = tower = latest = NO_HITS.scores
     if query.found and query.vector is not None:
         searched = query.found.hits.scores
-        tower = view.items.scores(rows[len(searched) :], query.vector)
+        tower = view.items.vectors.scores(rows[len(searched) :], query.vector)
     if every_signal:
         last = (query.seeds if len(query.seeds) else query.history)[-1:]
-        latest = view.items.scores(rows, view.items.vectors(last)[0])
+        latest = view.items.vectors.scores(rows, view.items.vectors.take(last)[0])
     near, release = query.neighbourhood, view.release
     signals = _signals(
         rows,
@@ -60,10 +60,10 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
         tower,
         latest,
         sums_of(rows, *near) if near else _NO_SUMS,
-        release.popular.by_row,
-        release.popular.scores[0] if "popular" in query.sources else 0,
-        release.trending.by_row,
-        release.trending.scores[0] if "trending" in query.sources else 0,
+        view.items.popular.by_row,
+        view.items.popular.top_score() if "popular" in query.sources else 0,
+        view.trends.by_row,
+        view.trends.top_score() if "trending" in query.sources else 0,
         release.priors,
         len(query.history),
     )
@@ -93,8 +93,10 @@ def _signals(
     count = len(rows)
     signals = np.zeros((_SIGNAL_COUNT if len(latest) else FIXED_SIGNALS, count), np.float32)
     for at in range(count):
+        if rows[at] < len(trend):
+            signals[3, at] = trend[rows[at]]
         if rows[at] < len(popularity):
-            signals[2, at], signals[3, at] = popularity[rows[at]], trend[rows[at]]
+            signals[2, at] = popularity[rows[at]]
             if len(latest):
                 prefetch(priors, rows[at] * priors.shape[1])
     highest = np.float32(0)

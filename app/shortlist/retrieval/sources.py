@@ -1,5 +1,6 @@
 """Where candidates come from. Each source gives eligible rows, best first."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -7,12 +8,12 @@ import numpy as np
 from shortlist.retrieval.neighbours import DEEP, QUICK, Neighbourhood, sum_neighbours
 from shortlist.retrieval.query import Query
 from shortlist.schema import Source
+from shortlist.state.orders import Order
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_HITS, Hits
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.vectors.planner import Search
 from shortlist_index.vectors.selection import best
-from shortlist_models.popularity import Ordering
 
 SHARE = 100
 """What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
@@ -27,7 +28,7 @@ def search_vectors(view: View, queries: Sequence[Query]) -> None:
         Search(it.vector, _depth(it), it.eligible)  # type: ignore[arg-type]
         for it in searching
     ]
-    for query, found in zip(searching, view.items.searcher.search(searches), strict=True):
+    for query, found in zip(searching, view.items.vectors.search(searches), strict=True):
         query.found = found
 
 
@@ -47,15 +48,26 @@ def related(view: View, query: Query) -> Hits:
 
 
 def popular(view: View, query: Query) -> Hits:
-    return _listed(view.release.popular, query)
+    return _listed(view.items.popular, query)
 
 
 def trending(view: View, query: Query) -> Hits:
-    return _listed(view.release.trending, query)
+    return _listed(view.trends, query)
 
 
 def fresh(view: View, query: Query) -> Hits:
-    return _listed(view.items.fresh(query.recipe.fresh), query)
+    return view.items.fresh(query.recipe.fresh).first(query.eligible, _depth(query))
+
+
+def following(view: View, query: Query) -> Hits:
+    """The newest items of those that the user follows."""
+    attribute, follows = query.recipe.following, query.follows
+    values: list[str] | list[int] = [*follows]
+    if view.items.attributes.fields[attribute] not in ("text", "list"):
+        values = [int(it) for it in follows if re.fullmatch(r"-?[0-9]{1,18}", it)]
+    followed = view.items.filters.allowed({attribute: {"$in": values}})
+    eligible = Eligible(followed & query.eligible.allowed, query.eligible.blocked_rows())
+    return view.items.fresh(query.recipe.fresh).first(eligible, _depth(query), with_zeros=True)
 
 
 def again(view: View, query: Query) -> Hits:
@@ -66,23 +78,12 @@ def again(view: View, query: Query) -> Hits:
     return _best_eligible(Hits(rows, scores), query.eligible, _depth(query))
 
 
-def first_eligible(ordering: Ordering, eligible: Eligible, count: int) -> Hits:
-    allowed = eligible.allowed
-    if 4 * allowed.count**2 >= count * allowed.size:
-        return eligible.first(Hits(ordering.rows, ordering.scores), count)
-    # So few are allowed that ranking them is quicker than walking the list to find them.
-    rows = allowed.rows()
-    return _best_eligible(Hits(rows, ordering.by_row[rows]), eligible, count)
-
-
-def _listed(ordering: Ordering, query: Query) -> Hits:
-    if not ordering.scores[0]:
+def _listed(order: Order, query: Query) -> Hits:
+    if not order.top_score():
         return NO_HITS
-    hits = first_eligible(ordering, query.eligible, SHARE if query.found else _depth(query))
-    if len(hits.rows) and not hits.scores[-1]:
-        belonging = np.count_nonzero(hits.scores)
-        return Hits(hits.rows[:belonging], hits.scores[:belonging])
-    return hits
+    if query.found:
+        return order.leaders(query.eligible, SHARE)
+    return order.first(query.eligible, _depth(query))
 
 
 def _best_eligible(hits: Hits, eligible: Eligible, count: int) -> Hits:
@@ -99,5 +100,6 @@ SOURCES: Mapping[Source, Callable[[View, Query], Hits]] = {
     "popular": popular,
     "trending": trending,
     "fresh": fresh,
+    "following": following,
     "again": again,
 }

@@ -21,7 +21,9 @@ def embed(view: View, queries: Sequence[Query]) -> None:
             if "ann" in query.sources:
                 for_tower.append(query)
         elif len(query.seeds):
-            query.vector = view.items.vectors(query.seeds).mean(axis=0)
+            query.vector = view.items.vectors.take(query.seeds).mean(axis=0)
+            if not query.vector.any():  # The seeds are still waiting for their vectors.
+                query.vector = None
         else:
             query.flags.append("cold_start")
     if for_tower:

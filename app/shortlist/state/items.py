@@ -1,66 +1,87 @@
-"""The items of a View: their vectors, attributes and filters."""
+"""The items of a View: the release's, and those written since."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from cachetools import LRUCache
+import pyarrow as pa
 
+from shortlist.journal.entries import ItemState
 from shortlist.release import Release
-from shortlist.schema import encode_json
+from shortlist.state.attributes import Attributes, LiveIds
+from shortlist.state.filters import Filters
+from shortlist.state.orders import Order
+from shortlist.state.vectors import Vectors
 from shortlist_index import times
-from shortlist_index.arrays import Floats, Rows
+from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.catalogue.filters import Clause, parse_filter
-from shortlist_index.catalogue.matching import Matcher
 from shortlist_index.errors import InputError
-from shortlist_index.vectors.accelerated import Accelerator, searcher_for
-from shortlist_index.vectors.scoring import dot_rows, take_rows
-from shortlist_models.popularity import Ordering
-
-_PARSED_FILTER_BYTES = 1 << 20
+from shortlist_index.vectors.accelerated import Accelerator
+from shortlist_models.popularity import TIMELESS
 
 
 class Items:
     def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
         self._release = release
-        self.catalogue = release.items
-        self.ids = release.items.ids
-        self.width = release.vectors.shape[1]
-        self.searcher = searcher_for(release.folder, release.vectors, release.index, accelerator)
-        self._everything = Bitmap.of(np.ones(len(self.ids), np.bool_))
-        self._matcher = Matcher(release.items)
-        self._parsed: LRUCache[bytes, tuple[Clause, int]] = LRUCache(
-            _PARSED_FILTER_BYTES, lambda entry: entry[1]
-        )
+        self.ids = LiveIds(release.items.ids)
+        self.attributes = Attributes(release.items, self.ids)
+        self.filters = Filters(self.attributes, ~Bitmap.of_rows(release.absent, len(self.ids)))
+        self.vectors = Vectors(release, accelerator)
+        self.width = self.vectors.width
+        self.popular = Order(release.popular)
+        self._fresh = {name: Order(ordering) for name, ordering in release.fresh.items()}
+        self._clock = release.about.clock or TIMELESS
+        self.changed: set[int] = set()
+        """The rows written since the release."""
 
-    def allowed(self, filter: Mapping[str, Any]) -> Bitmap:
-        if not filter:
-            return self._everything
-        return self._matcher.match(self._clause(filter), times.now()).bitmap
-
-    def fresh(self, field: str | None) -> Ordering:
-        """By that time attribute; by default, the first there is, or else the first event."""
-        orderings = self._release.fresh
-        if field is not None and field not in orderings:
-            choices = ", ".join(filter(None, orderings)) or "none"
+    def fresh(self, field: str | None) -> Order:
+        """By that time attribute. By default, the first there is, or else when an item appeared."""
+        if field is None:
+            field = next(filter(None, self._fresh), None)
+        if field not in self._fresh:
+            choices = ", ".join(filter(None, self._fresh)) or "none"
             raise InputError(f"`fresh` names {field!r}, but the time attributes are: {choices}.")
-        return orderings[field or next(iter(orderings))]
+        return self._fresh[field]
 
-    def vectors(self, rows: Rows) -> Floats:
-        return take_rows(self._release.vectors, rows)
+    def is_present(self, row: int) -> bool:
+        return row >= 0 and self.filters.present.holds(np.array([row], np.int32)).item()
 
-    def scores(self, rows: Rows, query: Floats) -> Floats:
-        return dot_rows(self._release.vectors, rows, query)
+    def absorb(self, states: Sequence[ItemState], absorbed: int) -> None:
+        """Apply whatever in these was written after the position that the release absorbed."""
+        rows = self.ids.add([state.id for state in states])
+        for row, state in zip(rows.tolist(), states, strict=True):
+            self.attributes.write(row, state.fields, absorbed)
+        is_present = np.array([state.present.value for state in states], np.bool_)
+        self.filters.changed(rows, self.filters.present.assigned(rows, is_present, len(self.ids)))
+        self._place(rows, states)
+        self._date(rows, states)
+        self.changed.update(rows.tolist())
 
-    def _clause(self, filter: Mapping[str, Any]) -> Clause:
-        try:
-            text = encode_json(filter)
-        except RecursionError:
-            raise InputError("`filter` is nested past the limit of depth 16.") from None
-        if parsed := self._parsed.get(text):
-            return parsed[0]
-        clause = parse_filter(filter, self.catalogue.fields)
-        if len(text) < _PARSED_FILTER_BYTES // 4:
-            self._parsed[text] = clause, len(text) + 100
-        return clause
+    def _place(self, rows: Rows, states: Sequence[ItemState]) -> None:
+        """An item takes the vector it brought, or else keeps its learned one, or is embedded."""
+        release = self._release
+        brought = {
+            row: np.frombuffer(state.vector.values, np.float32)
+            for row, state in zip(rows.tolist(), states, strict=True)
+            if state.vector and state.vector.space == release.about.space
+        }
+        is_unlearned = (rows >= self.ids.released_count) | np.isin(rows, release.vectorless)
+        embedded = np.array(
+            [it for it in rows[is_unlearned].tolist() if it not in brought], np.int32
+        )
+        if brought or len(embedded):
+            self.vectors.reserve(len(self.ids))
+        if brought:
+            self.vectors.set(np.fromiter(brought, np.int32), np.array([*brought.values()]))
+        if len(embedded):
+            self.vectors.set(embedded, release.embed(self.attributes.table(embedded)))
+
+    def _date(self, rows: Rows, states: Sequence[ItemState]) -> None:
+        names = {name for state in states for name in state.fields}
+        for name in [it for it, kind in self.attributes.fields.items() if kind == "time"]:
+            if name in names:
+                dates = self.attributes.take(name, rows).cast(pa.int64()).fill_null(times.NEVER)
+                order = self._fresh.setdefault(name, Order.empty())
+                order.set(rows, self._clock.freshness(dates.to_numpy()).astype(np.float32))
+        is_added = rows >= self.ids.released_count
+        appeared = np.array([state.created for state in states])[is_added]
+        self._fresh[None].set(rows[is_added], self._clock.freshness(appeared).astype(np.float32))

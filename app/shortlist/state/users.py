@@ -1,14 +1,19 @@
 """The users of a View, and what each has done."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shortlist.journal.entries import PersonState
+from shortlist.journal.reading import Update
 from shortlist.release import Release
 from shortlist.schema import ExcludeSeen
+from shortlist.state.attributes import LiveIds
+from shortlist.state.tails import Tails, Trail
 from shortlist_index import times
 from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times, Types
+from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.compiled import kernel
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
@@ -17,13 +22,21 @@ from shortlist_models.meanings import HIDE, UNDO, Meaning, standing, type_weight
 _ALWAYS = -times.NEVER
 
 
-class Trail(NamedTuple):
-    """One user's events, oldest first."""
+class User(NamedTuple):
+    id: str | None = None
+    """Of the user, even if the request named an alias."""
+    row: int = UNKNOWN
+    events: Trail | None = None
+    """All of them. An item that has no row is negative."""
+    written: Mapping[str, Any] = {}
+    """The fields that were put."""
+    follows: Sequence[str] = ()
+    aliases: Sequence[str] = ()
+    unknown_items: Sequence[str] = ()
+    """The ids of those items, in the order of the events."""
 
-    item: Rows
-    time: Times
-    type: Types
-    weight: Floats
+
+NOBODY = User()
 
 
 class Past(NamedTuple):
@@ -37,25 +50,81 @@ NO_PAST = Past(NO_ROWS, NO_ROWS)
 
 
 class Users:
-    def __init__(self, release: Release, meanings: Mapping[str, Meaning]) -> None:
-        self.catalogue = release.users
-        self.ids = release.users.ids
-        self._histories = release.histories
-        self._types = release.about.event_types
-        self._type_weights = type_weights(self._types, meanings)
-        self._has_undo = UNDO in self._type_weights
-        self._seen_by_default = self._since({name: name != IMPRESSION for name in self._types})
+    """Of the journal it knows only the users of the latest batch."""
 
-    def trail(self, row: int) -> Trail | None:
-        """The events that stand: an undo is left out, with the event that it took back."""
+    def __init__(
+        self, release: Release, absorbed: int, items: LiveIds, meanings: Mapping[str, Meaning]
+    ) -> None:
+        self.catalogue, self.ids = release.users, release.users.ids
+        self._histories, self._absorbed, self._items = release.histories, absorbed, items
+        self._meanings = meanings
+        self.types: list[str] = []
+        self._codes: dict[str, int] = {}
+        self._add_types(release.about.event_types)
+        self.tails = Tails(absorbed, items, self._code_of)
+        self._people: Mapping[str, list[PersonState]] = {}
+
+    def absorb(self, update: Update) -> set[str]:
+        """Returns the users of the batch whose events have not all been read yet."""
+        self._people = update.people
+        for asked, group in update.people.items():
+            if len(group) == 1:  # A tombstone has no id of its own.
+                group[0].id = asked
+        erased = {it.id: it.erased_position for group in self._people.values() for it in group}
+        unfinished = self.tails.absorb(update.events, erased)  # type: ignore[arg-type]
+        return unfinished | {
+            asked
+            for asked, group in self._people.items()
+            if any(it.id in unfinished for it in group)
+        }
+
+    def find(self, user_id: str) -> User:
+        group = self._people.get(user_id)
+        if group is None and self.tails.of(user_id) is None:
+            row = self.ids.rows([user_id]).item()
+            return User(user_id, row, self.released_events(row))
+        members = group or [PersonState("", "", user_id)]
+        members = sorted(members, key=lambda it: (it.digest != it.owner, it.id))
+        names = [it.id or "" for it in members]
+        is_erased = [it.erased_position > self._absorbed for it in members]
+        rows = np.where(is_erased, UNKNOWN, self.ids.rows(names)).tolist()
+        tails = [tail for name in names if (tail := self.tails.of(name))]
+        trails = [*filter(None, map(self.released_events, rows))]
+        trails += [tail.trail(self._items) for tail in tails]
+        written = {name: it.value for name, it in members[0].fields.items()}
+        record = written, members[0].follows, names[1:]
+        if not trails:
+            return User(names[0], rows[0], None, *record)
+        events, unknown = (
+            Trail.joined(trails),
+            [it for tail in tails for it in tail.unknown.values()],
+        )
+        if (events.time[1:] < events.time[:-1]).any():
+            ranks = events.time[events.item < 0].argsort(kind="stable").tolist()
+            events = events.at(events.time.argsort(kind="stable"))
+            unknown = [unknown[at] for at in ranks]
+        return User(names[0], rows[0], events, *record, unknown)
+
+    def released_events(self, row: int) -> Trail | None:
         if row < 0:
             return None
         offsets, item, time, type_, weight = self._histories
         span = slice(offsets[row], offsets[row + 1])
-        trail = Trail(item[span], time[span], type_[span], weight[span])
-        if self._has_undo and UNDO in (type_weight := self._type_weights.take(trail.type)):
-            stands = standing(trail.item, trail.weight, type_weight)
-            return Trail(*(column[stands] for column in trail))
+        return Trail(item[span], time[span], type_[span], weight[span])
+
+    def value(self, row: int, written: Mapping[str, Any], name: str) -> Any:
+        """What was written for a user wins over the users file."""
+        if name in written or row < 0 or name not in self.catalogue.fields:
+            return written.get(name)
+        return self.catalogue.column(name)[row].as_py()
+
+    def standing(self, user: User) -> Trail | None:
+        """The events on known items, less each undo and the event that it took back."""
+        trail = user.events
+        if trail and user.unknown_items:
+            trail = trail.at(trail.item >= 0)
+        if trail and self._has_undo and UNDO in (weights := self._type_weights.take(trail.type)):
+            return trail.at(standing(trail.item, trail.weight, weights))
         return trail
 
     def past(self, trail: Trail | None, exclude_seen: ExcludeSeen) -> Past:
@@ -70,12 +139,24 @@ class Users:
         is_purchase = (type_weight == self._type_weights.max()) & (type_weight * trail.weight > 0)
         return trail.item[is_purchase & ~np.isin(trail.item, trail.item[type_weight == HIDE])]
 
+    def _code_of(self, name: str) -> int:
+        if name not in self._codes:
+            self._add_types([name])
+        return self._codes[name]
+
+    def _add_types(self, names: Sequence[str]) -> None:
+        self.types += names
+        self._codes = {name: code for code, name in enumerate(self.types)}
+        self._type_weights = type_weights(self.types, self._meanings)
+        self._has_undo = UNDO in self._type_weights
+        self._seen_by_default = self._since({name: name != IMPRESSION for name in self.types})
+
     def _since(self, exclude_seen: ExcludeSeen) -> Times:
         """For each event type, the time from which such an event makes its item seen."""
         if not isinstance(exclude_seen, Mapping):
             exclude_seen = dict.fromkeys(exclude_seen or (), True)  # type: ignore[arg-type]
         since = {name.lower(): _start_of(name, span) for name, span in exclude_seen.items()}
-        starts = np.array([since.get(name, times.NEVER) for name in self._types], np.int64)
+        starts = np.array([since.get(name, times.NEVER) for name in self.types], np.int64)
         starts[self._type_weights == HIDE] = _ALWAYS
         return starts
 

@@ -37,6 +37,15 @@ class Bitmap:
         np.bitwise_or.at(bits, rows >> 6, np.uint64(1) << (rows & 63).astype(np.uint64))
         return cls(bits, size)
 
+    def holds(self, rows: Rows) -> Mask:
+        return (self.bits[rows >> 6] >> (rows & 63).astype(np.uint64) & np.uint64(1)).astype(
+            np.bool_
+        )
+
+    def assigned(self, rows: Rows, values: Mask, size: int) -> "Bitmap":
+        """A copy that is `size` long, with those rows set or cleared."""
+        return Bitmap(_assigned(self.bits, rows, values, -(-size // 64)), size)
+
     def __invert__(self) -> "Bitmap":
         return Bitmap(~self.bits, self.size)
 
@@ -53,6 +62,17 @@ class Bitmap:
     def counts(self, boundaries: Offsets) -> Counts:
         """How many rows lie between each boundary and the next."""
         return _counts(self.bits, boundaries)
+
+
+@kernel
+def _assigned(bits: Bits, rows: Rows, values: Mask, word_count: int) -> Bits:
+    copy = np.zeros(word_count, np.uint64)
+    for word in range(len(bits)):
+        copy[word] = bits[word]
+    for at, row in enumerate(rows):
+        place = np.uint64(row & 63)
+        copy[row >> 6] = copy[row >> 6] & ~(np.uint64(1) << place) | np.uint64(values[at]) << place
+    return copy
 
 
 @kernel

@@ -1,20 +1,35 @@
 """A release's items, or its users: their ids and typed attributes."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shortlist_index.arrays import Rows
-from shortlist_index.catalogue.filters import field_kind
+from shortlist_index.catalogue.filters import FieldKind, field_kind
 from shortlist_index.catalogue.ids import IdMap
 from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_arrays, load_table, save_arrays, save_table
 
 
-class Catalogue:
+class Columns(ABC):
+    """Rows with ids and attributes: all that a filter needs."""
+
+    ids: IdMap
+    fields: dict[str, FieldKind]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @abstractmethod
+    def column(self, name: str) -> pa.Array: ...
+
+    def check(self, name: str) -> None:
+        if name not in self.fields:
+            raise InputError(f"Unknown field {name!r}. The fields are: {', '.join(self.fields)}.")
+
+
+class Catalogue(Columns):
     def __init__(self, stem: Path) -> None:
         self.ids = load_arrays(stem.with_suffix(".ids"), IdMap)
         table = load_table(stem.with_suffix(".arrow"))
@@ -31,21 +46,14 @@ class Catalogue:
         names = [name for name in table.column_names if name != "id"]
         save_table(stem.with_suffix(".arrow"), pa.table({n: _compact(table[n]) for n in names}))
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
     def column(self, name: str) -> pa.Array:
-        if name not in self.columns:
-            raise InputError(f"Unknown field {name!r}. The fields are: {', '.join(self.columns)}.")
+        self.check(name)
         return self.columns[name]
 
-    def take(self, name: str, rows: Rows) -> pa.Array:
-        return _plain(self.column(name).take(rows))
-
-    def values(self, rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
-        """The named attributes of each row, with None where one is missing."""
-        columns = [self.take(name, rows).to_pylist() for name in names]
-        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    def table(self) -> pa.Table:
+        """As it was given to `save`."""
+        columns = {name: plain_values(it) for name, it in self.columns.items()}
+        return pa.table(columns | {"id": self.columns["id"].cast(pa.string())})
 
 
 def _compact(column: pa.ChunkedArray) -> pa.Array:
@@ -59,7 +67,7 @@ def _compact(column: pa.ChunkedArray) -> pa.Array:
     return array
 
 
-def _plain(array: pa.Array) -> pa.Array:
+def plain_values(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return array.dictionary_decode()
     return array.cast(pa.list_(pa.string())) if pa.types.is_list(array.type) else array

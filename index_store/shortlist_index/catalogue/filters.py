@@ -58,7 +58,7 @@ class Combined:
 Clause = OneOf | Compare | Exists | Not | Combined
 
 _OPERATORS = "$eq, $ne, $in, $nin, $gt, $gte, $lt, $lte, $exists and $not"
-_EXPECTED: dict[FieldKind, str] = {
+EXPECTED: dict[FieldKind, str] = {
     "text": "text",
     "list": "text",
     "number": "a number",
@@ -151,7 +151,7 @@ class _Parser:
                 except ValueError:
                     pass
         hint = {type(None): " (use $exists)", list: " (use $in)"}.get(type(value), "")
-        self._refuse(f"{field!r} takes {_EXPECTED[kind]}, not {_shown(value)}{hint}")
+        self._refuse(f"{field!r} takes {EXPECTED[kind]}, not {_shown(value)}{hint}")
 
     def _list(self, operator: str, operand: Any) -> list[Any]:
         if not isinstance(operand, list):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from cachetools import LRUCache
 
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.catalogue.catalogue import Columns
 from shortlist_index.catalogue.filters import (
     Clause,
     Combined,
@@ -45,7 +45,7 @@ class Match(NamedTuple):
 class Matcher:
     """Clauses are cached one by one, so a new filter pays only for its new parts."""
 
-    def __init__(self, catalogue: Catalogue, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(self, catalogue: Columns, cache_bytes: int = CACHE_BYTES) -> None:
         self._catalogue = catalogue
         self._cache: LRUCache[Clause, tuple[Match, int]] = LRUCache(cache_bytes, lambda it: it[1])
 

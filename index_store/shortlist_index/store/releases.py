@@ -5,12 +5,13 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shortlist_index.errors import InputError, ReleaseError
+from shortlist_index.errors import InputError, ReleaseError, UnavailableError
 from shortlist_index.store.manifest import seal
 
 
@@ -22,13 +23,23 @@ class ReleaseStore:
         self.root = home / "releases"
         self._pointer = self.root / "_live"
 
+    def promoted(self) -> list[str]:
+        """The live release's id, and then those that a rollback would return to, in turn."""
+        return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
+
     def live_folder(self) -> Path:
-        if not self._pointer.exists():
+        if not (promoted := self.promoted()):
             raise ReleaseError(
                 f"There is no live release in {self.home}. Build one with `shortlist train` or "
-                "`shortlist import`, or name another folder with --home."
+                "`shortlist import`, name another folder with --home, or start with none by "
+                "`shortlist serve --empty`."
             )
-        return self.folder(self._pointer.read_text(errors="replace").strip())
+        return self.folder(promoted[0])
+
+    def ids(self) -> list[str]:
+        """Oldest first."""
+        folders = [it for it in self.root.glob("*") if _is_valid(it.name) and it.is_dir()]
+        return [it.name for it in sorted(folders, key=lambda it: it.stat().st_mtime_ns)]
 
     def folder(self, release_id: str) -> Path:
         if not (_is_valid(release_id) and (self.root / release_id).is_dir()):
@@ -57,7 +68,9 @@ class ReleaseStore:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"Another build is running in {self.home}. Wait for it.") from None
+                raise UnavailableError(
+                    f"Another build is running in {self.home}. Wait for it."
+                ) from None
             shutil.rmtree(draft, ignore_errors=True)  # What a killed build left.
             draft.mkdir()
             try:
@@ -67,10 +80,62 @@ class ReleaseStore:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def promote(self, release_id: str) -> None:
-        draft = self.root / f"_live.{os.getpid()}"
-        draft.write_text(f"{self.folder(release_id).name}\n")
+    def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
+        """Given `only_from`, do nothing if `promoted` has changed from that. Says if it acted."""
+        with self._pointing() as promoted:
+            if only_from is not None and promoted[:1] != only_from[:1]:
+                return False
+            others = [it for it in promoted if it != release_id]
+            self._point_at([self.folder(release_id).name, *others])
+        return True
+
+    def rollback(self, check: Callable[[Path], object]) -> str:
+        """Return to the release that was live before, once `check` has passed it."""
+        with self._pointing() as promoted:
+            if len(promoted) < 2:
+                raise ReleaseError("There is no earlier release to roll back to.")
+            check(self.folder(promoted[1]))
+            self._point_at(promoted[1:])
+        return promoted[1]
+
+    def prune(self, candidates: list[str]) -> list[str]:
+        """Delete those that are not live, previous or held by a process. Returns which it did."""
+        pruned = []
+        with self._pointing() as promoted:
+            for release_id in [it for it in candidates if it not in promoted[:2]]:
+                with _opened(self.folder(release_id)) as lock, suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self.folder(release_id).rename(self.root / f"_pruned.{release_id}")
+                    pruned.append(release_id)
+            if pruned:
+                self._point_at([it for it in promoted if it not in pruned])
+            for remains in self.root.glob("_pruned.*"):
+                shutil.rmtree(remains)
+        with _opened(self.root) as lock, suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self.root / "_building", ignore_errors=True)
+        return pruned
+
+    @contextmanager
+    def _pointing(self) -> Iterator[list[str]]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / "_live.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield [it for it in self.promoted() if (self.root / it).is_dir()]
+
+    def _point_at(self, release_ids: list[str]) -> None:
+        draft = self.root / "_live.new"
+        draft.write_text("".join(f"{it}\n" for it in release_ids))
         _move_durably(draft, self._pointer)
+
+
+class Hold:
+    """Keeps `prune` away from a release for as long as this object lives."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 def _is_valid(release_id: str) -> bool:

@@ -52,7 +52,7 @@ class ClonedCells:
         groups: dict[int, list[int]] = defaultdict(list)
         for at, ask in enumerate(asks):
             groups[1 << (ask.count - 1).bit_length()].append(at)
-        found = {}
+        found: dict[int, Rows] = {}
         for depth, group in groups.items():
             effort = effort_at(self._curve, 2 * depth)
             share = effort.breadth / self._index.ntotal if effort else 1

@@ -78,7 +78,7 @@ def main(
         say(str(error))
         raise typer.Exit(2) from None
     vectors = make_vectors(items, backend, seed)
-    shared = torch.from_dlpack(vectors)
+    shared = torch.utils.dlpack.from_dlpack(vectors)
     random = np.random.default_rng(seed + 1)
     masks = [random.random(items) < ELIGIBLE_SHARE for _ in range(FILTERS)]
     queries = random.standard_normal((max(BATCHES), WIDTH), np.float32)

@@ -1,14 +1,15 @@
 """What every build starts from: items, users, and the events between them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Mask, Offsets, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
 
+DEFAULT_TYPE = "event"
 IMPRESSION = "impression"
 """The event type that means "shown". It is never a positive."""
 
@@ -66,3 +67,10 @@ class Dataset:
     events: Events
     listed_users: int = 0
     """How many users, from the first, came from a users file."""
+    absent: Rows = field(default_factory=lambda: NO_ROWS)
+    """The items that were deleted. They are learned from, and never served."""
+
+
+def no_events() -> Events:
+    types, weights = np.empty(0, np.uint8), np.empty(0, np.float32)
+    return Events(NO_ROWS, NO_ROWS, None, types, weights, (DEFAULT_TYPE,))

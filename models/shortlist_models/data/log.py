@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import Events
+from shortlist_models.data.dataset import DEFAULT_TYPE, Events
 from shortlist_models.data.files import identifier, literal
 from shortlist_models.data.names import USUAL_NAMES, Role
 from shortlist_models.data.options import ReadOptions
@@ -21,7 +21,6 @@ from shortlist_models.data.tables import with_titles
 from shortlist_models.data.values import event_time, number, typed
 
 ID_ROLES = ("user", "item", "session")
-DEFAULT_TYPE = "event"
 MAX_TYPES = 256
 BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"

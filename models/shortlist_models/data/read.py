@@ -14,11 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shortlist_index.arrays import NO_ROWS
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.dataset import Dataset, Events, no_events
 from shortlist_models.data.files import expand
-from shortlist_models.data.log import BATCH_ROWS, DEFAULT_TYPE, UNKNOWN_ITEM, Log
+from shortlist_models.data.log import BATCH_ROWS, UNKNOWN_ITEM, Log
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
 from shortlist_models.data.sheet import Sheet, first_line
@@ -66,7 +65,7 @@ def read_dataset(
             item_table = log.items() if item_table is None else item_table
             dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
         else:
-            dataset = Dataset(item_table, user_table, _no_events(), len(user_table))
+            dataset = Dataset(item_table, user_table, no_events(), len(user_table))
 
     kept, skipped = dataset.events, dict(log.skipped) if log else {}
     listed_users = user_report or describe(user_table, None, {})
@@ -107,11 +106,6 @@ def _database() -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
                     f"Reading ran out of room: {first_line(error)} "
                     "Set TMPDIR to a disk with about three times the files' unpacked size free."
                 ) from error
-
-
-def _no_events() -> Events:
-    types, weights = np.empty(0, np.uint8), np.empty(0, np.float32)
-    return Events(NO_ROWS, NO_ROWS, None, types, weights, (DEFAULT_TYPE,))
 
 
 def _time_span(events: Events) -> tuple[datetime, datetime] | None:

@@ -57,6 +57,10 @@ class Person(Protocol):
         """Negative for a user that the release doesn't know."""
 
     @property
+    def written(self) -> Mapping[str, Any]:
+        """The user's fields that are newer than the release."""
+
+    @property
     def context(self) -> Mapping[str, Scalar]: ...
 
 
@@ -67,6 +71,7 @@ class Visitor(NamedTuple):
     seeds: Rows = NO_ROWS
     user_id: str | None = None
     user_row: int = -1
+    written: Mapping[str, Any] = {}
     context: Mapping[str, Scalar] = {}
 
 

@@ -94,7 +94,7 @@ class OnnxTower:
         return (
             len(person.history) > 0
             or (self._takes_seed and len(person.seeds) > 0)
-            or (self._takes_user and person.user_row >= 0)
+            or (self._takes_user and (person.user_row >= 0 or bool(person.written)))
             or (self._takes_user_id and person.user_id is not None)
             or not self._context.keys().isdisjoint(person.context)
         )

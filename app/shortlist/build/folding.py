@@ -1,0 +1,167 @@
+"""Folding the journal into a build's data, so that no retrain loses a write."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shortlist.build.folding_items import FileValues, fold_items, with_values
+from shortlist.journal.snapshot import Snapshot
+from shortlist.release import CONTEXT_FILE, Release
+from shortlist.schema import ERASED_PREFIX
+from shortlist_index.arrays import Rows
+from shortlist_index.errors import InputError
+from shortlist_index.store.files import load_table
+from shortlist_index.times import NEVER
+from shortlist_models.data.dataset import Dataset, Events
+
+_KEYS = ["user", "item", "type", "time"]
+
+
+class Folded(NamedTuple):
+    dataset: Dataset
+    file_values: FileValues
+
+
+def dataset_of(release: Release) -> Dataset:
+    """A release's own items, users and events, as its build was given them."""
+    offsets, item, time, type_, weight = release.histories
+    lines, about = release.item_lines, release.about
+    context = release.folder / CONTEXT_FILE
+    events = Events(
+        np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets)),
+        lines[item],
+        np.array(time) if about.clock else None,
+        type_.astype(np.uint8),
+        np.array(weight),
+        about.event_types,
+        load_table(context) if context.exists() else None,
+    )
+    items = release.items.table().take(np.argsort(lines))
+    return Dataset(items, release.users.table(), events, about.listed_users, lines[release.absent])
+
+
+def fold(
+    base: Dataset,
+    snapshot: Snapshot,
+    is_closed: bool,
+    previous: Release | None,
+    is_from_files: bool,
+    as_of: int | None = None,
+) -> Folded:
+    """A closed catalogue takes no item that only events name."""
+    if not snapshot.position:
+        return Folded(base, {})
+    written = _standing_events(snapshot)
+    named = pa.array([], pa.string()) if is_closed else pc.unique(written["item"])
+    items, absent, file_values = fold_items(base, snapshot, named, previous, is_from_files, as_of)
+    users, events, written = _fold_people(base, snapshot, written)
+    written = written.set_column(2, "item", _rows_in(written["item"], items["id"]))
+    events = _with_events(events, written.filter(written["item"].is_valid()))
+    return Folded(Dataset(items, users, events, base.listed_users, absent), file_values)
+
+
+def _standing_events(snapshot: Snapshot) -> pa.Table:
+    """Without those that a tombstone hides, and that are waiting to be purged."""
+    events, erased = snapshot.events, {it.digest: it.erased_position for it in snapshot.people}
+    if not any(erased.values()):
+        return events
+    users = pc.unique(events["user"])
+    floors = pa.array([erased.get(snapshot.digest(it), 0) for it in users.to_pylist()], pa.int64())
+    return events.filter(
+        pc.greater(events["position"], floors.take(_rows_in(events["user"], users)))
+    )
+
+
+def _fold_people(
+    base: Dataset, snapshot: Snapshot, written: pa.Table
+) -> tuple[pa.Table, Events, pa.Table]:
+    """The users, and the base's events and the journal's by those users' rows."""
+    people = {it.digest: it for it in snapshot.people}
+    erased_at = _erasure_times(base.users, snapshot)
+    is_erased, is_listed = erased_at > -NEVER, np.arange(len(erased_at)) < base.listed_users
+    events = base.events
+    if is_erased.any():
+        floors = np.append(erased_at, -NEVER).take(events.user, mode="clip")
+        events = events.where(floors == -NEVER if events.time is None else events.time > floors)
+
+    aliases = [it for it in people.values() if it.owner != it.digest]
+    names = pa.array([it.id for it in aliases], pa.string())
+    owners = pa.array([people[it.owner].id for it in aliases], pa.string())
+
+    def resolved(ids: pa.ChunkedArray) -> pa.Array:
+        return pc.coalesce(
+            owners.take(_rows_in(ids, names)), ids.cast(pa.string())
+        ).combine_chunks()
+
+    old_ids, written_ids = resolved(base.users["id"]), resolved(written["user"])
+    is_alias = np.asarray(pc.is_in(base.users["id"], names))
+    users = _without_erased(base.users, is_erased).filter(is_listed | ~(is_erased | is_alias))
+    records = {it.id: it.fields for it in people.values() if it.id and it.owner == it.digest}
+    active = old_ids.take(np.unique(events.user[events.user < len(old_ids)]))
+    needed = pc.unique(
+        pa.concat_arrays([active, written_ids, pa.array(sorted(records), pa.string())])
+    )
+    users = with_values(users, needed, records)
+
+    rows: Rows = _rows_in(old_ids, users["id"]).fill_null(-1).to_numpy()
+    is_session = events.user >= len(rows)
+    moved = np.append(rows, -1).take(events.user, mode="clip")
+    moved = np.where(is_session, events.user - len(rows) + len(users), moved).astype(np.int32)
+    written = written.set_column(1, "user", _rows_in(written_ids, users["id"]))
+    return users, replace(events, user=moved), written
+
+
+def _erasure_times(users: pa.Table, snapshot: Snapshot) -> np.ndarray:
+    erased = {it.digest: it.erased_time for it in snapshot.people if it.erased_position}
+    if not erased:
+        return np.full(len(users), -NEVER)
+    times = (erased.get(snapshot.digest(it), -NEVER) for it in users["id"].to_pylist())
+    return np.fromiter(times, np.int64, len(users))
+
+
+def _without_erased(users: pa.Table, is_erased: np.ndarray) -> pa.Table:
+    """Their lines stay, blank, since a tower may know the other users by their lines."""
+    if not is_erased.any():
+        return users
+    blanked = users.take(pa.array(np.arange(len(users)), mask=is_erased))
+    blanks = pa.array([f"{ERASED_PREFIX}{line}" for line in np.flatnonzero(is_erased)])
+    ids = pc.replace_with_mask(users["id"].combine_chunks(), is_erased, blanks)
+    return blanked.set_column(0, "id", ids)
+
+
+def _with_events(base: Events, written: pa.Table) -> Events:
+    """An event that is in both counts once."""
+    names = tuple(
+        dict.fromkeys([*base.type_names, *sorted(pc.unique(written["type"]).to_pylist())])
+    )
+    if len(names) > 256:
+        raise InputError(
+            f"The files and the journal hold {len(names)} event types; the limit is 256."
+        )
+    written = written.set_column(
+        3, "type", _rows_in(written["type"], pa.array(names)).cast(pa.uint8())
+    )
+    # Events with no time come before all others, in their order.
+    time = base.time if base.time is not None else np.arange(len(base))
+    columns = {"user": base.user, "item": base.item, "type": base.type, "time": time}
+    if len(written):
+        overlap = pa.table(columns).filter(time >= pc.min(written["time"]).as_py())
+        written = written.join(overlap, _KEYS, join_type="left anti").sort_by("position")
+    joined = {
+        name: np.concatenate([values, written[name].to_numpy()])
+        for name, values in (columns | {"weight": base.weight}).items()
+    }
+    order = np.lexsort((joined["time"], joined["user"]))
+    events = Events(**{name: values[order] for name, values in joined.items()}, type_names=names)
+    if base.context is not None:
+        context = base.context.take(pa.array(order, mask=order >= len(base)))
+        events = replace(events, context=context)
+    return events if base.time is not None or len(written) else replace(events, time=None)
+
+
+def _rows_in(values: pa.Array, ids: pa.Array) -> pa.Array:
+    ids = ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
+    return pc.index_in(values.cast(pa.string()), ids.cast(pa.string()))

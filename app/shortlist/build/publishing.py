@@ -1,0 +1,110 @@
+"""The frame of every build: take the lock, fold in the journal, assemble, judge and promote."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shortlist.build.assemble import Model, Plan, assemble
+from shortlist.build.folding import dataset_of, fold
+from shortlist.build.folding_items import FILE_VALUES
+from shortlist.build.gate import objection
+from shortlist.build.written_vectors import with_written_vectors
+from shortlist.journal.snapshot import Snapshot, take_snapshot
+from shortlist.release import Lineage, Release
+from shortlist.schema import encode_json
+from shortlist.state.view import View
+from shortlist_index.errors import ReleaseError
+from shortlist_index.store.releases import ReleaseStore
+from shortlist_models.data.dataset import Dataset, no_events
+
+
+@dataclass(frozen=True)
+class Build:
+    home: Path
+    plan: Plan
+    given: Dataset | None = None
+    """What the files hold. With none, the live release's own data stands in."""
+    has_items_file: bool = False
+    as_of: int | None = None
+    name: str | None = None
+    promote: bool = True
+
+
+class Workshop(NamedTuple):
+    """What a model is made from."""
+
+    files: Path
+    """An empty folder for its files."""
+    dataset: Dataset
+    plan: Plan
+    snapshot: Snapshot
+    live: Release | None
+
+
+class Published(NamedTuple):
+    release: Release
+    is_live: bool
+    held_back: str | None = None
+    """Why it was not promoted, although that was asked for."""
+
+
+def publish(
+    build: Build, make: Callable[[Workshop], Model], check: Callable[[View], None] = lambda _: None
+) -> Published:
+    store = ReleaseStore(build.home)
+    release_id = store.new_id(build.name)
+    with store.building(release_id) as folder, TemporaryDirectory(dir=folder) as files:
+        promoted, live = store.promoted(), _live(store, is_needed=build.given is None)
+        snapshot = take_snapshot(build.home)
+        if build.given is None:
+            assert live
+            base, listed = dataset_of(live), live.about.lineage.listed_items
+        else:
+            base, listed = build.given, len(build.given.items) * build.has_items_file
+        folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of)
+        dataset, file_values = folded
+        (folder / FILE_VALUES).write_bytes(encode_json(file_values))
+        plan = build.plan
+        lineage = Lineage(listed, snapshot.identity, snapshot.position, plan.index, plan.recall)
+        plan = replace(plan, lineage=lineage)
+        model = make(Workshop(Path(files), dataset, plan, snapshot, live))
+        assemble(folder, dataset, model, plan, check)
+
+    release = Release.open(store.folder(release_id))
+    if not build.promote:
+        return Published(release, False)
+    if live and (
+        why := objection(release, live, dataset if len(dataset.events) else dataset_of(live))
+    ):
+        return Published(release, False, f"It is measurably worse than {live.id}. {why}")
+    if not store.promote(release_id, only_from=promoted):
+        return Published(release, False, "The live release was changed while it was being built.")
+    return Published(release, True)
+
+
+def publish_empty(home: Path) -> None:
+    """Give a new home a release with nothing in it, so that it can take writes."""
+    nothing = pa.table({"id": pa.array([], pa.string())})
+
+    def make(workshop: Workshop) -> Model:
+        model = Model(
+            np.empty((0, 1), np.float32), None, workshop.files, origin="empty", space="none"
+        )
+        return with_written_vectors(model, workshop.dataset, workshop.snapshot)
+
+    publish(Build(home, Plan(), Dataset(nothing, nothing, no_events())), make)
+
+
+def _live(store: ReleaseStore, is_needed: bool) -> Release | None:
+    """A build from files must be able to replace a live release that is damaged."""
+    try:
+        return Release.open(store.live_folder())
+    except ReleaseError:
+        if is_needed:
+            raise
+        return None

@@ -1,0 +1,136 @@
+"""`releases`: the store, which running servers follow."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from shortlist.cli import building
+from shortlist.cli.groups import span_option
+from shortlist.cli.options import DEFAULT_HOME, Home, Json
+from shortlist.cli.output import print_json
+from shortlist_index import times
+from shortlist_index.errors import ReleaseError
+
+if TYPE_CHECKING:
+    from shortlist_index.store.releases import ReleaseStore
+
+app = typer.Typer(help="List, promote, roll back, verify and prune releases.", no_args_is_help=True)
+
+_UPKEEP_SUFFIX = "-auto"
+_UPKEEP_KEEPS = 3
+
+
+def _store(home: Path) -> "ReleaseStore":
+    from shortlist_index.store.releases import ReleaseStore
+
+    if not (store := ReleaseStore(home)).ids():
+        raise ReleaseError(f"There is no release in {home}. Name another folder with --home.")
+    return store
+
+
+@app.command("list")
+def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
+    """Show each release, oldest first, with its measured recall and quality."""
+    from shortlist.release import summaries
+
+    releases = summaries(_store(home))
+    if json:
+        print_json(releases)
+        return
+    table = Table("id", "", "created", "made by", "index", "recall", "NDCG@10", box=None)
+    for it in releases:
+        table.add_row(
+            it.id,
+            it.state,
+            f"{it.created:%Y-%m-%d %H:%M}" if it.created else "",
+            it.origin,
+            it.index,
+            f"{it.recall:.3f}" if it.recall else "",
+            f"{it.quality.ndcg_at_10:.4f}" if it.quality else "",
+        )
+    Console(width=max(Console().width, 100)).print(table)
+
+
+@app.command()
+def promote(id: Annotated[str, Argument(help="A release.")], home: Home = DEFAULT_HOME) -> None:
+    """Make a release live, once it has passed its checksums."""
+    from shortlist_index.store import manifest
+
+    store = _store(home)
+    manifest.verify(store.folder(id))
+    store.promote(id)
+    print(f"Release {id} is live.")
+
+
+@app.command()
+def rollback(home: Home = DEFAULT_HOME) -> None:
+    """Return to the release that was live before. Writes are kept."""
+    from shortlist_index.store import manifest
+
+    print(f"Release {_store(home).rollback(manifest.verify)} is live.")
+
+
+@app.command()
+def verify(
+    ids: Annotated[list[str] | None, Argument(help="By default, all.")] = None,
+    home: Home = DEFAULT_HOME,
+    json: Json = False,
+) -> None:
+    """Check every file against its checksum. Exits with 1 if any differs."""
+    from shortlist_index.store import manifest
+
+    store, faults = _store(home), dict[str, str | None]()
+    for folder in [store.folder(it) for it in ids or store.ids()]:
+        try:
+            manifest.verify(folder)
+            faults[folder.name] = None
+        except ReleaseError as error:
+            faults[folder.name] = str(error)
+    if json:
+        print_json(faults)
+    else:
+        print("\n".join(fault or f"Release {name} is whole." for name, fault in faults.items()))
+    if any(faults.values()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def prune(
+    keep: Annotated[int, Option(min=0, help="Also spare this many of the newest.")] = 0,
+    events_older_than: Annotated[
+        str | None, Option(metavar="SPAN", help="Also drop the journal's events past such as 90d.")
+    ] = None,
+    home: Home = DEFAULT_HOME,
+) -> None:
+    """Delete releases that are not live, previous or in use, and wipe what erasures left."""
+    from shortlist.journal.upkeep import tidy
+    from shortlist.release import absorbed_by_all
+
+    retention = span_option("--events-older-than", events_older_than)
+    before = None if retention is None else times.now() - retention
+    store = _store(home)
+    pruned = store.prune(store.ids()[: -keep or None])
+    tidy(home, before, lambda identity: absorbed_by_all(store, identity))
+    print(f"Pruned {', '.join(pruned) or 'nothing'}.")
+
+
+@app.command()
+def reindex(home: Home = DEFAULT_HOME) -> None:
+    """Take everything that was written into a new release of the live model, with no training."""
+    building.rebuild(home, None, retrain=False)
+
+
+@app.command(hidden=True)
+def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
+    """What a server runs by itself. It prunes only the releases that it made."""
+    os.nice(10)
+    store = _store(home)
+    try:
+        building.rebuild(home, store.new_id() + _UPKEEP_SUFFIX, retrain)
+    finally:
+        store.prune([it for it in store.ids() if it.endswith(_UPKEEP_SUFFIX)][:-_UPKEEP_KEEPS])

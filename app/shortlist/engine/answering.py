@@ -1,0 +1,92 @@
+"""From a batch of requests to their encoded answers, on one View."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from shortlist.config import Recipe
+from shortlist.journal.opening import Journal
+from shortlist.journal.reading import read
+from shortlist.retrieval.blend import Ranked
+from shortlist.retrieval.encode import encode_items
+from shortlist.retrieval.pipeline import Stopwatch, retrieve
+from shortlist.retrieval.query import Query, decode
+from shortlist.schema import Answer, Explanation, Plan, Request, encode_json
+from shortlist.state.view import View
+from shortlist_index.errors import InputError
+
+Outcome = bytes | InputError | None
+"""A JSON answer or an error. None says to ask again: the user's long history is being read."""
+
+_ID_PREFIX = secrets.token_hex(8)
+_served = itertools.count()
+
+
+class Job(NamedTuple):
+    request: Request
+    arrived: float
+    """By `perf_counter`."""
+
+
+def catch_up(view: View, journal: Journal, user_ids: Sequence[str] = ()) -> None:
+    """Bring the View up to date for these users, however many reads that takes."""
+    while view.absorb(read(journal, view.question({*user_ids}))):
+        pass
+
+
+def answer(
+    view: View, journal: Journal, jobs: Sequence[Job], budget_ms: float, stopwatch: Stopwatch
+) -> list[Outcome]:
+    """One bad request fails alone."""
+    recipes = [view.config.recipe_for(job.request) for job in jobs]
+    unfinished = view.absorb(read(journal, view.question(_users_of(recipes))))
+    stopwatch.lap("journal")
+
+    outcomes: list[Outcome] = [None] * len(jobs)
+    queries: dict[int, Query] = {}
+    for at, recipe in enumerate(recipes):
+        if not unfinished or str(recipe.user) not in unfinished:
+            try:
+                queries[at] = decode(view, recipe)
+            except InputError as error:
+                outcomes[at] = error
+    stopwatch.lap("decode")
+
+    results = retrieve(view, [*queries.values()], stopwatch)
+    for (at, query), ranked in zip(queries.items(), results, strict=True):
+        why = _explain(query, stopwatch, len(jobs)) if query.recipe.explain else None
+        try:
+            outcomes[at] = _encode(view, query, ranked, jobs[at].arrived, budget_ms, why)
+        except InputError as error:
+            outcomes[at] = error
+    stopwatch.lap("encode")
+    return outcomes
+
+
+def _users_of(recipes: Sequence[Recipe]) -> set[str]:
+    return {str(recipe.user) for recipe in recipes if recipe.user is not None}
+
+
+def _encode(
+    view: View,
+    query: Query,
+    ranked: Ranked,
+    arrived: float,
+    budget_ms: float,
+    why: Explanation | None,
+) -> bytes:
+    items: Any = encode_items(view, query, ranked)
+    request_id = f"{_ID_PREFIX}-{next(_served)}"
+    took_ms = int((perf_counter() - arrived) * 1e6) / 1000
+    return encode_json(
+        Answer(items, request_id, view.release.id, query.flags, took_ms, budget_ms, why)
+    )
+
+
+def _explain(query: Query, stopwatch: Stopwatch, batch_size: int) -> Explanation:
+    stages = {stage: round(1000 * seconds, 3) for stage, seconds in stopwatch.seconds.items()}
+    found = query.found
+    plan = Plan(found.plan, found.rounds, query.eligible.count) if found else None
+    return Explanation(stages, batch_size, plan)

@@ -1,0 +1,120 @@
+"""Checking writes against the View, and turning them into the journal's entries."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from shortlist import schema
+from shortlist.journal.entries import Event, ItemWrite, PersonWrite, Vector
+from shortlist.release import About
+from shortlist.retrieval.query import as_id, as_vector
+from shortlist_index import times
+from shortlist_index.arrays import unit_length
+from shortlist_index.catalogue.filters import EXPECTED, FieldKind
+from shortlist_index.catalogue.values import conformed, kind_of
+from shortlist_index.errors import InputError
+
+MAX_FIELDS = 500
+_EXPECTED = EXPECTED | {"list": "a list of text", "time": "an ISO 8601 time"}
+_EARLIEST = times.parse_time("1970-01-02")
+
+
+def checked_events(events: Sequence[schema.Event]) -> list[Event]:
+    now = times.now()
+    return [
+        Event(
+            stored_id(it.user),
+            stored_id(it.item),
+            _type_name(it.type),
+            now if it.time is None else _event_time(it.time, at, now),
+            it.weight,
+            None if it.id is None else stored_id(it.id),
+            it.request_id and stored_id(it.request_id),
+            it.position,
+        )
+        for at, it in enumerate(events)
+    ]
+
+
+def checked_items(
+    changes: Sequence[schema.ItemChange], kinds: dict[str, FieldKind], about: About, width: int
+) -> list[ItemWrite]:
+    writes = []
+    for at, change in enumerate(changes):
+        vector = None
+        if change.vector is not None:
+            try:
+                values = as_vector(change.vector, width)
+            except InputError as error:
+                raise InputError(f"In `items[{at}]`, {error}") from None
+            values = unit_length(values) if about.metric == "cosine" else values
+            vector = Vector(values.tobytes(), about.space)
+        fields = _checked_fields(change.fields, kinds, f"items[{at}]")
+        writes.append(ItemWrite(stored_id(change.id), True, fields, vector))
+    return writes
+
+
+def checked_users(
+    changes: Sequence[schema.UserChange], kinds: dict[str, FieldKind]
+) -> list[PersonWrite]:
+    return [
+        PersonWrite(
+            stored_id(it.id),
+            _checked_fields(it.fields, kinds, f"users[{at}]"),
+            *([*map(stored_id, ids)] for ids in (it.follow, it.unfollow, it.aliases)),
+        )
+        for at, it in enumerate(changes)
+    ]
+
+
+def stored_id(given: str | int) -> str:
+    text = as_id(given)
+    if not text or "\0" in text:
+        raise InputError(f"The id {text[:40]!r} is empty, or holds a NUL character.")
+    return text
+
+
+def _checked_fields(
+    fields: Mapping[str, Any], kinds: dict[str, FieldKind], place: str
+) -> dict[str, tuple[Any, FieldKind]]:
+    """A new field joins `kinds`, so that the rest of the batch must agree with it."""
+    checked = {}
+    for name, value in fields.items():
+        if name == "id" or name.startswith("$"):
+            raise InputError(f"`{place}.fields` cannot hold {name!r}. Choose another name.")
+        if name not in kinds:
+            if value is None:
+                continue
+            if len(kinds) >= MAX_FIELDS:
+                raise InputError(
+                    f"`{place}.fields.{name}` would pass the limit of {MAX_FIELDS} fields."
+                )
+            kinds[name] = kind_of(value)
+        if value is not None and conformed(value, kinds[name]) is None:
+            expected = _EXPECTED[kinds[name]]
+            raise InputError(f"`{place}.fields.{name}` takes {expected}, not {value!r:.60}.")
+        checked[name] = value, kinds[name]
+    return checked
+
+
+@lru_cache(256)
+def _type_name(given: str) -> str:
+    """As the file reader spells it."""
+    return stored_id(unicodedata.normalize("NFKC", given).strip().lower())
+
+
+def _event_time(given: str | float, at: int, now: int) -> int:
+    try:
+        if isinstance(given, str):
+            time = times.parse_time(given)
+        else:  # Seconds, or else the first finer unit that gives a time before the year 5000.
+            time = next(round(given * it) for it in (10**6, 10**3, 1, 1e-3) if given * it < 1e17)
+    except (ValueError, OverflowError, StopIteration):
+        time = 0
+    if not _EARLIEST <= time <= now + times.DAY:
+        raise InputError(
+            f"`events[{at}].time` is {given!r:.60}. It takes ISO 8601 or an epoch number, "
+            "from 1970 to a day ahead."
+        )
+    return time

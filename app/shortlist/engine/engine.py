@@ -1,0 +1,159 @@
+"""The Engine itself: one View, kept current, and the journal behind it."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self
+
+import msgspec
+
+from shortlist import schema
+from shortlist.device.lane import Device
+from shortlist.engine import answering, checking, records
+from shortlist.engine.answering import Job, Outcome
+from shortlist.engine.follower import Follower
+from shortlist.journal.database import JournalError
+from shortlist.journal.entries import ItemWrite
+from shortlist.journal.opening import Journal
+from shortlist.journal.reading import read
+from shortlist.journal.writer import Writer
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, Answer, Request, encode_json, parse
+from shortlist.state.view import View
+from shortlist_index.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_FOLLOW_SECONDS = 0.2
+_decode_answer = msgspec.json.Decoder(Answer).decode
+
+
+class Engine:
+    """Safe to call from threads. It follows the home's live release and its shortlist.toml."""
+
+    def __init__(self, home: Path, budget_ms: float, device: Device | None) -> None:
+        self.home, self.budget_ms = home, budget_ms
+        self._follower = Follower(home, device)
+        self.view = self._follower.first()
+        self._journal, self._writer = Journal(home), Writer(Journal(home))
+        self._reading, self._following = threading.Lock(), threading.Lock()
+        self._closed = threading.Event()
+        weakref.finalize(self, self._closed.set)
+        arguments = weakref.ref(self), self._writer, self._closed
+        threading.Thread(target=_follow, args=arguments, daemon=True).start()
+
+    @classmethod
+    def open(
+        cls, home: str | Path, budget_ms: float = DEFAULT_BUDGET_MS, device: Device | None = None
+    ) -> Self:
+        """Load the live release of a home folder."""
+        return cls(Path(home), budget_ms, device)
+
+    def retrieve(self, **fields: Any) -> Answer:
+        """Takes the fields of POST /v1/retrieve."""
+        job, outcome = Job(parse(encode_json(fields), Request), perf_counter()), None
+        while outcome is None:
+            (outcome,) = self.answer([job], Stopwatch())
+        if isinstance(outcome, InputError):
+            raise outcome
+        return _decode_answer(outcome)
+
+    def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
+        with self._reading:
+            return answering.answer(self.view, self._journal, jobs, self.budget_ms, stopwatch)
+
+    def add_events(self, body: schema.Events) -> Accepted:
+        events = checking.checked_events(body.events)
+        self._writer.write(lambda it: it.add_events(events))
+        return Accepted(len(events))
+
+    def put_items(self, body: schema.ItemChanges) -> Accepted:
+        with self.current() as view:
+            kinds = dict(view.items.attributes.fields)
+        writes = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
+        self._writer.write(lambda it: it.put_items(writes))
+        return Accepted(len(writes))
+
+    def get_item(self, item_id: str) -> schema.ItemRecord:
+        with self.current() as view:
+            return records.item_record(view, item_id)
+
+    def delete_item(self, item_id: str) -> Accepted:
+        """Its fields go too, so that a later put starts afresh."""
+        with self.current() as view:
+            cleared = {name: (None, kind) for name, kind in view.items.attributes.fields.items()}
+        del cleared["id"]
+        write = ItemWrite(checking.stored_id(item_id), False, cleared)
+        self._writer.write(lambda it: it.put_items([write]))
+        return Accepted(1)
+
+    def put_users(self, body: schema.UserChanges) -> Accepted:
+        writes = checking.checked_users(body.users, dict(self.view.users.catalogue.fields))
+        self._writer.write(lambda it: it.put_people(writes))
+        return Accepted(len(writes))
+
+    def get_user(self, user_id: str) -> schema.UserRecord:
+        with self.current([user_id]) as view:
+            return records.user_record(view, user_id)
+
+    def erase_user(self, user_id: str) -> Accepted:
+        user_id = checking.stored_id(user_id)
+        self._writer.write(lambda it: it.erase(user_id))
+        self._writer.purge()
+        return Accepted(1)
+
+    def status(self, latency: schema.Latency) -> schema.Status:
+        with suppress(JournalError), self.current():
+            pass
+        with self._reading:
+            return records.status(self.view, self._follower.error, latency)
+
+    def sample(self, count: int) -> schema.Sample:
+        """Ids of the release that have not been deleted or erased since."""
+        users = self.view.users.ids
+        user_ids = users.ids(records.some_rows(len(users), count))
+        with self._reading:
+            items, kept = self.view.items, self._journal.not_erased(user_ids, self.view.absorbed)
+            rows = filter(items.is_present, records.some_rows(len(items.ids), count))
+            return schema.Sample(kept, items.ids.ids(rows))
+
+    @contextmanager
+    def current(self, user_ids: Sequence[str] = ()) -> Iterator[View]:
+        """The View, up to date for these users, and for this thread alone."""
+        question = {*user_ids}
+        while True:
+            with self._reading:  # Let go between slices, so that others are answered meanwhile.
+                view = self.view
+                if not view.absorb(read(self._journal, view.question(question))):
+                    yield view
+                    return
+
+    def refresh(self) -> None:
+        """Take up a new release or config now. Otherwise that happens within a second."""
+        with self._following:
+            before = self._follower.error
+            if view := self._follower.next(self.view):
+                with self._reading:
+                    self.view = view
+            if self._follower.error not in (None, before):
+                logger.error(
+                    "Still serving release %s: %s", self.view.release.id, self._follower.error
+                )
+
+
+def _follow(engine: "weakref.ref[Engine]", writer: Writer, closed: threading.Event) -> None:
+    """It holds the engine only weakly, so that one which is dropped lets its release go."""
+    with suppress(JournalError):
+        writer.purge_if_unfinished()
+    while not closed.wait(_FOLLOW_SECONDS):
+        try:
+            if alive := engine():
+                alive.refresh()
+        except Exception:  # The next release may be sound, so the thread must go on.
+            logger.exception("Following the home folder failed.")
+        alive = None
+    writer.close()

@@ -1,0 +1,79 @@
+"""What a View knows of one item, of one user, and of itself."""
+
+import random
+from datetime import UTC, datetime
+
+import numpy as np
+
+from shortlist.schema import (
+    MAX_LIST,
+    IndexStatus,
+    ItemRecord,
+    JournalStatus,
+    Latency,
+    PastEvent,
+    Status,
+    UserRecord,
+)
+from shortlist.state.view import View
+from shortlist_index.errors import NotFoundError
+from shortlist_index.times import DAY, to_datetime
+
+
+def item_record(view: View, item_id: str) -> ItemRecord:
+    rows = view.items.ids.rows([item_id])
+    if not view.items.is_present(rows.item()):
+        raise NotFoundError(f"There is no item {item_id!r}.")
+    (values,) = view.items.attributes.values(rows, [*view.items.attributes.fields])
+    fields = {name: it for name, it in values.items() if name != "id" and it is not None}
+    return ItemRecord(item_id, fields, rows.item() not in view.items.vectors.waiting)
+
+
+def user_record(view: View, user_id: str) -> UserRecord:
+    user = view.users.find(user_id)
+    if user.row < 0 and not (user.events or user.written or user.follows or user.aliases):
+        raise NotFoundError(f"There is no user {user_id!r}.")
+    names = [name for name in (*view.users.catalogue.fields, *user.written) if name != "id"]
+    values = {name: view.users.value(user.row, user.written, name) for name in names}
+    history = []
+    if user.events:
+        items, times, types, _ = user.events.at(np.arange(len(user.events.item))[-MAX_LIST:])
+        known = iter(view.items.ids.ids(items[items >= 0].tolist()))
+        unknown = iter(user.unknown_items[len(user.unknown_items) - int(np.sum(items < 0)) :])
+        history = [
+            # A log without times keeps its order in the first day of 1970.
+            PastEvent(
+                next(known if row >= 0 else unknown),
+                view.users.types[code],
+                None if 0 <= time < DAY else to_datetime(time),
+            )
+            for row, time, code in zip(items.tolist(), times.tolist(), types.tolist(), strict=True)
+        ]
+    fields = {name: value for name, value in values.items() if value is not None}
+    return UserRecord(user.id or user_id, fields, [*user.follows], [*user.aliases], history)
+
+
+def some_rows(size: int, count: int) -> list[int]:
+    return random.sample(range(size), min(count, size))
+
+
+def status(view: View, load_error: str | None, latency: Latency) -> Status:
+    release, items = view.release, view.items
+    index, created = release.index, release.manifest.created
+    recall = {point.k: point.recall for point in index.efforts.get(index.kind, [])}
+    waiting = np.fromiter(items.vectors.waiting, np.int32)
+    return Status(
+        release=release.id,
+        created=created,
+        age_seconds=int((datetime.now(UTC) - created).total_seconds()),
+        load_error=load_error,
+        device=view.placement.search,
+        placement=view.placement,
+        index=IndexStatus(index.kind, index.recall_target, recall),
+        quality=release.about.quality,
+        items=items.filters.present.count,
+        items_without_vector=int(items.filters.present.holds(waiting).sum()),
+        users=len(release.users),
+        journal=JournalStatus(view.position, view.absorbed, len(items.changed)),
+        latency=latency,
+    )

@@ -1,0 +1,46 @@
+"""The builds that a server starts by itself. Each is a subprocess, so no request waits on one."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from shortlist.http.children import REINDEX_WANTED, Settings
+from shortlist_index.store.releases import ReleaseStore
+
+_PAUSE_AFTER_FAILURE_SECONDS = 300
+
+
+class Upkeep:
+    def __init__(self, settings: Settings, shared: Path) -> None:
+        self._home, self._wanted = settings.home, shared / REINDEX_WANTED
+        self._period = settings.retrain_seconds or float("inf")
+        self._next_retrain = time.monotonic() + self._period
+        self._next_reindex = 0.0
+        self._build: subprocess.Popen[bytes] | None = None
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self._build:
+            if self._build.poll() is None:
+                return
+            if self._build.returncode:
+                self._next_reindex = now + _PAUSE_AFTER_FAILURE_SECONDS
+            self._build = None
+        if now >= self._next_retrain:
+            self._next_retrain = now + self._period
+            self._start("--retrain")
+        elif now >= self._next_reindex and self._wanted.exists():
+            release_id = self._wanted.read_text()
+            self._wanted.unlink()
+            if [release_id] == ReleaseStore(self._home).promoted()[:1]:
+                self._start()
+
+    def stop(self) -> None:
+        if self._build:
+            self._build.terminate()
+            self._build.wait()
+
+    def _start(self, *options: str) -> None:
+        command = [sys.executable, "-m", "shortlist", "releases", "upkeep", *options]
+        self._build = subprocess.Popen([*command, "--home", self._home], stdout=sys.stderr)

@@ -1,0 +1,90 @@
+"""The routes that write events, items and users, and read one back."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from fastapi import APIRouter, Request, Response
+
+from shortlist.engine import Engine
+from shortlist.http.bodies import read_body
+from shortlist.http.openapi import documented
+from shortlist.http.routes import json_response
+from shortlist.schema import (
+    Accepted,
+    Events,
+    ItemChanges,
+    ItemRecord,
+    UserChanges,
+    UserRecord,
+    parse,
+)
+from shortlist_index.errors import UnavailableError
+
+_THREADS = 16
+_MOST_WAITING = 256
+
+
+class _Background:
+    """Work that waits for the disk, or is long, stays off the event loop."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._waiting = 0
+
+    async def __call__(self, work: Callable[[], object]) -> Response:
+        if self._waiting >= _MOST_WAITING:
+            raise UnavailableError("Too many writes are waiting. Send this one again shortly.")
+        self._waiting += 1
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, lambda: json_response(work()))
+        finally:
+            self._waiting -= 1
+
+
+def writing_routes(engine: Engine) -> APIRouter:
+    router, background = APIRouter(tags=["Write"]), _Background()
+    event = {"user": "u1", "item": "sku-0001", "type": "purchase", "id": "order-17"}
+    item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
+    user = {"id": "u1", "follow": ["Pacewick"], "aliases": ["visitor-42"]}
+
+    @router.post("/v1/events", openapi_extra=documented(Accepted, Events, {"events": [event]}))
+    async def add_events(request: Request) -> Response:
+        """Record what users did. It counts from the next request."""
+        body = await read_body(request.scope, request.receive)
+        return await background(lambda: engine.add_events(parse(body, Events)))
+
+    @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
+    async def put_items(request: Request) -> Response:
+        """Add items, or change their fields or vectors."""
+        body = await read_body(request.scope, request.receive)
+        return await background(lambda: engine.put_items(parse(body, ItemChanges)))
+
+    @router.get("/v1/items/{id:path}", openapi_extra=documented(ItemRecord))
+    async def get_item(id: str) -> Response:
+        """An item's fields."""
+        return await background(lambda: engine.get_item(id))
+
+    @router.delete("/v1/items/{id:path}", openapi_extra=documented(Accepted))
+    async def delete_item(id: str) -> Response:
+        """Never return this item, until it is put again."""
+        return await background(lambda: engine.delete_item(id))
+
+    @router.put("/v1/users", openapi_extra=documented(Accepted, UserChanges, {"users": [user]}))
+    async def put_users(request: Request) -> Response:
+        """Change users' fields, follows and aliases."""
+        body = await read_body(request.scope, request.receive)
+        return await background(lambda: engine.put_users(parse(body, UserChanges)))
+
+    @router.get("/v1/users/{id:path}", openapi_extra=documented(UserRecord))
+    async def get_user(id: str) -> Response:
+        """A user's fields and history."""
+        return await background(lambda: engine.get_user(id))
+
+    @router.delete("/v1/users/{id:path}", openapi_extra=documented(Accepted))
+    async def erase_user(id: str) -> Response:
+        """Erase a user's past, and keep it out of every release."""
+        return await background(lambda: engine.erase_user(id))
+
+    return router

@@ -1,0 +1,1 @@
+"""What users write through the API. It is the only mutable store, and it holds ids, never rows."""

@@ -1,0 +1,71 @@
+"""What the journal needs of a database, and its tables. The SQL is the same on every engine."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from shortlist_index.errors import UnavailableError
+
+FORMAT = 1
+
+Row = tuple[Any, ...]
+Statement = tuple[str, Sequence[Any]]
+"""SQL with ? for each parameter, and the parameters."""
+
+# Every write takes the next positions from `head`, so positions become visible in order.
+TABLES = (
+    """CREATE TABLE IF NOT EXISTS head (
+        only_row INTEGER PRIMARY KEY, format INTEGER NOT NULL, identity TEXT NOT NULL,
+        position BIGINT NOT NULL, item_position BIGINT NOT NULL,
+        person_position BIGINT NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS events (
+        position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
+        time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
+        event_id TEXT, request_id TEXT, slot INTEGER)""",
+    "CREATE INDEX IF NOT EXISTS events_by_user ON events (user_id, position)",
+    """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id)
+        WHERE event_id IS NOT NULL""",
+    "CREATE TABLE IF NOT EXISTS event_types (name TEXT PRIMARY KEY)",
+    """CREATE TABLE IF NOT EXISTS items (
+        id TEXT PRIMARY KEY, position BIGINT NOT NULL, state {bytes} NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS items_by_position ON items (position)",
+    # Keyed by a digest, so that the row of an erased user can stay without their id.
+    """CREATE TABLE IF NOT EXISTS people (
+        digest TEXT PRIMARY KEY, owner TEXT NOT NULL, purging TEXT, state {bytes} NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS people_by_owner ON people (owner)",
+    "CREATE INDEX IF NOT EXISTS people_purging ON people (digest) WHERE purging IS NOT NULL",
+)
+
+
+class JournalError(UnavailableError):
+    """The journal cannot be read or written just now. Nothing of the failed write was applied."""
+
+
+class Database(Protocol):
+    """One connection, for one thread at a time. Each method raises JournalError."""
+
+    column_types: dict[str, str]
+
+    def is_set_up(self) -> bool:
+        """Whether the table `head` exists."""
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+
+    def read(self, statements: Sequence[Statement]) -> list[list[Row]]:
+        """Run them on one snapshot, in one round trip."""
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A snapshot for many calls to `run`."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """A transaction that excludes every other writer, and is on disk once it ends."""
+
+    def scrub(self, thoroughly: bool) -> None:
+        """Overwrite what deleted rows left in logs and, if thorough, in the files' free space."""
+
+    def close(self) -> None: ...
+
+
+def marks(count: int, width: int = 0) -> str:
+    """`?,?` for a list, or `(?,?),(?,?)` for rows of that width."""
+    return ",".join([f"({marks(width)})" if width else "?"] * count)

@@ -1,0 +1,92 @@
+"""The one call that precedes each batch: what has changed, and what these users have done."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from shortlist.journal.database import Row, Statement, marks
+from shortlist.journal.entries import Head, ItemState, PersonState, unpack_item, unpack_person
+from shortlist.journal.opening import HEAD, Journal
+
+RECENT_EVENTS = 20_000
+"""How many of the latest positions count towards live trends."""
+EVENTS_A_READ = 1000
+"""For one user. A longer history comes in slices, so that it holds up nobody else."""
+
+_ITEMS = "SELECT state FROM items WHERE position > ? ORDER BY position"
+_RECENT = f"""SELECT position, user_id, item_id, type, time, weight FROM events
+    WHERE position > ? AND position > (SELECT position - {RECENT_EVENTS} FROM head)
+    ORDER BY position"""
+_OWN = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight FROM events
+    WHERE user_id = ? AND position > ? ORDER BY position LIMIT {EVENTS_A_READ}) AS own"""
+_USERS_A_STATEMENT = 64
+
+
+class Question(NamedTuple):
+    absorbed: int
+    """The position up to which the asker's release holds the journal."""
+    known: int
+    """The position up to which the asker has items and trends."""
+    users: Collection[str]
+    known_of: Callable[[str], int]
+    """The position up to which it has a user's events."""
+
+
+class Update(NamedTuple):
+    head: Head
+    items: list[ItemState]
+    recent: list[Row]
+    """position, user, item, type, time, weight"""
+    people: Mapping[str, list[PersonState]]
+    """For each user asked about that has a record: its owner's, and all that owner's aliases'."""
+    events: Mapping[str, list[Row]]
+    """For those users and aliases: user, position, item, type, time, weight."""
+
+
+def read(journal: Journal, question: Question) -> Update:
+    absorbed, known, users, known_of = question
+    head = journal.head()
+    if head.position == known == absorbed and not head.person_position:
+        return Update(head, [], [], {}, {})
+
+    digests = {journal.digest(it): it for it in users} if head.person_position else {}
+    changes = [(HEAD, ()), (_ITEMS, (known,)), (_RECENT, (known,))] if head.position > known else []
+    statements = [*changes, *_people(digests)], _events(users, known_of)
+    results = journal.db.read([*statements[0], *statements[1]])
+    items, recent = [], []
+    if changes:
+        (newest,), items, recent = results[: len(changes)]
+        head = Head(*newest)
+    people = defaultdict(list)
+    for rows in results[len(changes) : len(statements[0])]:
+        for digest, state in rows:
+            people[digests[digest]].append(unpack_person(state))
+
+    results = results[len(statements[0]) :]
+    if others := {it.id for group in people.values() for it in group if it.id} - {*users}:
+        results += journal.db.read(_events(others, known_of))
+    events = defaultdict(list)
+    for rows in results:
+        for row in rows:
+            events[row[0]].append(row)
+    return Update(head, [unpack_item(state) for (state,) in items], recent, people, events)
+
+
+def _people(digests: Collection[str]) -> list[Statement]:
+    query = f"""SELECT asked.digest, member.state FROM people asked
+        JOIN people member ON member.owner = asked.owner
+        WHERE asked.digest IN ({marks(len(digests))})"""
+    return [(query, [*digests])] if digests else []
+
+
+def _events(users: Collection[str], known_of: Callable[[str], int]) -> list[Statement]:
+    pairs = [it for user in users for it in (user, known_of(user))]
+    step = 2 * _USERS_A_STATEMENT
+    chunks = (pairs[at : at + step] for at in range(0, len(pairs), step))
+    return [(_own_events_of(len(chunk) // 2), chunk) for chunk in chunks]
+
+
+@cache
+def _own_events_of(count: int) -> str:
+    return " UNION ALL ".join([_OWN] * count)

@@ -1,0 +1,80 @@
+"""The journal in a file of the home folder: nothing to start, and shared by all workers."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shortlist.journal.database import JournalError, Row, Statement
+
+JOURNAL_FILE = "journal.sqlite"
+
+
+class Sqlite:
+    def __init__(self, path: Path) -> None:
+        self.column_types = {"position_key": "INTEGER PRIMARY KEY", "bytes": "BLOB"}
+        self._path = path
+        try:
+            self._lock = path.with_suffix(".lock").open("a")
+            self._connection = sqlite3.connect(
+                path, timeout=10, isolation_level=None, check_same_thread=False
+            )
+        except (OSError, sqlite3.Error) as error:
+            raise JournalError(f"The journal {path} cannot be opened: {error}.") from None
+        if self.run("PRAGMA journal_mode") != [("wal",)]:
+            with self._alone():
+                self.run("PRAGMA journal_mode = WAL")
+        self.run("PRAGMA synchronous = FULL")  # Anything less can lose a commit with the power.
+        self.run("PRAGMA secure_delete = ON")
+        self.run("PRAGMA journal_size_limit = 67108864")
+        self.run("PRAGMA wal_autocheckpoint = 8000")
+
+    def is_set_up(self) -> bool:
+        return bool(self.run("SELECT 1 FROM sqlite_master WHERE name = 'head'"))
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        try:
+            return self._connection.execute(sql, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise JournalError(f"The journal {self._path.name} failed: {error}.") from error
+
+    def read(self, statements: Sequence[Statement]) -> list[list[Row]]:
+        with self.reading():
+            return [self.run(*statement) for statement in statements]
+
+    @contextmanager
+    def reading(self, begin: str = "BEGIN") -> Iterator[None]:
+        self.run(begin)
+        try:
+            yield
+            self.run("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self._connection.rollback()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._alone(), self.reading("BEGIN IMMEDIATE"):
+            yield
+
+    def scrub(self, thoroughly: bool) -> None:
+        with self._alone():
+            if thoroughly:  # A page that was split keeps old copies of its rows in its gaps.
+                self.run("VACUUM")
+            self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        with self._alone():  # The last connection to close runs a checkpoint.
+            self._connection.close()
+        self._lock.close()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """SQLite's own lock is polled, with sleeps, and older versions race on checkpoints."""
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)

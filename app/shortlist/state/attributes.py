@@ -1,0 +1,132 @@
+"""Items' ids and attributes: the release's, with what has been written since on top."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shortlist.journal.entries import Written
+from shortlist_index.arrays import Bytes, Offsets, Rows
+from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
+from shortlist_index.catalogue.ids import UNKNOWN, IdMap
+from shortlist_index.catalogue.values import ARROW_TYPES, conformed, patched
+
+
+class LiveIds:
+    """Items that are newer than the release take the rows after its last."""
+
+    def __init__(self, released: IdMap) -> None:
+        self._released, self.released_count = released, len(released)
+        self._added: list[str] = []
+        self._row_of: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return self.released_count + len(self._added)
+
+    def rows(self, ids: Sequence[str]) -> Rows:
+        rows = self._released.rows(ids)
+        if self._added:
+            for at in np.flatnonzero(rows == UNKNOWN).tolist():
+                rows[at] = self._row_of.get(ids[at], UNKNOWN)
+        return rows
+
+    def known_rows(self, ids: Sequence[str]) -> Rows:
+        rows = self.rows(ids)
+        return rows[rows != UNKNOWN] if ids else rows
+
+    def add(self, ids: Sequence[str]) -> Rows:
+        """The row of each of these distinct ids, which is a new row if need be."""
+        rows = self.rows(ids)
+        for at in np.flatnonzero(rows == UNKNOWN).tolist():
+            rows[at] = self._row_of[ids[at]] = len(self)
+            self._added.append(ids[at])
+        return rows
+
+    def ids(self, rows: Iterable[int]) -> list[str]:
+        rows, first = [*rows], self.released_count
+        released = iter(self._released.ids(row for row in rows if row < first))
+        return [next(released) if row < first else self._added[row - first] for row in rows]
+
+    def spellings(self, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
+        """Ids end to end, their offsets, and which of them each row has."""
+        released = self._released
+        if not self._added or rows.max(initial=0) < self.released_count:
+            return released.text, released.offsets, rows
+        texts = [it.encode() for it in self.ids(rows.tolist())]
+        offsets = np.cumsum([0, *map(len, texts)])
+        return (
+            np.frombuffer(b"".join(texts), np.uint8),
+            offsets,
+            np.arange(len(rows), dtype=np.int32),
+        )
+
+
+class Attributes(Columns):
+    """As `Columns` it is the release's rows alone, with a column of nulls for a newer field."""
+
+    def __init__(self, released: Catalogue, ids: LiveIds) -> None:
+        self._released, self._live_ids = released, ids
+        self.ids = released.ids
+        self.fields = dict(released.fields)
+        self._written: dict[str, dict[int, Any]] = {}
+        """By field, then by row."""
+
+    def write(self, row: int, fields: Mapping[str, Written], after: int) -> None:
+        for name, written in fields.items():
+            if written.position > after:
+                # A later release may give a field another kind. The value is then missing.
+                value = conformed(written.value, self.fields.setdefault(name, written.kind))
+                self._written.setdefault(name, {})[row] = value
+
+    def column(self, name: str) -> pa.Array:
+        self.check(name)
+        if name in self._released.fields:
+            return self._released.column(name)
+        return pa.nulls(len(self.ids), ARROW_TYPES[self.fields[name]])
+
+    def take(self, name: str, rows: Rows) -> pa.Array:
+        """Today's values, for any rows."""
+        self.check(name)
+        is_added = rows >= len(self.ids)
+        if name == "id" and is_added.any():
+            return pa.array(self._live_ids.ids(rows.tolist()), pa.large_string())
+        if name in self._released.fields:
+            values = plain_values(self._released.column(name).take(pa.array(rows, mask=is_added)))
+        else:
+            values = pa.nulls(len(rows), ARROW_TYPES[self.fields[name]])
+        if written := self._written.get(name):
+            changed = {at: written[row] for at, row in enumerate(rows.tolist()) if row in written}
+            if changed:
+                return patched(values, [*changed], [*changed.values()], self.fields[name])
+        return values
+
+    def values(self, rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
+        """The named attributes of each row, with None where one is missing."""
+        columns = [self.take(name, rows).to_pylist() for name in names]
+        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+    def table(self, rows: Rows) -> pa.Table:
+        return pa.table({name: self.take(name, rows) for name in self.fields})
+
+
+class SomeRows(Columns):
+    """A few rows, as a catalogue of their own for a filter to run on."""
+
+    def __init__(self, attributes: Attributes, rows: Rows) -> None:
+        self._attributes, self.rows = attributes, rows
+        self.fields = attributes.fields
+        self._columns: dict[str, pa.Array] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def ids(self) -> IdMap:  # type: ignore[override]
+        return IdMap.of(pa.chunked_array([self.column("id")]))
+
+    def column(self, name: str) -> pa.Array:
+        if name not in self._columns:
+            self._columns[name] = self._attributes.take(name, self.rows)
+        return self._columns[name]

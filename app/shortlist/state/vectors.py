@@ -1,0 +1,111 @@
+"""Items' vectors: the release's and its index, and a small exact index of newer ones beside it."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from shortlist.release import Release
+from shortlist.state.growing import grown
+from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Rows
+from shortlist_index.catalogue.bitmap import Bitmap
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.vectors.accelerated import Accelerator, searcher_for
+from shortlist_index.vectors.planner import Found, Search
+from shortlist_index.vectors.scoring import dot_rows, take_rows
+from shortlist_index.vectors.selection import best
+
+
+class Vectors:
+    def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
+        self._released = release.vectors
+        self._count, self.width = release.vectors.shape
+        self._searcher = searcher_for(release.folder, release.vectors, release.index, accelerator)
+        self._indexed = ~Bitmap.of_rows(release.vectorless, self._count)
+        self._searchable: WeakKeyDictionary[Bitmap, Bitmap] = WeakKeyDictionary()
+        self._waiting = set(release.vectorless.tolist())
+        # Slot 0 stands for none, and holds zeros.
+        self._side: Matrix = np.zeros((1, self.width), np.float32)
+        self._slot_of: Rows = NO_ROWS
+        self._row_of: Rows = np.zeros(1, np.int32)
+        self._usable: Rows = NO_ROWS
+        self._slot_count = 1
+
+    @property
+    def waiting(self) -> set[int]:
+        """The rows with no usable vector."""
+        return self._waiting
+
+    def reserve(self, size: int) -> None:
+        """Rows up to `size` now exist."""
+        self._slot_of = grown(self._slot_of, size + 1)  # The last is for the padding row, -1.
+
+    def set(self, rows: Rows, vectors: Matrix) -> None:
+        """A vector of zeros says that the row has none."""
+        new = rows[self._slot_of[rows] == 0]
+        self._slot_of[new] = slots = self._slot_count + np.arange(len(new))
+        self._slot_count += len(new)
+        self._side = grown(self._side, self._slot_count)
+        self._row_of = grown(self._row_of, self._slot_count)
+        self._row_of[slots] = new
+        self._side[self._slot_of[rows]] = vectors
+        has_vector = vectors.any(axis=1)
+        self._waiting.difference_update(rows[has_vector].tolist())
+        self._waiting.update(rows[~has_vector].tolist())
+        kept = np.setdiff1d(self._usable, self._slot_of[rows], assume_unique=True)
+        self._usable = np.concatenate([kept, self._slot_of[rows[has_vector]]])
+        if len(replaced := new[new < self._count]):
+            self._indexed &= ~Bitmap.of_rows(replaced, self._count)
+            self._searchable.clear()
+
+    def take(self, rows: Rows) -> Matrix:
+        """Zeros for a negative row, and for one with no vector."""
+        if not len(self._slot_of):
+            return take_rows(self._released, rows)
+        slots = self._slot_of.take(rows)
+        vectors = take_rows(self._released, np.where(rows < self._count, rows, -1))
+        if slots.any():
+            vectors[slots > 0] = self._side[slots[slots > 0]]
+        return vectors
+
+    def scores(self, rows: Rows, query: Floats) -> Floats:
+        if not len(self._slot_of):
+            return dot_rows(self._released, rows, query)
+        slots = self._slot_of.take(rows)
+        if not slots.any():
+            return dot_rows(self._released, rows, query)
+        scores = dot_rows(self._side, slots, query)
+        scores[slots == 0] = dot_rows(self._released, rows[slots == 0], query)
+        return scores
+
+    def search(self, searches: Sequence[Search]) -> list[Found]:
+        """Only among the rows that have a vector."""
+        if not self._waiting and not len(self._usable) and self._slot_count == 1:
+            return self._searcher.search(searches)
+        indexed = [Search(query, k, self._within_index(it)) for query, k, it in searches]
+        found = self._searcher.search(indexed)
+        if not len(self._usable):
+            return found
+        return [
+            it._replace(hits=self._with_side(it.hits, *search))
+            for it, search in zip(found, searches, strict=True)
+        ]
+
+    def _within_index(self, eligible: Eligible) -> Eligible:
+        allowed = eligible.allowed
+        if allowed not in self._searchable:
+            within = Bitmap.of_packed(allowed.bits.view(np.uint8), self._count)
+            self._searchable[allowed] = within & self._indexed
+        blocked = eligible.blocked_rows()
+        return Eligible(self._searchable[allowed], blocked[blocked < self._count])
+
+    def _with_side(self, hits: Hits, query: Floats, k: int, eligible: Eligible) -> Hits:
+        scores = dot_rows(self._side, self._usable, query)
+        slots = self._usable
+        if len(hits.rows) == k:
+            rivals = np.flatnonzero(scores > hits.scores[-1])
+            if not len(rivals):
+                return hits
+            slots, scores = slots[rivals], scores[rivals]
+        side = eligible.first(Hits(self._row_of[slots], scores), len(slots))
+        return best(Hits(np.append(hits.rows, side.rows), np.append(hits.scores, side.scores)), k)

@@ -1,0 +1,312 @@
+"""Writes count on the next request, and outlive restarts, rebuilds and rollbacks."""
+
+import random
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shortlist import schema
+from shortlist.engine import Engine
+from shortlist.journal.reading import RECENT_EVENTS
+from shortlist_index.errors import InputError, NotFoundError
+from tests import generated, oracle
+from tests.conftest import run_cli
+from tests.servers import demo_home
+from tests.shops import fan, ids, import_release, post, put_items, put_users
+
+LONG_AGO = datetime(2024, 1, 1, tzinfo=UTC)
+ITEMS = [{"id": name, "price": at, "author": f"w{at % 2}"} for at, name in enumerate("abcde")]
+EVENTS = [
+    ("old", "a", "view", LONG_AGO),
+    ("old", "b", "view", LONG_AGO),
+    ("x", "a", "view", LONG_AGO),
+]
+
+
+def build(home, items=ITEMS, *options):
+    return import_release(home, items, fan(len(items)), EVENTS, *options)
+
+
+@pytest.fixture
+def engine(tmp_path):
+    return Engine.open(build(tmp_path / "home"))
+
+
+def reindexed(engine):
+    result = run_cli("releases", "reindex", "--home", engine.home)
+    assert result.status == 0, result.err
+    return Engine.open(engine.home)
+
+
+def in_every_life(engine):
+    """Live; after a restart; after a rebuild has folded the writes in; and after a rollback."""
+    yield engine
+    yield Engine.open(engine.home)
+    yield reindexed(engine)
+    assert run_cli("releases", "rollback", "--home", engine.home).status == 0
+    yield Engine.open(engine.home)
+
+
+def history(engine, user):
+    return [it.item for it in engine.get_user(user).history]
+
+
+def test_an_event_moves_the_vector_the_seen_set_and_every_source(engine):
+    post(engine, ("u", "e", "purchase"))
+    for life in in_every_life(engine):
+        assert ids(life.retrieve(user="u", sources=["ann"])) == ["d", "c", "b", "a"]
+        assert ids(life.retrieve(user="u", sources=["again"])) == ["e"]
+        assert ids(life.retrieve(sources=["trending"], k=1)) == ["e"]
+        assert history(life, "u") == ["e"]
+
+
+def test_live_events_follow_the_events_table(engine):
+    post(engine, ("u", "e", "purchase"), ("u", "e", "cancel"), ("u", "d", "dislike"))
+    post(engine, ("u", "c", "impression"))
+    for life in in_every_life(engine):
+        answer = life.retrieve(user="u", exclude_seen=False)
+        assert (set(ids(answer)), answer.flags[0]) == (set("abce"), "cold_start")
+        assert ids(life.retrieve(sources=["trending"], k=1)) == ["a"]
+
+
+def test_a_retried_event_counts_once_and_a_late_one_takes_its_place(engine):
+    for _ in range(2):
+        post(engine, {"user": "old", "item": "c", "id": 7}, {"user": "old", "item": "c", "id": "7"})
+    post(engine, {"user": "old", "item": "d", "time": "2023-06-01T08:00:00+08:00"})
+    for life in in_every_life(engine):
+        assert history(life, "old") == ["d", "a", "b", "c"]
+
+
+@pytest.mark.parametrize("time", ["2024-01-01T08:00:00+08:00", 1704067200, 1704067200000])
+def test_each_spelling_of_a_time_is_the_same_instant(engine, time):
+    post(engine, {"user": "u", "item": "a", "time": time})
+    assert engine.get_user("u").history[0].time == LONG_AGO
+
+
+def test_a_new_item_is_searchable_filterable_and_usable_as_history(engine):
+    post(engine, ("u", "a/b"))
+    put_items(engine, {"id": "a/b", "vector": [1, 0], "fields": {"price": 9.5, "tags": ["new"]}})
+    for life in in_every_life(engine):
+        assert ids(life.retrieve(seed="a/b", k=2)) == ["a", "b"]
+        assert ids(life.retrieve(user="u", k=1, sources=["ann"])) == ["a"]
+        assert ids(life.retrieve(vector=[1, 0], exclude=["a"], k=1, sources=["ann"])) == ["a/b"]
+        (item,) = life.retrieve(filter={"tags": "new"}, fields=["price", "author"]).items
+        assert (item.id, item.fields) == ("a/b", {"price": 9.5, "author": None})
+
+
+def test_an_item_with_no_vector_waits_but_is_eligible(engine):
+    put_items(engine, {"id": "n"})
+    for life in in_every_life(engine):
+        assert life.status(None).items_without_vector == 1
+        last = life.retrieve(vector=[-1, -1], sources=["ann"]).items[-1]
+        assert (last.id, last.sources) == ("n", ["fill"])
+
+
+def test_an_item_with_only_fields_is_embedded_by_the_item_tower(tmp_path):
+    engine = Engine.open(demo_home(tmp_path))
+    (like,) = engine.retrieve(user="u2", k=1).items
+    put_items(engine, {"id": "n", "fields": msgspec.to_builtins(engine.get_item(like.id).fields)})
+    assert "n" in ids(engine.retrieve(seed=like.id, sources=["ann"], k=20))
+    assert "n" in ids(reindexed(engine).retrieve(seed=like.id, sources=["ann"], k=20))
+
+
+def test_a_deleted_item_is_gone_from_every_source_until_it_is_put(engine):
+    engine.delete_item("a")
+    for life in in_every_life(engine):
+        for source in ("ann", "related", "popular", "trending", "fresh"):
+            assert sorted(ids(life.retrieve(seed="b", sources=[source]))) == list("cde")
+        with pytest.raises(NotFoundError):
+            life.get_item("a")
+    put_items(engine, {"id": "a", "fields": {"price": 3}})
+    assert engine.get_item("a") == schema.ItemRecord("a", {"price": 3}, has_vector=True)
+
+
+def test_a_written_vector_is_never_scored_in_another_space(engine):
+    put_items(engine, {"id": "n", "vector": [1, 0]}, {"id": "e", "vector": [2, 0]})
+    assert ids(engine.retrieve(vector=[1, 0], k=1, sources=["ann"])) == ["e"]
+    import_release(engine.home, ITEMS, fan(5)[:, ::-1], EVENTS)
+    engine.refresh()
+    assert not engine.get_item("n").has_vector
+    assert ids(engine.retrieve(vector=[0, 1], k=1, sources=["ann"])) == ["a"]
+
+
+def test_a_write_outlives_the_items_file_until_the_file_changes(engine):
+    put_items(engine, {"id": "b", "fields": {"price": 50}}, {"id": "c", "fields": {"price": 60}})
+    engine.delete_item("d")
+
+    def prices_after(items, *options):
+        life = Engine.open(build(engine.home, items, *options))
+        return {it.id: it.fields["price"] for it in life.retrieve(fields=["price"]).items}
+
+    assert prices_after(ITEMS) == {"a": 0, "b": 50, "c": 60, "e": 4}
+    repriced = [it | {"price": 7} if it["id"] == "b" else it for it in ITEMS]
+    for _ in range(2):
+        assert prices_after(repriced) == {"a": 0, "b": 7, "c": 60, "e": 4}
+    assert reindexed(engine).get_item("b").fields["price"] == 7
+    assert prices_after(repriced, "--as-of", "now") == {"a": 0, "b": 7, "c": 2, "d": 3, "e": 4}
+
+
+def test_an_event_in_both_the_file_and_the_journal_counts_once(engine):
+    post(engine, {"user": "old", "item": "a", "type": "view", "time": LONG_AGO.isoformat()})
+    assert history(Engine.open(build(engine.home)), "old") == ["a", "b"]
+
+
+def test_follows_give_the_newest_items_of_those_followed(engine):
+    put_users(engine, {"id": "u", "follow": ["w0", "w1"], "fields": {"age": 30}})
+    put_users(engine, {"id": "u", "unfollow": ["w0"]})
+    put_items(engine, {"id": "n", "fields": {"author": "w1"}})
+    assert ids(engine.retrieve(user="u", sources=["following"], k=1)) == ["n"]
+    for life in in_every_life(engine):
+        assert sorted(ids(life.retrieve(user="u", sources=["following"]))) == ["b", "d", "n"]
+        assert life.get_user("u").fields == {"age": 30}
+
+
+def test_an_aliases_history_becomes_the_users(engine):
+    post(engine, ("visitor", "c"))
+    put_users(engine, {"id": "u", "aliases": ["visitor", "old"]})
+    post(engine, ("visitor", "d"))
+    for life in in_every_life(engine):
+        assert history(life, "u") == history(life, "visitor") == ["a", "b", "c", "d"]
+        assert ids(life.retrieve(user="old")) == ["e"]
+    with pytest.raises(InputError, match="alias of another user"):
+        put_users(engine, {"id": "v", "aliases": ["visitor"]})
+
+
+def test_erasure_holds_in_every_release_and_against_tonights_file(engine):
+    post(engine, *[("old", "c")] * 30, ("visitor", "d"))
+    put_users(engine, {"id": "old", "aliases": ["visitor"], "fields": {"age": 30}})
+    assert len(history(engine, "old")) == 33
+    Engine.open(engine.home).erase_user("old")
+    for life in [*in_every_life(engine), Engine.open(build(engine.home))]:
+        assert life.sample(10).users == ["x"]
+        for user in ("old", "visitor"):
+            assert life.retrieve(user=user, k=5).flags == ["cold_start"]
+            with pytest.raises(NotFoundError):
+                life.get_user(user)
+    post(engine, ("old", "e"))
+    assert history(engine, "old") == history(reindexed(engine), "old") == ["e"]
+
+
+def test_after_erasure_two_rebuilds_and_a_prune_no_file_holds_the_id(tmp_path):
+    users = [f"user-{number:05}-end" for number in np.random.default_rng(0).permutation(400)]
+    events = [(user, "a", "view", LONG_AGO) for user in users]
+    listed = tmp_path / "users.csv"
+    listed.write_text("\n".join(["id,age", *(f"{user},30" for user in users[::2])]))
+    arguments = tmp_path / "home", ITEMS, fan(5), events, "--users", listed
+    engine = Engine.open(import_release(*arguments))
+    for item in "bcd":
+        post(engine, *[(user, item) for user in users])
+    put_users(engine, *[{"id": user, "fields": {"name": user}} for user in users])
+    for user in users[:15]:
+        engine.erase_user(user)
+    for _ in range(2):
+        import_release(*arguments)
+    engine.refresh()
+    assert run_cli("releases", "prune", "--home", engine.home).status == 0
+    stored = b"".join(it.read_bytes() for it in engine.home.rglob("*") if it.is_file())
+    assert [user for user in users[:16] if user.encode() in stored] == [users[15]]
+
+
+def test_a_long_history_is_read_in_slices_and_whole(tmp_path):
+    items = [f"i{row}" for row in range(3000)]
+    engine = Engine.open(import_release(tmp_path / "home", items, fan(3000)))
+    post(engine, *[("u", item) for item in items[:2998]])
+    assert set(ids(engine.retrieve(user="u"))) == {"i2998", "i2999"}
+    post(engine, ("u", "i2998"))
+    assert ids(engine.retrieve(user="u")) == ["i2999"]
+
+
+def test_trends_are_the_same_whenever_a_worker_started(engine):
+    for item in "dec":
+        post(engine, *[(f"u{user}", item) for user in range(RECENT_EVENTS * 2 // 5)])
+        engine.retrieve()
+    early, late = (it.retrieve(sources=["trending"]) for it in (engine, Engine.open(engine.home)))
+    assert early.items == late.items
+    assert ids(early)[2] == "d"
+
+
+@pytest.mark.parametrize(
+    ("write", "bad", "cause"),
+    [
+        (put_items, {"id": "n", "vector": [1e39, 1]}, r"items\[1\].*finite"),
+        (put_items, {"id": "n", "vector": [1]}, "has 1 values"),
+        (
+            put_items,
+            {"id": "n", "fields": {"price": "low"}},
+            r"items\[1\].fields.price` takes a number",
+        ),
+        (put_items, {"id": "n", "fields": {"id": "m"}}, "cannot hold 'id'"),
+        (put_items, {"id": "é" * 300}, "512 bytes"),
+        (post, {"user": "u", "item": "a", "time": "soon"}, r"events\[1\].time"),
+        (post, {"user": "u", "item": "a", "time": "2999-01-01"}, "a day ahead"),
+    ],
+)
+def test_a_batch_with_a_bad_row_is_refused_whole(engine, write, bad, cause):
+    with pytest.raises(InputError, match=cause):
+        write(engine, ("u", "a") if write is post else {"id": "good"}, bad)
+    assert engine.status(None).journal.position == 0
+
+
+def test_a_journal_restored_from_an_older_backup_still_shows_new_writes(engine, tmp_path):
+    backup = tmp_path / "backup.sqlite"
+    engine._journal.db.run("VACUUM INTO ?", (str(backup),))
+    post(engine, *[("u", "a")] * 5)
+    reindexed(engine)
+    for path in engine.home.glob("journal.sqlite*"):
+        path.unlink()
+    backup.rename(engine.home / "journal.sqlite")
+    restored = Engine.open(engine.home)
+    post(restored, ("u", "b"))
+    assert history(restored, "u") == [*"aaaaab"]
+
+
+@pytest.fixture(scope="module")
+def changing(tmp_path_factory):
+    items = generated.items(700)
+    vectors = np.random.default_rng(0).normal(size=(700, 4))
+    home = import_release(tmp_path_factory.mktemp("home"), items, vectors, (), "--index", "ivf-sq")
+    return Engine.open(home), {it["id"]: it for it in items}
+
+
+@settings(max_examples=60)
+@given(
+    st.integers().map(random.Random),
+    st.sampled_from([0, 1, 5, 300]),
+    st.lists(generated.filters, max_size=2),
+)
+def test_the_guarantee_holds_as_items_change(changing, dice, count, filters):
+    engine, truth = changing
+    donors = generated.items(50)
+    changes = [
+        {
+            "id": f"i{dice.randrange(1000)}",
+            "fields": dict(dice.sample([*dice.choice(donors).items()][1:], 2)),
+        }
+        for _ in range(count)
+    ]
+    put_items(
+        engine,
+        *[it | ({"vector": [1, 2, 3, at]} if at % 3 else {}) for at, it in enumerate(changes)],
+    )
+    for change in changes:
+        truth[change["id"]] = truth.get(change["id"], {"id": change["id"]}) | change["fields"]
+    engine.delete_item(gone := dice.choice(sorted(truth)))
+    del truth[gone]
+    for filter in [{"price": {"$lt": 5}}, *filters]:
+        eligible = {id for id, it in truth.items() if oracle.matches(it, filter)}
+        for sources in (None, ["ann"], ["fresh"]):
+            found = ids(
+                engine.retrieve(vector=[1, 0, 0, 1], filter=filter, k=2000, sources=sources)
+            )
+            assert sorted(found) == sorted(eligible)
+
+
+def test_a_clock_moves_a_filter_on_written_items(engine):
+    soon = datetime.now(UTC) + timedelta(hours=1)
+    put_items(engine, {"id": "n", "fields": {"ends": soon.isoformat()}})
+    assert ids(engine.retrieve(filter={"ends": {"$gt": "now"}})) == ["n"]
+    assert ids(engine.retrieve(filter={"ends": {"$gt": "now+2h"}})) == []
