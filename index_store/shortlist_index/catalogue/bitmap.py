@@ -19,6 +19,7 @@ class Bitmap:
         self.bits = bits
         self.size = size
         self.count = int(np.bitwise_count(bits).sum())
+        self._few_rows: Rows | None = None
 
     @classmethod
     def of(cls, mask: Mask) -> Self:
@@ -56,8 +57,15 @@ class Bitmap:
         return Bitmap(self.bits | other.bits, self.size)
 
     def rows(self) -> Rows:
+        """Read-only, since a list that is smaller than the bits is kept."""
+        if self._few_rows is not None:
+            return self._few_rows
         whole, counts = np.array([0, self.size]), np.array([self.count], np.int32)
-        return rows_in(self.bits, whole, counts, np.zeros(1, np.int32))
+        rows = rows_in(self.bits, whole, counts, np.zeros(1, np.int32))
+        rows.flags.writeable = False
+        if 2 * rows.nbytes <= self.bits.nbytes:
+            self._few_rows = rows
+        return rows
 
     def counts(self, boundaries: Offsets) -> Counts:
         """How many rows lie between each boundary and the next."""

@@ -18,6 +18,8 @@ from shortlist_index.vectors.selection import ABOVE_ALL, best, positions_near_to
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
 _NOISE_MARGIN = 5
+_ROUND_ROWS = 1500
+"""A round that scans fewer spends most of its time on setting out."""
 _SCAN_UP_TO_SPARE_ROWS = 2000
 """Scoring this many rows exactly takes as long as ranking the cells."""
 
@@ -83,7 +85,7 @@ class Planner:
         """
         allowed = eligible.allowed
         counts, promise = self._cells.counts(allowed), self._cells.promise(query)
-        breadth, below = effort.breadth // 2 + eligible.blocked_count, ABOVE_ALL
+        breadth, below = max(effort.breadth // 2, _ROUND_ROWS) + eligible.blocked_count, ABOVE_ALL
         # Behind removed rows the best scores can lie closer together than the codes can tell.
         margin = _NOISE_MARGIN * self._cells.noise(query)
         if 4 * breadth >= allowed.count:  # No rounds could save much.
