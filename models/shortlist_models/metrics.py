@@ -29,7 +29,7 @@ def recall(hits: Mask, relevant: Counts) -> PerCase:
 
 
 def hit_rate(hits: Mask) -> PerCase:
-    return hits.any(axis=1).astype(np.float64)
+    return np.asarray(hits.any(axis=1), np.float64)
 
 
 def ndcg(hits: Mask, relevant: Counts) -> PerCase:

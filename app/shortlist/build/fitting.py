@@ -1,16 +1,19 @@
 """Fitting the blend, and measuring quality, on events that the model has not learned from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from shortlist.build.assemble import Model, Plan, assemble, draft_view
-from shortlist.build.replay import Case, cases_of, examples_of, replay
+from shortlist.build.replay import Case, Outcome, cases_of, examples_of, replay
+from shortlist.retrieval.blend import FIXED
 from shortlist.schema import Quality
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
@@ -18,6 +21,7 @@ from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.listwise import fit_network
 from shortlist_models.meanings import weighed
+from shortlist_models.metrics import Z_95, Estimate
 from shortlist_models.network import Network
 from shortlist_models.splits import Split, hold_out
 
@@ -25,7 +29,10 @@ LEAST_CASES = 50
 _ENOUGH_CASES_BY_TIME = 300
 _MOST_CASES = 25_000
 _LEAST_EXAMPLES = 100
-_MEASURED_SHARE = 0.2
+_MOST_MEASURED = 6000
+_FOLDS = 3
+_PRIOR = FIXED.linear[:2]
+"""The fixed weights of the search and of the neighbours."""
 
 
 class Holdout(NamedTuple):
@@ -81,34 +88,40 @@ def trial(dataset: Dataset, model: Model, plan: Plan) -> Iterator[View]:
 
 
 def fit_blend(dataset: Dataset, holdout: Holdout, model: Model, plan: Plan) -> Model:
-    """Give the model a blend, unless fixed weights do better, and a record of its quality."""
+    """Give the model a blend, unless fixed weights do better, and a record of its quality.
+
+    Each fold of the cases is measured by a blend that was fitted on the other folds.
+    """
     plan.announce("Fitting the blend")
+    folds = [holdout.cases[at::_FOLDS] for at in range(_FOLDS)]
+    measured = [fold[: _MOST_MEASURED // _FOLDS] for fold in folds]
+    cases, blend = [*chain(*measured)], None
     with trial(without(dataset, holdout.held), model, plan) as view:
-        count = max(int(_MEASURED_SHARE * len(holdout.cases)), LEAST_CASES)
-        measured, fitted = holdout.cases[:count], holdout.cases[count:]
-        fixed = _quality(view, measured, holdout.split)
+        served, popular = replay(view, cases), replay(view, cases, ["popular"])
         _use(view, Network.linear_only([]))  # So that the sources reach as far as they then will.
-        examples = examples_of(view, fitted)
-        if len(examples) < _LEAST_EXAMPLES:
-            return replace(model, quality=fixed)
-        _use(view, fit_network(examples))
-        learned = _quality(view, measured, holdout.split)
-        if _worth(learned) < _worth(fixed):
-            return replace(model, quality=fixed)
-        return replace(
-            model, blend=fit_network(examples + examples_of(view, measured)), quality=learned
-        )
+        examples = [examples_of(view, fold) for fold in folds]
+        if min(map(len, examples)) >= _LEAST_EXAMPLES / _FOLDS:
+            outcomes = []
+            for at, own in enumerate(measured):
+                _use(view, fit_network([*chain(*examples[:at], *examples[at + 1 :])], _PRIOR))
+                outcomes.append(replay(view, own))
+            learned = Outcome(*map(np.concatenate, zip(*outcomes, strict=True)))
+            if not _is_worse(learned, served):
+                served, blend = learned, fit_network([*chain(*examples)], _PRIOR)
+    figures = served.recall_at_100(), served.ndcg_at_10(), popular.ndcg_at_10()
+    quality = Quality(holdout.split, len(cases), *(round(float(it.mean()), 4) for it in figures))
+    return replace(model, blend=blend, quality=quality)
 
 
 def _use(view: View, blend: Network) -> None:
     view.release.about = msgspec.structs.replace(view.release.about, blend=blend)
 
 
-def _quality(view: View, cases: Sequence[Case], split: Split) -> Quality:
-    served, popular = replay(view, cases), replay(view, cases, ["popular"])
-    figures = served.recall_at_100(), served.ndcg_at_10(), popular.ndcg_at_10()
-    return Quality(split, len(cases), *(round(float(it.mean()), 4) for it in figures))
-
-
-def _worth(quality: Quality) -> float:
-    return quality.recall_at_100 * quality.ndcg_at_10
+def _is_worse(learned: Outcome, fixed: Outcome) -> bool:
+    """On the same cases, by more than a standard error, with both measures counting alike."""
+    changes = [
+        (measure(learned) - measure(fixed)) / max(measure(fixed).mean(), 1e-9)
+        for measure in (Outcome.ndcg_at_10, Outcome.recall_at_100)
+    ]
+    change = Estimate.of(np.sum(changes, axis=0))
+    return change.mean < -change.margin / Z_95

@@ -20,7 +20,7 @@ ORIGIN_NAMES = [
 ]
 PARTS = (*SOURCES, "base")
 
-_FIXED = Network.linear_only([3.0, 1.5, 0.4, 0.3])
+FIXED = Network.linear_only([3.0, 1.5, 0.4, 0.3])
 """Scaled like the log-odds that a learned blend gives."""
 _ASKED_FOR_WEIGHT = 5.0
 _PART_OF_SIGNAL = np.array([[it.startswith(f"{part}.") for it in SIGNALS] for part in PARTS])
@@ -39,7 +39,7 @@ def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:
     if len(proposals) == 1:
         return _alone(query, proposals[0])
     learned = view.release.about.blend if suits_learned_blend(query) else None
-    network = learned or _FIXED
+    network = learned or FIXED
     candidates = gather(view, query, proposals, every_signal=learned is not None)
     scores = network.score(candidates.signals)
     bonuses = {} if query.sources is USUAL_SOURCES else _bonuses(query, proposals, candidates)

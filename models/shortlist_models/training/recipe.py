@@ -30,7 +30,7 @@ class Recipe:
     final_replay: float = 1.0
     """Older examples that the final passes mix in, for each one that was held out."""
     final_pace: float = 0.5
-    incremental_pace: float = 0.25
+    incremental_pace: float = 0.3
 
     def step_count(self, example_count: int, epochs: int | None) -> int:
         """Unless told, give a small log more passes, and a large one fewer, but at least one."""

@@ -1,0 +1,139 @@
+"""Quality on public logs: `shortlist evaluate` with its defaults, beside ALS on the same split."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import typer
+from implicit.cpu.als import AlternatingLeastSquares
+from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
+
+from shortlist_index.arrays import Mask
+from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.quality_sets import LOGS, Log
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
+from shortlist_models.splits import Split, hold_out
+
+COLUMNS = ("log", "model", "HR@10", "NDCG@10", "Recall@100", "seconds")
+ABLATIONS = {
+    "no logQ": ["--no-logq"],
+    "in-batch negatives only": ["--uniform-negatives", "0"],
+    "no features": [],
+    "one pass": ["--epochs", "1"],
+}
+
+
+class Result(NamedTuple):
+    cases: int
+    figures: list[Estimate]
+    seconds: float | None = None
+
+    def cells(self) -> list[str]:
+        figures = [f"{it.mean:.4f} ±{it.margin:.4f}" for it in self.figures]
+        return [*figures, "" if self.seconds is None else f"{self.seconds:.0f}"]
+
+
+def ours(arguments: list[str]) -> dict[str, Result]:
+    """By source. The time is the whole command's: reading, training, fitting and testing."""
+    started = perf_counter()
+    with TemporaryDirectory() as home:
+        command = [sys.executable, "-m", "shortlist", "evaluate", "--json", "--home", home]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seconds, (evaluation,) = perf_counter() - started, json.loads(done.stdout)
+    return {
+        name: Result(
+            evaluation["cases"],
+            [Estimate(**scores[it]) for it in ("hit_rate_at_10", "ndcg_at_10", "recall_at_100")],
+            seconds if name == "blend" else None,
+        )
+        for name, scores in evaluation["scores"].items()
+    }
+
+
+def als(dataset: Dataset, split: Split, seed: int) -> Result:
+    """It learns from all that is not tested on. The time is that of fitting alone."""
+    held = hold_out(dataset.events, len(dataset.items), split)
+    past = _matrix(dataset, ~held)
+    targets = _matrix(dataset, held) > past
+    users = np.flatnonzero(past.getnnz(axis=1) * targets.getnnz(axis=1))
+    with threadpool_limits(1):
+        model = AlternatingLeastSquares(
+            factors=64, regularization=30, alpha=5, num_threads=1, random_state=seed
+        )
+        started = perf_counter()
+        model.fit(past, show_progress=False)
+        seconds = perf_counter() - started
+        rows, _ = model.recommend(users, past[users], N=min(100, len(dataset.items)))
+    hits, relevant = targets[users[:, None], rows].toarray(), targets.getnnz(axis=1)[users]
+    figures = hit_rate(hits[:, :10]), ndcg(hits[:, :10], relevant), recall(hits, relevant)
+    return Result(len(users), [Estimate.of(it) for it in figures], seconds)
+
+
+def _matrix(dataset: Dataset, chosen: Mask) -> Any:
+    """1 where a user took up an item."""
+    events = dataset.events.where(chosen & dataset.events.is_positive())
+    shape = max(len(dataset.users), int(dataset.events.user.max()) + 1), len(dataset.items)
+    counts = csr_matrix((np.ones(len(events), np.float32), (events.user, events.item)), shape)
+    return counts.sign()
+
+
+def compare(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
+    results = ours([*log.arguments(folder), "--seed", str(seed)])
+    blend, peer = results["blend"], als(log.read(folder), log.split, seed)
+    if blend.cases != peer.cases:
+        say(f"Shortlist was tested on {blend.cases:,} users, and ALS on {peer.cases:,}.")
+    for name, result in results.items():
+        yield ["Shortlist" if name == "blend" else f"its `{name}` alone", *result.cells()]
+    yield ["ALS", *peer.cells()]
+    yield ["Shortlist / ALS", *_ratios(blend, [it.mean for it in peer.figures]), ""]
+    if paper := log.published:
+        figures = [paper.hit_rate_at_10, paper.ndcg_at_10]
+        yield [f"{paper.model}, published", *(f"{it:.4f}" for it in figures), "", ""]
+        yield [f"Shortlist / {paper.model}", *_ratios(blend, figures), "", ""]
+
+
+def ablate(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
+    for name, options in ABLATIONS.items():
+        say(f"{folder.name}: {name}")
+        arguments = log.arguments(folder, features=name != "no features")
+        results = ours([*arguments, *options, "--seed", str(seed)])
+        yield [name, *results["blend"].cells()]
+        yield [f"{name}, `ann` alone", *results["ann"].cells()]
+
+
+def _ratios(result: Result, theirs: list[float]) -> list[str]:
+    return [f"{a.mean / b:.2f}" if b else "-" for a, b in zip(result.figures, theirs, strict=False)]
+
+
+def main(
+    folders: Annotated[
+        list[Path],
+        typer.Argument(
+            exists=True, file_okay=False, help=f"Each named as one of: {', '.join(LOGS)}."
+        ),
+    ],
+    ablations: Annotated[bool, typer.Option(help="Also train without each part in turn.")] = False,
+    seed: int = 0,
+) -> None:
+    if unknown := [it.name for it in folders if it.name not in LOGS]:
+        raise typer.BadParameter(f"{unknown[0]!r} is none of: {', '.join(LOGS)}.")
+    rows: list[list[str]] = []
+    for folder in folders:
+        say(folder.name)
+        for run in [compare, ablate] if ablations else [compare]:
+            rows += [[folder.name, *row] for row in run(LOGS[folder.name], folder, seed)]
+    print_table(COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)
