@@ -19,6 +19,7 @@ from shortlist_index.store.releases import Hold, ReleaseStore
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
 from shortlist_index.vectors.effort import IndexSettings
+from shortlist_models.contents import Contents
 from shortlist_models.cooccurrence import Neighbours
 from shortlist_models.network import Network
 from shortlist_models.popularity import Clock, Ordering
@@ -116,6 +117,7 @@ class Release:
         }
         self.priors: Matrix = load_array(folder / "priors.npy")
         """What the blend knows of each item, whoever asks: [items, priors]."""
+        self.contents: Contents = load_array(folder / "contents.npy")
         self.tower: UserTower = MeanTower()
         if self.about.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, self.about.tower)

@@ -22,10 +22,12 @@ from shortlist_index.store.files import save_json, save_table
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import IndexBuilder
 from shortlist_index.vectors.partition import CHUNK_ROWS, sample_rows
+from shortlist_models.contents import NO_CONTENTS, contents_of
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.meanings import Meaning
 from shortlist_models.network import Network
 from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
 from shortlist_models.training.options import TrainOptions
 
 _TUNING_QUERIES = 1000
@@ -87,6 +89,9 @@ def assemble(
     items = dataset.items.take(lines)
     Catalogue.save(folder / "items", items)
     Catalogue.save(folder / "users", dataset.users)
+    has_tower = (folder / ITEM_TOWER_FILE).exists()
+    contents = contents_of(items, ItemTower(folder).embed) if has_tower else NO_CONTENTS
+    np.save(folder / "contents.npy", contents)
 
     plan.announce("Counting neighbours and trends")
     rows = np.argsort(lines).astype(np.int32)

@@ -13,12 +13,14 @@ from shortlist.schema import Source
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_HITS, Bytes, Floats, Hits, Matrix, Rows
 from shortlist_index.compiled import kernel, prefetch
+from shortlist_models.contents import likeness
 
 SIGNALS = (
     *("ann.lead", "related.lead", "popular.share", "trending.share"),
     *("ann.score", "ann.gap", "ann.like_latest", "base.history"),
     *(f"related.{span}_{it}" for span in ("quick", "slow") for it in ("after", "before", "with")),
     *("trending.quick", "trending.slow", "fresh.first_event"),
+    "ann.like_content",
 )
 """Each under the part of a score that it counts towards. A release stores weights in this order."""
 
@@ -51,8 +53,8 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
         searched = query.found.hits.scores
         tower = view.items.vectors.scores(rows[len(searched) :], query.vector)
     if every_signal:
-        last = (query.seeds if len(query.seeds) else query.history)[-1:]
-        latest = view.items.vectors.scores(rows, view.items.vectors.take(last)[0])
+        recent = query.seeds if len(query.seeds) else query.history
+        latest = view.items.vectors.scores(rows, view.items.vectors.take(recent[-1:])[0])
     near, release = query.neighbourhood, view.release
     signals = _signals(
         rows,
@@ -67,6 +69,8 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
         release.priors,
         len(query.history),
     )
+    if every_signal:
+        signals[-1] = likeness(release.contents, rows, recent)
     return Candidates(rows, origins, places, signals)
 
 
