@@ -37,7 +37,9 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     exclude_seen: ExcludeSeen = True
     sources: list[Source] | None = None
     fields: list[str] = []
+    budget_ms: float | None = None
     explain: bool = False
+    scenario: str | None = None
     fresh: str | None = None
     following: str = "author"
 

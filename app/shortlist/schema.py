@@ -59,6 +59,9 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
     fields: Annotated[
         Annotated[list[str], Meta(max_length=MAX_LIST)] | None, _about("Attributes to return.")
     ] = None
+    budget_ms: Annotated[
+        Annotated[float, Meta(gt=0, le=60_000)] | None, _about("In place of the server's budget.")
+    ] = None
     explain: Annotated[
         bool | None, _about("Add stage timings, the search plan and each score's parts.")
     ] = None
@@ -195,7 +198,13 @@ class Latency(Percentiles):
 
     budget_ms: float
     within_budget: bool
+    share_inside_budget: Annotated[float | None, _about("Of answers, each by its own budget.")]
+    degraded: int
+    shed: Annotated[int, _about("Requests refused with 503. They are not in `count`.")]
+    live_recall: Annotated[float | None, _about("Of sampled searches, against exact ones.")]
+    sources: Annotated[dict[str, float], _about("The share of returned items that each proposed.")]
     stages: dict[str, Percentiles]
+    scenarios: dict[str, Percentiles]
 
 
 class IndexStatus(Struct):
@@ -263,6 +272,7 @@ class Problem(Struct):
     title: str
     status: int
     detail: str
+    request_id: str | None = None
     type: str = "about:blank"
 
 

@@ -21,5 +21,10 @@ class UnavailableError(ShortlistError):
     """Nothing is wrong with the request, and it may succeed if it is sent again."""
 
 
+class OverloadError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("The server is too busy to answer inside its budget. Try again shortly.")
+
+
 class DeviceError(UnavailableError):
     """The GPU that was asked for is missing, or too full."""

@@ -17,6 +17,8 @@ from shortlist_index.times import SECOND
 
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
 
+Budget = Annotated[float, Option(min=0.01, help="What p99 is held to.")]
+
 _DEMO_HOME = Path(__file__).parents[1] / "demo" / "home"
 _DEMO_ADVICE = """\
 The demo shop is at {url}. Ask what u1, a runner, would like:
@@ -33,7 +35,10 @@ def serve(
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if CuPy can use one.")
     ] = "auto",
-    budget_ms: Annotated[float, Option(min=0.01, help="What p99 is held to.")] = DEFAULT_BUDGET_MS,
+    budget_ms: Budget = DEFAULT_BUDGET_MS,
+    log_requests: Annotated[
+        bool, Option("--log-requests", help="Log a line for each request, and not only faults.")
+    ] = False,
     retrain_every: Annotated[
         str | None, Option(metavar="SPAN", help="Rebuild from what was written, such as every 6h.")
     ] = None,
@@ -47,7 +52,9 @@ def serve(
     from shortlist.http.children import Settings
     from shortlist_index.store.releases import ReleaseStore
 
-    settings = Settings(home, host, port, workers or server.usable_cores(), budget_ms)
+    settings = Settings(
+        home, host, port, workers or server.usable_cores(), budget_ms, logs_requests=log_requests
+    )
     if period := span_option("--retrain-every", retrain_every):
         settings = replace(settings, retrain_seconds=period / SECOND)
     if (empty or period) and not ReleaseStore(home).promoted():
@@ -63,6 +70,7 @@ def serve(
 
 def demo(
     port: Port = 8080,
+    budget_ms: Budget = DEFAULT_BUDGET_MS,
     write_data: Annotated[
         Path | None, Option(metavar="DIR", help="Write the shop's CSV files, to try `train` on.")
     ] = None,
@@ -81,5 +89,5 @@ def demo(
     stderr.print("Starting. The first run also compiles the search for this processor.")
     with tempfile.TemporaryDirectory() as scratch:
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
-        settings = Settings(home, "127.0.0.1", port, 1, DEFAULT_BUDGET_MS)
+        settings = Settings(home, "127.0.0.1", port, 1, budget_ms)
         server.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

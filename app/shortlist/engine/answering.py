@@ -3,8 +3,9 @@
 import itertools
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from shortlist.config import Recipe
 from shortlist.journal.opening import Journal
@@ -12,6 +13,7 @@ from shortlist.journal.reading import read
 from shortlist.retrieval.blend import Ranked
 from shortlist.retrieval.encode import encode_items
 from shortlist.retrieval.pipeline import Stopwatch, retrieve
+from shortlist.retrieval.pressure import cut_to_budget
 from shortlist.retrieval.query import Query, decode
 from shortlist.schema import Answer, Explanation, Plan, Request, encode_json
 from shortlist.state.view import View
@@ -24,10 +26,23 @@ _ID_PREFIX = secrets.token_hex(8)
 _served = itertools.count()
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     request: Request
     arrived: float
     """By `perf_counter`."""
+    may_degrade: bool = False
+
+    # Set as it is answered, for telemetry.
+    budget_ms: float = 0
+    request_id: str = ""
+    view: View | None = None
+    query: Query | None = None
+    ranked: Ranked | None = None
+
+
+def new_request_id() -> str:
+    return f"{_ID_PREFIX}-{next(_served)}"
 
 
 def catch_up(view: View, journal: Journal, user_ids: Sequence[str] = ()) -> None:
@@ -40,25 +55,31 @@ def answer(
     view: View, journal: Journal, jobs: Sequence[Job], budget_ms: float, stopwatch: Stopwatch
 ) -> list[Outcome]:
     """One bad request fails alone."""
+    started = perf_counter()
     recipes = [view.config.recipe_for(job.request) for job in jobs]
     unfinished = view.absorb(read(journal, view.question(_users_of(recipes))))
     stopwatch.lap("journal")
 
     outcomes: list[Outcome] = [None] * len(jobs)
     queries: dict[int, Query] = {}
-    for at, recipe in enumerate(recipes):
-        if not unfinished or str(recipe.user) not in unfinished:
-            try:
-                queries[at] = decode(view, recipe)
-            except InputError as error:
-                outcomes[at] = error
+    for at, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
+        if unfinished and str(recipe.user) in unfinished:
+            continue
+        try:
+            queries[at] = job.query = decode(view, recipe)
+        except InputError as error:
+            outcomes[at] = error
+            continue
+        job.view, job.budget_ms = view, recipe.budget_ms or budget_ms
+        if job.may_degrade:
+            cut_to_budget(job.query, 1000 * (started - job.arrived) / job.budget_ms)
     stopwatch.lap("decode")
 
     results = retrieve(view, [*queries.values()], stopwatch)
     for (at, query), ranked in zip(queries.items(), results, strict=True):
         why = _explain(query, stopwatch, len(jobs)) if query.recipe.explain else None
         try:
-            outcomes[at] = _encode(view, query, ranked, jobs[at].arrived, budget_ms, why)
+            outcomes[at] = _encode(view, jobs[at], query, ranked, why)
         except InputError as error:
             outcomes[at] = error
     stopwatch.lap("encode")
@@ -69,19 +90,12 @@ def _users_of(recipes: Sequence[Recipe]) -> set[str]:
     return {str(recipe.user) for recipe in recipes if recipe.user is not None}
 
 
-def _encode(
-    view: View,
-    query: Query,
-    ranked: Ranked,
-    arrived: float,
-    budget_ms: float,
-    why: Explanation | None,
-) -> bytes:
+def _encode(view: View, job: Job, query: Query, ranked: Ranked, why: Explanation | None) -> bytes:
     items: Any = encode_items(view, query, ranked)
-    request_id = f"{_ID_PREFIX}-{next(_served)}"
-    took_ms = int((perf_counter() - arrived) * 1e6) / 1000
+    job.request_id, job.ranked = new_request_id(), ranked
+    took_ms = int((perf_counter() - job.arrived) * 1e6) / 1000
     return encode_json(
-        Answer(items, request_id, view.release.id, query.flags, took_ms, budget_ms, why)
+        Answer(items, job.request_id, view.release.id, query.flags, took_ms, job.budget_ms, why)
     )
 
 

@@ -41,6 +41,8 @@ class Engine:
         self.view = self._follower.first()
         self._journal, self._writer = Journal(home), Writer(Journal(home))
         self._reading, self._following = threading.Lock(), threading.Lock()
+        self._device, self._reading_aside = device, threading.Lock()
+        self._aside: tuple[View, Journal] | None = None
         self._closed = threading.Event()
         weakref.finalize(self, self._closed.set)
         arguments = weakref.ref(self), self._writer, self._closed
@@ -65,6 +67,22 @@ class Engine:
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         with self._reading:
             return answering.answer(self.view, self._journal, jobs, self.budget_ms, stopwatch)
+
+    def answer_aside(self, job: Job, stopwatch: Stopwatch) -> bytes:
+        """For a costly request. It reads a second View, so it holds up no call to `answer`."""
+        with self._reading_aside:
+            if self._aside is None:
+                main, journal = self.view, Journal(self.home)
+                self._aside = (
+                    View(main.release, main.config, self._device, journal.identity),
+                    journal,
+                )
+            (view, journal), outcome = self._aside, None
+            while outcome is None:
+                (outcome,) = answering.answer(view, journal, [job], self.budget_ms, stopwatch)
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
 
     def add_events(self, body: schema.Events) -> Accepted:
         events = checking.checked_events(body.events)
@@ -139,6 +157,8 @@ class Engine:
             if view := self._follower.next(self.view):
                 with self._reading:
                     self.view = view
+                with self._reading_aside:
+                    self._aside = None
             if self._follower.error not in (None, before):
                 logger.error(
                     "Still serving release %s: %s", self.view.release.id, self._follower.error

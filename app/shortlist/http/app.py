@@ -7,17 +7,17 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shortlist.engine import Engine
-from shortlist.http import openapi, retrieve
-from shortlist.http.batcher import Batcher
+from shortlist.engine.answering import new_request_id
+from shortlist.http import logs, openapi, retrieve
 from shortlist.http.guard import Guard
 from shortlist.http.problems import problem
 from shortlist.http.routes import reporting_routes
 from shortlist.http.telemetry import Telemetry
 from shortlist.http.writes import writing_routes
-from shortlist_index.errors import InputError, ShortlistError
+from shortlist_index.errors import InputError, OverloadError, ShortlistError
 
 
 class App(FastAPI):
@@ -28,36 +28,50 @@ class App(FastAPI):
             summary="Low-latency candidate retrieval",
             version=version("shortlist"),
             redoc_url=None,
+            redirect_slashes=False,
+            telemetry={"tracing": False, "metrics": False, "logs": False},
             exception_handlers=dict.fromkeys(
-                (HTTPException, ShortlistError, RequestValidationError, Exception), _answer_error
+                (HTTPException, ShortlistError, RequestValidationError), self._answer_error
             ),
         )
-        telemetry = Telemetry(shared_folder)
+        self._measures = Telemetry(shared_folder)
         self._guard = Guard()
-        self._batcher = Batcher(engine, telemetry)
-        self.include_router(reporting_routes(engine, telemetry))
+        self.retriever = retrieve.Retriever(engine, self._measures)
+        self.include_router(reporting_routes(engine, self._measures))
         self.include_router(writing_routes(engine))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
-            try:
-                self._guard.check(path, scope)
-                if path == retrieve.PATH:
-                    return await retrieve.retrieve(self._batcher, scope, receive, send)
-            except Exception as error:
-                response = problem(error)
-                await response(scope, receive, send)
-                if response.status_code == 500:
-                    raise  # For the server to log.
-                return None
-        return await super().__call__(scope, receive, send)
+        if scope["type"] != "http":
+            return await super().__call__(scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path.startswith(retrieve.PATH):
+            self.retriever.batcher.leave_door()
+        try:
+            self._guard.check(path, scope)
+            if path == retrieve.PATH:
+                return await self.retriever(scope, receive, send)
+            return await super().__call__(scope, receive, send)
+        except Exception as error:
+            return await self._problem(error)(scope, receive, send)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, which would answer a fault in plain text."""
+        return super().build_middleware_stack().app  # type: ignore[attr-defined]
 
     def openapi(self) -> dict[str, Any]:
         return self.openapi_schema or openapi.complete(super().openapi())
 
+    async def _answer_error(self, _: Request, error: Exception) -> Response:
+        if isinstance(error, RequestValidationError):
+            error = InputError(
+                " ".join(f"`{it['loc'][-1]}`: {it['msg']}." for it in error.errors())
+            )
+        return self._problem(error)
 
-async def _answer_error(_: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        error = InputError(" ".join(f"`{it['loc'][-1]}`: {it['msg']}." for it in error.errors()))
-    return problem(error)
+    def _problem(self, error: Exception) -> Response:
+        request_id = new_request_id()
+        response = problem(error, request_id)
+        if not isinstance(error, OverloadError):  # That is counted where it is decided.
+            self._measures.count("refused" if response.status_code < 500 else "failed")
+            logs.log_failure(request_id, response.status_code, error)
+        return response

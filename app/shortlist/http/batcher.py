@@ -3,43 +3,99 @@
 import asyncio
 from collections import deque
 from time import perf_counter
+from typing import NamedTuple
 
 from shortlist.engine import Engine, Job
 from shortlist.http.telemetry import Telemetry
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist_index.errors import UnavailableError
+from shortlist.schema import Request
+from shortlist_index.errors import OverloadError, UnavailableError
+
+COSTLY_WORK = 8000
+"""Work is counted in items asked for. This much takes a millisecond or two."""
 
 _BATCH_WORK = 16_000
-"""About two milliseconds, in items asked for. Longer, and the first would wait for the last."""
-_WORK_PER_REQUEST = 400
+_WORK_A_REQUEST = 400
+_ALWAYS_ADMITTED = 32
+"""So many may wait whatever the estimate says, so that one stall refuses nobody."""
+_ADMITTED_SHARE_OF_BUDGET = 0.7
+
+
+def work_of(request: Request) -> int:
+    columns = len(request.fields or ()) + 3 * bool(request.explain)
+    return _WORK_A_REQUEST + (request.k or 100) * (1 + 8 * columns)
+
+
+class _Waiting(NamedTuple):
+    job: Job
+    work: int
+    future: asyncio.Future[bytes]
 
 
 class Batcher:
     def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
         self._engine, self._telemetry = engine, telemetry
-        self._waiting: deque[tuple[Job, asyncio.Future[bytes]]] = deque()
+        self._waiting: deque[_Waiting] = deque()
+        self._work_waiting = 0
+        self._admitted = 0
+        """Let in by `sheds`, and not yet queued. A whole burst is read before any of it is."""
+        self._seconds_a_work = 2e-7
+        self._usual_work = float(_WORK_A_REQUEST)
+        self._busy_since: float | None = None
 
-    def submit(self, job: Job) -> asyncio.Future[bytes]:
+    def sheds(self, arrived: float) -> bool:
+        """Whether to refuse a request, unread, since the queue would use up the server's budget."""
+        if self._is_full(arrived):
+            return True
+        self._admitted += 1
+        return False
+
+    def leave_door(self) -> None:
+        """Called as each request's handling begins, whether or not `sheds` let it in."""
+        self._admitted = max(self._admitted - 1, 0)
+
+    def submit(self, job: Job, work: int, is_admitted: bool) -> asyncio.Future[bytes]:
+        if not is_admitted and self._is_full(job.arrived):
+            raise OverloadError
         future = asyncio.get_running_loop().create_future()
-        self._enqueue(job, future)
+        self._enqueue(_Waiting(job, work, future))
         return future
 
-    def _enqueue(self, job: Job, future: asyncio.Future[bytes]) -> None:
+    def _is_full(self, arrived: float) -> bool:
+        if len(self._waiting) + self._admitted < _ALWAYS_ADMITTED:
+            return False
+        ahead = (self._work_waiting + self._admitted * self._usual_work) * self._seconds_a_work
+        allowed = _ADMITTED_SHARE_OF_BUDGET * self._engine.budget_ms / 1000
+        if perf_counter() - arrived + ahead <= allowed:
+            return False
+        self._telemetry.count("shed")
+        return True
+
+    def _enqueue(self, entry: _Waiting) -> None:
         if not self._waiting:
-            future.get_loop().call_soon(self._run)
-        self._waiting.append((job, future))
+            entry.future.get_loop().call_soon(self._run)
+        self._waiting.append(entry)
+        self._work_waiting += entry.work
 
     def _run(self) -> None:
-        batch, work = [], 0
+        started, batch, work = self._busy_since or perf_counter(), list[_Waiting](), 0
         while self._waiting and work < _BATCH_WORK:
             batch.append(self._waiting.popleft())
-            work += _WORK_PER_REQUEST + (batch[-1][0].request.k or 0)
-        if self._waiting:
+            work += batch[-1].work
+        self._work_waiting -= work
+        if is_behind := bool(self._waiting):
             asyncio.get_running_loop().call_soon(self._run)
         self._answer(batch)
 
-    def _answer(self, batch: list[tuple[Job, asyncio.Future[bytes]]]) -> None:
-        jobs, stopwatch = [job for job, _ in batch], Stopwatch()
+        # With a backlog this counts the loop's other work too, which the queue also waits for.
+        finished = perf_counter()
+        self._busy_since = finished if is_behind else None
+        pace = min((finished - started) / work, 3 * self._seconds_a_work)
+        self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
+        self._usual_work = work / len(batch)
+
+    def _answer(self, batch: list[_Waiting]) -> None:
+        jobs, stopwatch = [entry.job for entry in batch], Stopwatch()
         answers: list[bytes | Exception | None]
         try:
             answers = [*self._engine.answer(jobs, stopwatch)]
@@ -51,15 +107,13 @@ class Batcher:
                     self._answer([entry])
                 return
             answers = [fault]
-        finished = perf_counter()
-        done = [job for job, answer in zip(jobs, answers, strict=True) if answer is not None]
-        self._telemetry.record([finished - job.arrived for job in done], stopwatch.seconds)
-        for (job, future), answer in zip(batch, answers, strict=True):
-            if future.cancelled():
+        self._telemetry.record(jobs, stopwatch.seconds)
+        for entry, answer in zip(batch, answers, strict=True):
+            if entry.future.cancelled():
                 continue
             if answer is None:
-                self._enqueue(job, future)
+                self._enqueue(entry)
             elif isinstance(answer, bytes):
-                future.set_result(answer)
+                entry.future.set_result(answer)
             else:
-                future.set_exception(answer)
+                entry.future.set_exception(answer)

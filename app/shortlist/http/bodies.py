@@ -7,32 +7,49 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
-from shortlist.schema import MAX_BODY_BYTES, MAX_LIST, Request, invalid
-from shortlist_index.errors import InputError
+from shortlist.schema import MAX_BODY_BYTES, MAX_LIST, Request, invalid, parse
+from shortlist_index.errors import InputError, UnavailableError
 
 _ID_LISTS = ("history", "seed", "exclude")
 _COMMA_LISTS = ("sources", "fields", "vector", "exclude_seen")
 _OBJECTS = ("filter", "context")
+_MOST_VALUES = 20 * MAX_LIST
+_MOST_BYTES_ARRIVING = 16 * MAX_BODY_BYTES
+_bytes_arriving = 0
+"""Of all the unfinished bodies in this process."""
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
+    global _bytes_arriving
     for name, value in scope["headers"]:
         if name == b"content-length" and int(value) > MAX_BODY_BYTES:
             raise _too_large()
     chunks, size = [], 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise HTTPException(400, "The connection closed before the body ended.")
-        chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if size > MAX_BODY_BYTES:
-            raise _too_large()
-        if not message.get("more_body"):
-            return b"".join(chunks)
+    try:
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise HTTPException(400, "The connection closed before the body ended.")
+            chunks.append(chunk := message.get("body", b""))
+            size, _bytes_arriving = size + len(chunk), _bytes_arriving + len(chunk)
+            if size > MAX_BODY_BYTES:
+                raise _too_large()
+            if not message.get("more_body"):
+                return b"".join(chunks)
+            if _bytes_arriving > _MOST_BYTES_ARRIVING:
+                raise UnavailableError("Too many large bodies are arriving. Try again shortly.")
+    finally:
+        _bytes_arriving -= size
 
 
-def request_from_query(query_string: bytes) -> Request:
+def request_from_body(body: bytes, /) -> Request:
+    # Decoded, millions of tiny values would take twenty times their size.
+    if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
+        raise InputError(f"The body is past the limit of {MAX_LIST:,} values in a list or filter.")
+    return parse(body or b"{}", Request)
+
+
+def request_from_query(query_string: bytes, /) -> Request:
     """A list is a repeated parameter. Ids are opaque, so only the other lists split at commas."""
     try:
         parameters = parse_qs(

@@ -6,6 +6,7 @@ They import the heavy libraries as they start, so that the parent stays small.
 
 import asyncio
 import gc
+import resource
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -45,6 +47,7 @@ class Settings:
     open_gpu: "Callable[[], Backend] | None" = None
     needs_gpu: bool = False
     """Whether to stop, or to say so and use the CPU, when that fails."""
+    logs_requests: bool = False
     retrain_seconds: float | None = None
     reindex_from_items: int = 20_000
     """Each changed item adds to every search, until a new index takes it in."""
@@ -80,7 +83,16 @@ def work(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from shortlist.device.owner import RemoteLane
     from shortlist.engine import Engine
+    from shortlist.http import logs
     from shortlist.http.app import App
+    from shortlist.http.protocol import MAX_CONNECTIONS, Protocol
+
+    logs.set_up(settings.logs_requests)
+    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(files, min(MAX_CONNECTIONS + 200, most_files)), most_files)
+        )
 
     device = partial(RemoteLane, shared / _GPU_SOCKET) if on_gpu else None
     try:
@@ -88,14 +100,18 @@ def work(
     except ShortlistError as error:
         parent.send(error)
         return
+    app = App(engine, shared)
     config = uvicorn.Config(
-        App(engine, shared),
-        log_level="warning",
+        app,
+        http=partial(Protocol, app.retriever.batcher.sheds),  # type: ignore[arg-type]
+        log_config=None,
+        log_level="error",
         access_log=False,
         proxy_headers=False,
         server_header=False,
         date_header=False,
         ws="none",
+        timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()
@@ -110,7 +126,7 @@ def work(
         own.listen(config.backlog)
         parent.send(None)
         asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
-        watching = asyncio.create_task(_ask_for_reindex(engine, settings, shared))
+        watching = asyncio.create_task(_each_second(server, engine, settings, shared))
         await server.serve([own])
         watching.cancel()
 
@@ -118,9 +134,14 @@ def work(
         runner.run(run())
 
 
-async def _ask_for_reindex(engine: "Engine", settings: Settings, shared: Path) -> None:
+async def _each_second(
+    server: uvicorn.Server, engine: "Engine", settings: Settings, shared: Path
+) -> None:
     while True:
         await asyncio.sleep(1)
+        now = perf_counter()
+        for connection in [*server.server_state.connections]:
+            connection.end_if_slow(now)  # type: ignore[union-attr]
         if len(engine.view.items.changed) >= settings.reindex_from_items:
             with suppress(OSError):
                 (shared / REINDEX_WANTED).write_text(engine.view.release.id)

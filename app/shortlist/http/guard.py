@@ -1,4 +1,4 @@
-"""Who may call. With no key, that is only a program on this machine."""
+"""Who may call what. With no key, that is only a program on this machine."""
 
 import hmac
 import ipaddress
@@ -9,28 +9,44 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-ADMIN_KEY = "SHORTLIST_ADMIN_KEY"
+READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
+    f"SHORTLIST_{role}_KEY" for role in ("READ", "EVENTS", "ADMIN")
+)
 
+_ALSO_ALLOWED = {"/v1/retrieve": READ_KEY, "/v1/events": EVENTS_KEY}
 _PROBES = frozenset({"/healthz", "/readyz"})
 _STATIC = frozenset({"/docs", "/openapi.json"})
+"""The same on every server, and a browser cannot send a key for them."""
 _FORWARDING = frozenset({b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip"})
+
+
+def keys() -> dict[str, bytes]:
+    """Those that are set. A secret read from a file often ends in a line break."""
+    return {name: key for name in KEYS if (key := os.environ.get(name, "").strip().encode())}
 
 
 class Guard:
     def __init__(self) -> None:
-        self._admin_key = os.environ.get(ADMIN_KEY, "").encode()
+        self._keys = keys()
 
     def check(self, path: str, scope: Scope) -> None:
         """Raises HTTPException to refuse."""
         if path in _PROBES:
             return
-        if not self._admin_key:
+        if not self._keys:
             _check_local(scope["headers"])
         elif path not in _STATIC:
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self._admin_key):
-                detail = f"Send the server's {ADMIN_KEY} as `Authorization: Bearer KEY`."
-                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+            self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
+
+    def _check_key(self, path: str, authorization: bytes) -> None:
+        scheme, _, given = authorization.partition(b" ")
+        held = [name for name, key in self._keys.items() if hmac.compare_digest(given.strip(), key)]
+        needed = _ALSO_ALLOWED.get(path, ADMIN_KEY)
+        if scheme.lower() != b"bearer" or not held:
+            detail = f"Send the server's {needed} as `Authorization: Bearer KEY`."
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        if needed not in held and ADMIN_KEY not in held:
+            raise HTTPException(403, f"This call needs {needed}, and that key is {held[0]}.")
 
 
 def is_loopback(host: str) -> bool:

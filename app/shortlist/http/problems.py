@@ -11,8 +11,8 @@ from shortlist_index.errors import InputError, NotFoundError, UnavailableError
 PROBLEM_JSON = "application/problem+json"
 
 
-def problem(error: Exception) -> Response:
-    status, detail, headers = 500, "The server failed. Its log has the cause.", None
+def problem(error: Exception, request_id: str | None = None) -> Response:
+    status, detail, headers = 500, "The server failed. Its log has the cause, by request_id.", None
     if isinstance(error, HTTPException):
         status, detail, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, NotFoundError):
@@ -21,5 +21,5 @@ def problem(error: Exception) -> Response:
         status, detail = 422, str(error)
     elif isinstance(error, UnavailableError):
         status, detail, headers = 503, str(error), {"Retry-After": "1"}
-    body = Problem(HTTPStatus(status).phrase, status, detail)
+    body = Problem(HTTPStatus(status).phrase, status, detail, request_id)
     return Response(encode_json(body), status, headers, PROBLEM_JSON)

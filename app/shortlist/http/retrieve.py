@@ -1,31 +1,76 @@
 """/v1/retrieve, as a plain ASGI handler: FastAPI's routing would take longer than the search."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from shortlist.engine import Job
-from shortlist.http.batcher import Batcher
-from shortlist.http.bodies import read_body, request_from_query
-from shortlist.schema import Request, parse
-from shortlist_index.errors import InputError
+from shortlist.engine import Engine, Job
+from shortlist.http.batcher import COSTLY_WORK, Batcher, work_of
+from shortlist.http.bodies import read_body, request_from_body, request_from_query
+from shortlist.http.telemetry import Telemetry
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist_index.errors import InputError, OverloadError
 
 PATH = "/v1/retrieve"
+ARRIVED = "shortlist.arrived"
+"""In the scope of a request that came through our own protocol."""
+
 _JSON = (b"content-type", b"application/json")
+_CHEAP_BYTES, _CHEAP_KEYS = 32_000, 48
+_MOST_COSTLY_WAITING = 16
 
 
-async def retrieve(batcher: Batcher, scope: Scope, receive: Receive, send: Send) -> None:
-    arrived = perf_counter()
-    if scope["method"] == "POST":
-        if scope["query_string"]:
-            raise InputError("A POST takes its fields in the body, not in the query string.")
-        request = parse(await read_body(scope, receive) or b"{}", Request)
-    elif scope["method"] == "GET":
-        request = request_from_query(scope["query_string"])
-    else:
-        raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
-    body = await batcher.submit(Job(request, arrived))
-    headers = [_JSON, (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+class Retriever:
+    """Cheap requests are batched on the event loop. Costly ones take turns on a thread."""
+
+    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
+        self._engine, self._telemetry = engine, telemetry
+        self.batcher = Batcher(engine, telemetry)
+        self._thread = ThreadPoolExecutor(1)
+        self._costly_waiting = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = scope.get(ARRIVED) or perf_counter()
+        if scope["method"] == "POST":
+            if scope["query_string"]:
+                raise InputError("A POST takes its fields in the body, not in the query string.")
+            text, parse = await read_body(scope, receive), request_from_body
+            keys = text.count(b":")
+        elif scope["method"] == "GET":
+            text, parse = scope["query_string"], request_from_query
+            keys = text.count(b":") + text.count(b"%3A")
+        else:
+            raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
+
+        # Each key of a filter may be a pass over the catalogue.
+        if len(text) > _CHEAP_BYTES or keys > _CHEAP_KEYS:
+            body = await self._aside(lambda: Job(parse(text), arrived))
+        elif (work := work_of(request := parse(text))) > COSTLY_WORK:
+            body = await self._aside(lambda: Job(request, arrived))
+        else:
+            job = Job(request, arrived, may_degrade=True)
+            body = await self.batcher.submit(job, work, is_admitted=ARRIVED in scope)
+        headers = [_JSON, (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _aside(self, make_job: Callable[[], Job]) -> bytes:
+        if self._costly_waiting >= _MOST_COSTLY_WAITING:
+            self._telemetry.count("shed")
+            raise OverloadError
+
+        def run() -> tuple[Job, Stopwatch, bytes]:
+            job, stopwatch = make_job(), Stopwatch()
+            return job, stopwatch, self._engine.answer_aside(job, stopwatch)
+
+        self._costly_waiting += 1
+        try:
+            job, stopwatch, body = await asyncio.wrap_future(self._thread.submit(run))
+        finally:
+            self._costly_waiting -= 1
+        self._telemetry.record([job], stopwatch.seconds)
+        return body

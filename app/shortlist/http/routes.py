@@ -3,8 +3,11 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from shortlist.engine import Engine
+from shortlist.http import metrics
 from shortlist.http.openapi import documented
 from shortlist.http.telemetry import Telemetry
 from shortlist.schema import MAX_LIST, Sample, Status, encode_json
@@ -18,9 +21,15 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     router = APIRouter(tags=["Operate"])
 
     @router.get("/v1/status", openapi_extra=documented(Status))
-    async def status() -> Response:
+    async def status(seconds: Annotated[int, Query(ge=1, le=60)] = 60) -> Response:
         """What is being served, and the last minute's latency against the budget."""
-        return json_response(engine.status(telemetry.latency(engine.budget_ms)))
+        return json_response(engine.status(telemetry.latency(engine.budget_ms, seconds)))
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        """Counters and histograms over all workers, for Prometheus."""
+        text = metrics.render(telemetry.folder, engine.status(telemetry.latency(engine.budget_ms)))
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/v1/sample", openapi_extra=documented(Sample))
     async def sample(count: Annotated[int, Query(ge=1, le=MAX_LIST)] = 10) -> Response:

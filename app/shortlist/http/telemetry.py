@@ -1,74 +1,118 @@
-"""Latency over the last minute, across workers.
+"""What a server measures of itself, and its form in /v1/status."""
 
-Each worker counts into a mapped file of its own, so recording takes no lock and no system call,
-and any worker can add up all the files.
-"""
-
-import math
-import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal, get_args
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
+from shortlist.engine import Job
+from shortlist.engine.auditing import Auditor
+from shortlist.http import logs
+from shortlist.http.tallies import WINDOW_SECONDS, Sum, Tally, read_tallies
+from shortlist.retrieval.blend import ORIGINS
 from shortlist.retrieval.pipeline import STAGES
 from shortlist.schema import Latency, Percentiles
 
-_WINDOW_SECONDS = 60
-_SERIES = ("total", *STAGES)
-_BUCKETS_PER_DOUBLING = 16
-_BUCKETS = 27 * _BUCKETS_PER_DOUBLING  # From one microsecond to two minutes.
-_FIRST_BUCKET = {name: 1 + at * _BUCKETS for at, name in enumerate(_SERIES)}
-_SHAPE = (_WINDOW_SECONDS, 1 + len(_SERIES) * _BUCKETS)
-"""One line for each second: which second it is, then each series' buckets."""
+Counter = Literal[
+    "inside_budget", "degraded", "shed", "refused", "failed", "audits", "audit_recall"
+]
+COUNTER_AT = {name: at for at, name in enumerate(get_args(Counter))}
+"""In the tally of a scenario, or else in SERVER's."""
+
+SERVER, SOURCES, STAGE, SCENARIO = "server", "sources", "stage:", "scenario:"
+NO_SCENARIO = "default"
+
+_SAMPLED_EVERY_SECONDS = 0.02
+_INSIDE, _DEGRADED = COUNTER_AT["inside_budget"], COUNTER_AT["degraded"]
 
 
 class Telemetry:
+    """For the event loop's thread."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        draft = folder / f"{os.getpid()}.new"
-        self._lines = np.asarray(np.memmap(draft, np.uint32, "w+", shape=_SHAPE))
-        draft.rename(draft.with_suffix(".counts"))
-        self._second = 0
-        self._line = self._lines[0].data
+        self.folder = folder
+        self._server, self._sources = Tally(folder, SERVER), Tally(folder, SOURCES)
+        self._stages = {stage: Tally(folder, STAGE + stage) for stage in STAGES}
+        self._scenarios: dict[str | None, Tally] = {}
+        self._auditor = Auditor()
+        self._next_sample = 0.0
 
-    def record(self, totals: Iterable[float], stages: Mapping[str, float]) -> None:
-        """Take each request's seconds, and those of the stages that the batch shared."""
-        second = int(time.time())
-        if second != self._second:
-            line = self._lines[second % _WINDOW_SECONDS]
-            line[1:], line[0] = 0, second
-            self._second, self._line = second, line.data
-        count = 0
-        for seconds in totals:
-            self._line[1 + _bucket(seconds)] += 1
-            count += 1
+    def count(self, counter: Counter, amount: float = 1) -> None:
+        self._server.turn_to(int(time.time())).count(COUNTER_AT[counter], amount)
+
+    def record(self, jobs: Sequence[Job], stages: Mapping[str, float]) -> None:
+        """Take a batch that has just been answered, and the seconds of its stages."""
+        finished, second = time.perf_counter(), int(time.time())
+        answered = 0
+        for job in jobs:
+            if job.ranked is None or job.query is None:
+                continue
+            answered += 1
+            name, seconds = job.query.recipe.scenario, finished - job.arrived
+            tally = (self._scenarios.get(name) or self._add_scenario(name)).turn_to(second)
+            tally.time(seconds)
+            tally.count(_INSIDE, 1000 * seconds <= job.budget_ms)
+            if "degraded" in job.query.flags:
+                tally.count(_DEGRADED)
+            if logs.logs_requests:
+                logs.log_answer(job, seconds)
         for stage, seconds in stages.items():
-            self._line[_FIRST_BUCKET[stage] + _bucket(seconds)] += count
+            self._stages[stage].turn_to(second).time(seconds, answered)
+        if finished > self._next_sample:
+            self._next_sample = finished + _SAMPLED_EVERY_SECONDS
+            self._sample(jobs[-1], second)
 
-    def latency(self, budget_ms: float) -> Latency:
-        counts = np.zeros((len(_SERIES), _BUCKETS), np.int64)
-        for path in self._folder.glob("*.counts"):
-            lines = np.memmap(path, np.uint32, "r", shape=_SHAPE)
-            recent = lines[lines[:, 0] > time.time() - _WINDOW_SECONDS]
-            counts += recent[:, 1:].sum(axis=0, dtype=np.int64).reshape(counts.shape)
-        total, *stages = map(_percentiles, counts)
-        within = total.p99_ms is None or total.p99_ms <= budget_ms
-        by_stage = dict(zip(STAGES, stages, strict=True))
-        return Latency(total.count, total.p50_ms, total.p99_ms, budget_ms, within, by_stage)
+    def latency(self, budget_ms: float, seconds: int = WINDOW_SECONDS) -> Latency:
+        sums = read_tallies(self.folder, seconds)
+        scenarios = named(sums, SCENARIO)
+        total = Sum(*map(sum, zip(sums[SERVER], *scenarios.values(), strict=True)))  # type: ignore[arg-type]
+        counted = {name: float(total.counters[at]) for name, at in COUNTER_AT.items()}
+        count, p50_ms, p99_ms = msgspec.structs.astuple(_percentiles(total))
+        items, *by_source = sums[SOURCES].counters.tolist()
+        return Latency(
+            count=count,
+            p50_ms=p50_ms,
+            p99_ms=p99_ms,
+            budget_ms=budget_ms,
+            within_budget=p99_ms is None or p99_ms <= budget_ms,
+            share_inside_budget=_share(counted["inside_budget"], count),
+            degraded=int(counted["degraded"]),
+            shed=int(counted["shed"]),
+            live_recall=_share(counted["audit_recall"], counted["audits"]),
+            sources={
+                n: _share(it, items) or 0 for n, it in zip(ORIGINS, by_source, strict=False) if it
+            },
+            stages={stage: _percentiles(sums[STAGE + stage]) for stage in STAGES},
+            scenarios={name: _percentiles(it) for name, it in scenarios.items()},
+        )
+
+    def _add_scenario(self, name: str | None) -> Tally:
+        tally = self._scenarios[name] = Tally(self.folder, SCENARIO + (name or NO_SCENARIO))
+        return tally
+
+    def _sample(self, job: Job, second: int) -> None:
+        if job.ranked is None or job.query is None or job.view is None:
+            return
+        bits = np.unpackbits(job.ranked.origins[:, None].view(np.uint8), axis=1, bitorder="little")
+        for at, count in enumerate([len(bits), *bits.sum(axis=0)[: len(ORIGINS)].tolist()]):
+            self._sources.turn_to(second).count(at, count)
+        if (recall := self._auditor.exchange(job.view, job.query)) is not None:
+            self.count("audits")
+            self.count("audit_recall", recall)
 
 
-def _bucket(seconds: float) -> int:
-    return min(int(_BUCKETS_PER_DOUBLING * math.log2(seconds * 1e6 + 1)), _BUCKETS - 1)
+def named(sums: Mapping[str, Sum], prefix: str) -> dict[str, Sum]:
+    return {name.removeprefix(prefix): it for name, it in sums.items() if name.startswith(prefix)}
 
 
-def _percentiles(counts: NDArray[np.int64]) -> Percentiles:
-    """Each is its bucket's upper edge: never too low, and at most 4.5% too high."""
-    reached = counts.cumsum()
-    if not reached[-1]:
-        return Percentiles(0, None, None)
-    buckets = reached.searchsorted(np.array([0.5, 0.99]) * reached[-1])
-    p50, p99 = ((2 ** ((buckets + 1) / _BUCKETS_PER_DOUBLING) - 1) / 1000).round(3).tolist()
-    return Percentiles(int(reached[-1]), p50, p99)
+def _percentiles(times: Sum) -> Percentiles:
+    return Percentiles(
+        int(times.buckets.sum()), times.percentile_ms(0.5), times.percentile_ms(0.99)
+    )
+
+
+def _share(part: float, whole: float) -> float | None:
+    return round(part / whole, 4) if whole else None

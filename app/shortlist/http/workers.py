@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shortlist.http.children import DRAIN_SECONDS, Settings, bind, own_gpu, work
-from shortlist.http.guard import ADMIN_KEY, is_loopback
+from shortlist.http.guard import ADMIN_KEY, is_loopback, keys
 from shortlist.http.upkeep import Upkeep
 from shortlist_index.errors import DeviceError, InputError, ShortlistError
 
@@ -29,7 +29,7 @@ class _Child(NamedTuple):
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     """Serve until interrupted. `on_ready` is given the URL once every worker is warm."""
-    if not is_loopback(settings.host) and not os.environ.get(ADMIN_KEY):
+    if not is_loopback(settings.host) and not keys():
         raise InputError(
             f"--host {settings.host} would let other machines read your users' data. "
             f"Set {ADMIN_KEY} to a long secret first, or use 127.0.0.1."

@@ -38,8 +38,14 @@ class Query:
     """In the order of `Source`, so `ann` is first if it is there."""
     flags: list[Flag]
     vector: Floats | None
+    is_hurried: bool = False
+    """Its budget is at risk, so any ranking that it can do without is skipped."""
     found: Found | None = None
     neighbourhood: Neighbourhood | None = None
+
+    def flag(self, flag: Flag) -> None:
+        if flag not in self.flags:
+            self.flags.append(flag)
 
 
 def decode(view: View, request: Request | Recipe, stored_history: bool = True) -> Query:

@@ -40,7 +40,7 @@ def _run_tower(view: View, queries: Sequence[Query]) -> None:
     except ModelError as error:
         if len(queries) == 1:
             logger.debug("%s", error)  # No louder, as it may quote the request.
-            queries[0].flags.append("degraded")
+            queries[0].flag("degraded")
         else:
             for query in queries:  # One bad request fails alone.
                 _run_tower(view, [query])
@@ -49,4 +49,4 @@ def _run_tower(view: View, queries: Sequence[Query]) -> None:
         if usable:
             query.vector = vector
         else:
-            query.flags.append("degraded")
+            query.flag("degraded")

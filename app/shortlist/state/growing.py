@@ -11,6 +11,7 @@ def grown(array: Array, size: int) -> Array:
     """The same array if it is writable and long enough, or else a copy with zeros after it."""
     if len(array) >= size and array.flags.writeable:
         return array
+    size = max(size, len(array))
     larger = np.zeros((size + size // 4 + 64, *array.shape[1:]), array.dtype)
     larger[: len(array)] = array
     return larger  # type: ignore[return-value]

@@ -82,7 +82,7 @@ class Vectors:
         """Only among the rows that have a vector."""
         if not self._waiting and not len(self._usable) and self._slot_count == 1:
             return self._searcher.search(searches)
-        indexed = [Search(query, k, self._within_index(it)) for query, k, it in searches]
+        indexed = [Search(query, k, self.within_index(it)) for query, k, it in searches]
         found = self._searcher.search(indexed)
         if not len(self._usable):
             return found
@@ -91,7 +91,7 @@ class Vectors:
             for it, search in zip(found, searches, strict=True)
         ]
 
-    def _within_index(self, eligible: Eligible) -> Eligible:
+    def within_index(self, eligible: Eligible) -> Eligible:
         allowed = eligible.allowed
         if allowed not in self._searchable:
             within = Bitmap.of_packed(allowed.bits.view(np.uint8), self._count)

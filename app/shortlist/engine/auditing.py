@@ -1,0 +1,55 @@
+"""Live recall: now and then, a search that was served is done again exactly, on a slow thread."""
+
+import time
+from concurrent.futures import Future
+from threading import Thread
+
+import numpy as np
+
+from shortlist.retrieval.query import Query
+from shortlist.state.view import View
+from shortlist_index.arrays import NO_HITS, Hits, Matrix
+from shortlist_index.vectors.planner import Search
+from shortlist_index.vectors.scoring import dot_rows
+from shortlist_index.vectors.selection import best
+
+_ROWS_A_SLICE = 8192
+_REST_A_WORK = 100
+"""So an audit takes 1% of a core."""
+
+
+class Auditor:
+    def __init__(self) -> None:
+        self._running: Future[float] | None = None
+
+    def exchange(self, view: View, query: Query) -> float | None:
+        """Return the recall of an audit that has ended, if any. If idle, start on this query."""
+        if self._running:
+            if not self._running.done():
+                return None
+            ended, self._running = self._running, None
+            return ended.result()
+        if query.found and query.vector is not None and len(scores := query.found.hits.scores):
+            search = Search(
+                query.vector, len(scores), view.items.vectors.within_index(query.eligible)
+            )
+            self._running = future = Future[float]()
+            vectors = view.release.vectors
+            Thread(
+                target=lambda: future.set_result(_recall(vectors, search, scores)), daemon=True
+            ).start()
+        return None
+
+
+def _recall(vectors: Matrix, search: Search, served: np.ndarray) -> float:
+    query, k, eligible = search
+    leaders = NO_HITS
+    for start in range(0, len(vectors), _ROWS_A_SLICE):
+        started = time.thread_time()
+        rows = np.arange(start, min(start + _ROWS_A_SLICE, len(vectors)), dtype=np.int32)
+        rows = eligible.first(Hits(rows, np.empty(len(rows), np.float32)), len(rows)).rows
+        scores = np.append(leaders.scores, dot_rows(vectors, rows, query))
+        leaders = best(Hits(np.append(leaders.rows, rows), scores), k)
+        time.sleep(_REST_A_WORK * (time.thread_time() - started))
+    bar = leaders.scores[-1] if len(leaders.rows) == k else -np.inf
+    return float(np.mean(served >= bar))

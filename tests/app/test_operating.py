@@ -1,0 +1,193 @@
+"""Budgets, overload, telemetry, keys and limits, on running servers."""
+
+import json
+import signal
+import socket
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from time import perf_counter
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from shortlist.engine import Engine, Job
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.schema import Request
+from tests.servers import demo_home, eventually, serving
+from tests.shops import ids, import_release
+
+GET = b"GET /v1/retrieve?user=u1&k=500 HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(demo_home(tmp_path_factory.mktemp("demo")), "--budget-ms", "20") as server:
+        yield server
+
+
+def connect(server):
+    return socket.create_connection((server.base_url.host, server.base_url.port), timeout=30)
+
+
+def read_answer(connection):
+    reader = connection.makefile("rb")
+    status = int(reader.readline().split()[1])
+    headers = dict(line.decode().strip().split(": ", 1) for line in iter(reader.readline, b"\r\n"))
+    return status, headers, json.loads(reader.read(int(headers["content-length"])))
+
+
+def while_stopped(server, count):
+    """The answers to requests that all arrived while the worker could not run."""
+    (worker,) = server.workers()
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect(server)) for _ in range(count)]
+        for connection in connections:
+            connection.sendall(GET)
+            read_answer(connection)
+        worker.suspend()
+        for connection in connections:
+            connection.sendall(GET)
+        stopped = perf_counter()
+        eventually(lambda: perf_counter() > stopped + 0.1)
+        worker.resume()
+        return [read_answer(connection) for connection in connections]
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_INFO"), reason="Only Linux says when bytes arrived.")
+def test_the_clock_starts_when_the_bytes_arrived_and_a_lone_request_is_answered(server):
+    ((status, _, answer),) = while_stopped(server, 1)
+    assert (status, answer["flags"], len(answer["items"])) == (200, ["degraded"], 500)
+    assert answer["took_ms"] > 80
+
+
+def test_a_burst_past_the_budget_is_partly_refused_and_counted(server):
+    before = server.get("/v1/status").json()["latency"]["shed"]
+    answers = while_stopped(server, 200)
+    statuses = Counter(status for status, _, _ in answers)
+    assert statuses.keys() == {200, 503}
+    _, headers, problem = next(it for it in answers if it[0] == 503)
+    assert (headers["retry-after"], problem["status"]) == ("1", 503)
+    assert server.get("/v1/status").json()["latency"]["shed"] == before + statuses[503]
+    assert len(server.ids(user="u1")) == 10
+
+
+@pytest.mark.parametrize(
+    ("spent", "sources"),
+    [(0, "ann popular related trending"), (0.4, "ann related"), (0.9, "ann")],
+)
+def test_work_is_cut_in_steps_but_never_eligibility_or_count(tmp_path, spent, sources):
+    engine = Engine.open(demo_home(tmp_path))
+    engine.delete_item(ids(engine.retrieve(user="u1"))[0])
+    fields = {"user": "u1", "k": 1000, "filter": {"price": {"$lt": 90}}, "budget_ms": 50_000}
+    job = Job(Request(**fields), perf_counter() - 50 * spent, may_degrade=True)
+    answer = json.loads(engine.answer([job], Stopwatch())[0])
+    assert ("degraded" in answer["flags"], answer["budget_ms"]) == (spent > 0, 50_000)
+    assert {it["id"] for it in answer["items"]} == set(ids(engine.retrieve(**fields)))
+    assert {name for it in answer["items"] for name in it["sources"]} == set(sources.split())
+
+
+def test_a_costly_request_holds_up_no_cheap_one(tmp_path):
+    items = [{"id": str(row), "price": row / 7} for row in range(20_000)]
+    home = import_release(tmp_path / "home", items, np.ones((20_000, 2)))
+    clauses = {"$or": [{"price": {"$lt": at / 1000}} for at in range(10_000)]}
+    with serving(home) as server, ThreadPoolExecutor() as pool:
+        costly, cheap = pool.submit(server.ids, filter=clauses, k=100), 0
+        while not costly.done():
+            cheap += len(server.ids(k=1))
+        assert (len(costly.result()), cheap > 30) == (70, True)
+
+
+def test_status_and_metrics_report_what_was_served(tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(3000, 16))
+    options = "--index", "ivf-sq", "--recall", 0.6
+    home = import_release(tmp_path / "home", map(str, range(3000)), vectors, (), *options)
+    with serving(home) as server:
+        recalls, asked = set(), 0
+
+        def audited():
+            nonlocal asked
+            asked += len(server.ids(history=[str(asked % 3000)], k=10, sources=["ann"])) // 10
+            recalls.add(server.get("/v1/status").json()["latency"]["live_recall"])
+            return len(recalls) > 5
+
+        eventually(audited)
+        server.get("/v1/retrieve?k=0")
+        latency = server.get("/v1/status").json()["latency"]
+        families = text_string_to_metric_families(server.get("/metrics").text)
+    assert 0.3 < latency["live_recall"] < 0.95
+    assert (latency["sources"], latency["share_inside_budget"]) == ({"ann": 1}, 1)
+    assert latency["scenarios"]["default"]["count"] == asked
+    metrics = {it.name: it.value for family in families for it in family.samples}
+    assert metrics["shortlist_request_seconds_count"] == asked
+    assert (metrics["shortlist_refused_total"], metrics["shortlist_items"]) == (1, 3000)
+
+
+def test_each_key_opens_only_its_own_calls_and_logs_hold_none_of_them(tmp_path, capfd):
+    keys = {
+        f"SHORTLIST_{role.upper()}_KEY": f"{role}-key\n" for role in ("read", "events", "admin")
+    }
+    calls = [
+        ("POST", "/v1/retrieve", {"user": "u1", "history": ["sku-0007"]}),
+        ("POST", "/v1/events", {"events": []}),
+        ("GET", "/v1/users/u1", None),
+        ("GET", "/metrics", None),
+    ]
+    with serving(demo_home(tmp_path), "--log-requests", **keys) as server:
+
+        def statuses(key):
+            headers = {"Authorization": f"Bearer {key}"}
+            return [
+                server.request(*it[:2], json=it[2], headers=headers).status_code for it in calls
+            ]
+
+        assert statuses("read-key") == [200, 403, 403, 403]
+        assert statuses("events-key") == [403, 200, 403, 403]
+        assert statuses("admin-key") == [200] * 4
+        assert statuses("admin") == [401] * 4
+    log = capfd.readouterr().err
+    lines = [json.loads(line) for line in log.splitlines()]
+    assert Counter(it["message"] for it in lines) == {"answered": 2, "refused": 10}
+    assert all(it["request_id"] for it in lines)
+    assert not any(secret in log for secret in ("-key", '"u1', "/u1", "sku-0007"))
+
+
+def test_limits_are_refused_by_name(server):
+    def chunks():
+        yield from [b" " * 100_000] * 90
+
+    assert "8 MiB" in server.post("/v1/retrieve", content=chunks()).json()["detail"]
+    many = b'{"filter":{"$or":[' + b"[]," * 2_000_000 + b"[]]}}"
+    assert "10,000 values" in server.post("/v1/retrieve", content=many).json()["detail"]
+    rows = {"events": [{"user": 1, "item": 1}] * 10_001}
+    assert "<= 10000" in server.post("/v1/events", json=rows).json()["detail"]
+    for head, status in [(b"GET / HTTP/1.1\r\nA: " + b"a" * 70_000, 431), (b"\x16\x03\x01", 400)]:
+        with connect(server) as connection:
+            connection.sendall(head)
+            found, headers, _ = read_answer(connection)
+            assert (found, headers["content-type"]) == (status, "application/problem+json")
+
+
+def test_a_body_that_stalls_is_given_up_on(server):
+    with connect(server) as connection:
+        connection.sendall(
+            b"POST /v1/retrieve HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+        )
+        assert len(server.ids(user="u1")) == 10
+        assert read_answer(connection)[0] == 408
+
+
+def test_sigterm_lets_a_request_finish(tmp_path):
+    with serving(demo_home(tmp_path)) as server, connect(server) as connection:
+        connection.sendall(
+            b"POST /v1/retrieve HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{"
+        )
+        server.ids()
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        connection.sendall(b"}")
+        assert read_answer(connection)[0] == 200
+        assert server.process.wait(30) == 0
