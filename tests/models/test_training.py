@@ -156,6 +156,19 @@ def test_training_stops_early_only_if_the_held_out_events_rank_worse(contradicts
     assert steps[-1][0] == steps[-1][1]
 
 
+def test_mixed_precision_gives_nearly_the_same_loss_and_gradients():
+    """On the CPU, which takes the same casts as a GPU."""
+    results = []
+    for is_mixed in (False, True):
+        model = fit(Job(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, QUICK)
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+            loss = model.loss(model.examples.batch(np.arange(99), 4), np.arange(44, dtype=np.int32))
+        loss.backward()
+        results.append([loss.item(), model.users.direct.weight.grad.norm().item()])
+        model.descend(1)
+    assert results[0] != results[1] == pytest.approx(results[0], rel=0.05)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_is_refused_by_name_without_a_gpu():
     with pytest.raises(DeviceError, match="--device cuda needs an NVIDIA GPU"):

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from shortlist_index.arrays import Mask
 from shortlist_load.bench.output import print_table, say
-from shortlist_load.bench.quality_sets import LOGS, Log
+from shortlist_load.bench.quality_sets import LOGS, Log, log_in
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
 from shortlist_models.splits import Split, hold_out
@@ -60,8 +60,9 @@ def ours(arguments: list[str]) -> dict[str, Result]:
     }
 
 
-def als(dataset: Dataset, split: Split, seed: int) -> Result:
+def als(dataset: Dataset, split: Split | None, seed: int) -> Result:
     """It learns from all that is not tested on. The time is that of fitting alone."""
+    split = split or ("last" if dataset.events.time is None else "time")
     held = hold_out(dataset.events, len(dataset.items), split)
     past = _matrix(dataset, ~held)
     targets = _matrix(dataset, held) > past
@@ -119,19 +120,17 @@ def main(
     folders: Annotated[
         list[Path],
         typer.Argument(
-            exists=True, file_okay=False, help=f"Each named as one of: {', '.join(LOGS)}."
+            exists=True, file_okay=False, help=f"{', '.join(LOGS)}, or any with a file `events.*`."
         ),
     ],
     ablations: Annotated[bool, typer.Option(help="Also train without each part in turn.")] = False,
     seed: int = 0,
 ) -> None:
-    if unknown := [it.name for it in folders if it.name not in LOGS]:
-        raise typer.BadParameter(f"{unknown[0]!r} is none of: {', '.join(LOGS)}.")
     rows: list[list[str]] = []
     for folder in folders:
         say(folder.name)
         for run in [compare, ablate] if ablations else [compare]:
-            rows += [[folder.name, *row] for row in run(LOGS[folder.name], folder, seed)]
+            rows += [[folder.name, *row] for row in run(log_in(folder), folder, seed)]
     print_table(COLUMNS, rows)
 
 

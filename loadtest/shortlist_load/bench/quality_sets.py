@@ -19,7 +19,8 @@ class Published:
 @dataclass(frozen=True)
 class Log:
     events: str
-    split: Split
+    split: Split | None
+    """None leaves the choice to `evaluate`."""
     items: str | None = None
     where: str | None = None
     item_fields: tuple[str, ...] = ()
@@ -27,7 +28,9 @@ class Log:
 
     def arguments(self, folder: Path, features: bool = True) -> list[str]:
         """Those of `shortlist evaluate`."""
-        arguments = [str(folder / self.events), "--split", self.split]
+        arguments = [str(folder / self.events)]
+        if self.split:
+            arguments += ["--split", self.split]
         if self.where:
             arguments += ["--where", self.where]
         if features and self.items:
@@ -58,3 +61,9 @@ LOGS = {
     "ml-latest-small": Log("ratings.csv.gz", "last", "movies.csv", where="rating >= 4"),
 }
 """By the name of the folder that holds the files."""
+
+
+def log_in(folder: Path) -> Log:
+    """A folder of any other name holds `events.*`, and perhaps `items.*`."""
+    items = min((it.name for it in folder.glob("items.*")), default=None)
+    return LOGS.get(folder.name) or Log("events.*", None, items)

@@ -74,12 +74,12 @@ def time_steps(dataset: Dataset, steps: int) -> list[str]:
 
 def main(
     events: int = 20_000_000,
-    items: Annotated[int, typer.Option(min=100 * TOPICS)] = 1_000_000,
+    items: Annotated[int, typer.Option(min=10 * TOPICS)] = 1_000_000,
     steps: Annotated[int, typer.Option(min=2, help="Stop after this many.")] = 200,
     seed: int = 0,
 ) -> None:
     rows = []
-    for item_count in (items // 100, items // 10, items):
+    for item_count in (items // 10, items):
         say(f"{item_count:,} items")
         rows.append(time_steps(generate(events, item_count, seed), steps))
     print_table(COLUMNS, rows)

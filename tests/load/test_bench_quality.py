@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+pytest.importorskip("implicit", reason="needs the bench extra")
+
+from shortlist_load.bench.quality import als
+from shortlist_load.bench.quality_sets import log_in
+
+
+@pytest.mark.parametrize("keeps_to_taste", [True, False])
+def test_the_peer_is_scored_on_events_that_it_did_not_learn(tmp_path, keeps_to_taste):
+    random, lines = np.random.default_rng(0), ["user_id,item_id"]
+    for user in range(600):
+        tastes = [user % 10] * 9 + [(user + (not keeps_to_taste) * random.integers(1, 10)) % 10]
+        items = 15 * np.array(tastes) + random.permutation(15)[:10]
+        lines += [f"u{user},i{item}" for item in items]
+    (tmp_path / "events.csv").write_text("\n".join(lines))
+    log = log_in(tmp_path)
+    result = als(log.read(tmp_path), log.split, seed=0)
+    assert result.cases == 600
+    assert result.figures[0].mean == pytest.approx(keeps_to_taste, abs=0.1)
