@@ -3,17 +3,31 @@
 import math
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from shortlist.schema import ExcludeSeen, Id, Request, Scalar, Source
+from shortlist.schema import MAX_LIST, ExcludeSeen, Id, Request, Scalar, Source
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
 from shortlist_models.meanings import Meaning
 
 CONFIG_FILE = "shortlist.toml"
+
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z")]
+_Count = Annotated[int, Meta(ge=1, le=MAX_LIST)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Boost(Struct, frozen=True, forbid_unknown_fields=True):
+    filter: dict[str, Any]
+    by: Annotated[float, Meta(ge=1e-6, le=1e6)]
+
+
+class Pin(Struct, frozen=True, forbid_unknown_fields=True):
+    id: Id
+    position: _Count
 
 
 class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
@@ -21,6 +35,12 @@ class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
 
     fresh: str | None = None
     following: str | None = None
+    cap: dict[str, _Count] | None = None
+    boost: list[Boost] | None = None
+    pin: list[Pin] | None = None
+    diversity: _Share | None = None
+    explore: _Share | None = None
+    rank: Annotated[int, Meta(ge=0, le=MAX_LIST)] | None = None
 
 
 class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +62,20 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scenario: str | None = None
     fresh: str | None = None
     following: str = "author"
+    cap: dict[str, int] = {}
+    boost: list[Boost] = []
+    pin: list[Pin] = []
+    diversity: float = 0
+    explore: float = 0
+    rank: int = 0
+    has_later_stages: bool = False
+    """Whether anything follows the blend. It is worked out once, as the file is read."""
+
+    def under(self, table: Scenario) -> "Recipe":
+        """With a table of the file on top."""
+        it = self.overlaid(table)
+        is_on = any((it.cap, it.boost, it.pin, it.diversity, it.explore, it.rank))
+        return msgspec.structs.replace(it, has_later_stages=is_on)
 
     def overlaid(self, layer: Request) -> "Recipe":
         """What the layer gives wins, but filters and exclusions add up, and contexts merge."""
@@ -59,14 +93,23 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class _File(Struct, forbid_unknown_fields=True):
     events: dict[str, Any] = {}
     defaults: Scenario = msgspec.field(default_factory=Scenario)
+    scenarios: dict[Name, Scenario] = {}
 
 
 class Config(Struct, frozen=True):
     events: dict[str, Meaning] = {}
     defaults: Recipe = msgspec.field(default_factory=Recipe)
+    scenarios: dict[str, Recipe] = {}
 
     def recipe_for(self, request: Request) -> Recipe:
-        return self.defaults.overlaid(request)
+        if request.scenario is None:
+            return self.defaults.overlaid(request)
+        if request.scenario not in self.scenarios:
+            raise InputError(
+                f"`scenario` is {request.scenario!r:.80}, but those in {CONFIG_FILE} are: "
+                f"{', '.join(self.scenarios) or 'none'}."
+            )
+        return self.scenarios[request.scenario].overlaid(request)
 
 
 def read_config(home: Path) -> Config:
@@ -81,7 +124,8 @@ def read_config(home: Path) -> Config:
         events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}.") from None
-    return Config(events, Recipe().overlaid(file.defaults))
+    defaults = Recipe().under(file.defaults)
+    return Config(events, defaults, {n: defaults.under(it) for n, it in file.scenarios.items()})
 
 
 def _meaning(name: str, given: Any) -> Meaning:

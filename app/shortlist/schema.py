@@ -56,6 +56,7 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
         Annotated[list[Source], Meta(min_length=1, max_length=100)] | None,
         _about("Where candidates come from. With one, its own order and scores come back."),
     ] = None
+    scenario: Annotated[str | None, _about("A name from shortlist.toml.")] = None
     fields: Annotated[
         Annotated[list[str], Meta(max_length=MAX_LIST)] | None, _about("Attributes to return.")
     ] = None

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -56,13 +56,19 @@ def answer(
 ) -> list[Outcome]:
     """One bad request fails alone."""
     started = perf_counter()
-    recipes = [view.config.recipe_for(job.request) for job in jobs]
-    unfinished = view.absorb(read(journal, view.question(_users_of(recipes))))
+    outcomes: list[Outcome] = [None] * len(jobs)
+    recipes: dict[int, Recipe] = {}
+    for at, job in enumerate(jobs):
+        try:
+            recipes[at] = view.config.recipe_for(job.request)
+        except InputError as error:
+            outcomes[at] = error
+    unfinished = view.absorb(read(journal, view.question(_users_of(recipes.values()))))
     stopwatch.lap("journal")
 
-    outcomes: list[Outcome] = [None] * len(jobs)
     queries: dict[int, Query] = {}
-    for at, (job, recipe) in enumerate(zip(jobs, recipes, strict=True)):
+    for at, recipe in recipes.items():
+        job = jobs[at]
         if unfinished and str(recipe.user) in unfinished:
             continue
         try:
@@ -86,7 +92,7 @@ def answer(
     return outcomes
 
 
-def _users_of(recipes: Sequence[Recipe]) -> set[str]:
+def _users_of(recipes: Iterable[Recipe]) -> set[str]:
     return {str(recipe.user) for recipe in recipes if recipe.user is not None}
 
 

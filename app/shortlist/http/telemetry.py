@@ -12,7 +12,7 @@ from shortlist.engine import Job
 from shortlist.engine.auditing import Auditor
 from shortlist.http import logs
 from shortlist.http.tallies import WINDOW_SECONDS, Sum, Tally, read_tallies
-from shortlist.retrieval.blend import ORIGINS
+from shortlist.retrieval.blend import ORIGIN_NAMES, ORIGINS
 from shortlist.retrieval.pipeline import STAGES
 from shortlist.schema import Latency, Percentiles
 
@@ -25,6 +25,7 @@ COUNTER_AT = {name: at for at, name in enumerate(get_args(Counter))}
 SERVER, SOURCES, STAGE, SCENARIO = "server", "sources", "stage:", "scenario:"
 NO_SCENARIO = "default"
 
+_NAMES_ORIGIN = np.array([[it in names for it in ORIGINS] for names in ORIGIN_NAMES])
 _SAMPLED_EVERY_SECONDS = 0.02
 _INSIDE, _DEGRADED = COUNTER_AT["inside_budget"], COUNTER_AT["degraded"]
 
@@ -96,8 +97,8 @@ class Telemetry:
     def _sample(self, job: Job, second: int) -> None:
         if job.ranked is None or job.query is None or job.view is None:
             return
-        bits = np.unpackbits(job.ranked.origins[:, None].view(np.uint8), axis=1, bitorder="little")
-        for at, count in enumerate([len(bits), *bits.sum(axis=0)[: len(ORIGINS)].tolist()]):
+        named = _NAMES_ORIGIN[job.ranked.origins]
+        for at, count in enumerate([len(named), *named.sum(axis=0).tolist()]):
             self._sources.turn_to(second).count(at, count)
         if (recall := self._auditor.exchange(job.view, job.query)) is not None:
             self.count("audits")

@@ -13,11 +13,14 @@ from shortlist_index.arrays import Bytes, Floats, Hits, Matrix, Rows
 from shortlist_index.vectors.selection import best_positions
 from shortlist_models.network import Network
 
-ORIGINS = (*SOURCES, "fill")
-"""What each bit of `Ranked.origins` stands for, lowest first."""
-ORIGIN_NAMES = [
-    [name for at, name in enumerate(ORIGINS) if bits >> at & 1] for bits in range(1 << len(ORIGINS))
+_PLACERS = ("fill", "pin", "explore")
+ORIGINS = (*SOURCES, *_PLACERS)
+ORIGIN_NAMES: list[list[str]] = [
+    *([it for at, it in enumerate(SOURCES) if bits >> at & 1] for bits in range(1 << len(SOURCES))),
+    *([it] for it in _PLACERS),
 ]
+"""What each value of `Ranked.origins` says: a bit for each source, or else what placed the item."""
+FILLED, PINNED, EXPLORED = (ORIGIN_NAMES.index([it]) for it in _PLACERS)
 PARTS = (*SOURCES, "base")
 
 FIXED = Network.linear_only([3.0, 1.5, 0.4, 0.3])
@@ -33,9 +36,13 @@ class Ranked(NamedTuple):
     parts: Matrix | None = None
     """With `explain`: what each score is the sum of, [rows, PARTS]."""
 
+    def at(self, places: Rows | slice) -> "Ranked":
+        parts = None if self.parts is None else self.parts[places]
+        return Ranked(self.rows[places], self.scores[places], self.origins[places], parts)
+
 
 def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:
-    """The best k of what the query's sources proposed."""
+    """The best `depth` of what the query's sources proposed."""
     if len(proposals) == 1:
         return _alone(query, proposals[0])
     learned = view.release.about.blend if suits_learned_blend(query) else None
@@ -45,7 +52,7 @@ def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:
     bonuses = {} if query.sources is USUAL_SOURCES else _bonuses(query, proposals, candidates)
     for bonus in bonuses.values():
         scores += bonus
-    order = best_positions(scores, query.recipe.k)
+    order = best_positions(scores, query.depth)
     scores, parts = scores.take(order), None
     if query.recipe.explain:
         shares = network.shares(candidates.signals[:, order])

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from shortlist.retrieval.blend import ORIGINS, Ranked
+from shortlist.retrieval.blend import FILLED, Ranked
 from shortlist.retrieval.query import Query
 from shortlist.state.view import View
-
-_FILL = 1 << ORIGINS.index("fill")
 
 
 def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
     """Add the most popular of the remaining eligible items, with scores that keep the order."""
-    count = query.recipe.k
+    count = query.depth
     if query.eligible.count < count:
-        query.flags.append("exhausted")
         count = query.eligible.count
+        if count < query.recipe.k:
+            query.flag("exhausted")
     missing = count - len(ranked.rows)
     if not missing:
         return ranked
@@ -25,6 +24,6 @@ def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
     return Ranked(
         np.concatenate([ranked.rows, spare]),
         np.concatenate([ranked.scores, np.full(missing, ranked.scores.min(initial=0))]),
-        np.concatenate([ranked.origins, np.full(missing, _FILL, np.uint8)]),
+        np.concatenate([ranked.origins, np.full(missing, FILLED, np.uint8)]),
         None if ranked.parts is None else np.pad(ranked.parts, ((0, missing), (0, 0))),
     )

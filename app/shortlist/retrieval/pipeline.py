@@ -31,7 +31,15 @@ def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list
         for query, proposed in zip(queries, proposals, strict=True)
     ]
     stopwatch.lap("blend")
+    for at, query in enumerate(queries):
+        if query.recipe.has_later_stages:
+            answers[at] = _finish(view, query, answers[at])
     return answers
+
+
+def _finish(view: View, query: Query, ranked: Ranked) -> Ranked:
+    """From `depth` candidates to a page: the ranker, the rules, exploration, and the cut to k."""
+    return ranked.at(slice(query.recipe.k))
 
 
 def propose(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[list[Hits]]:

@@ -18,6 +18,7 @@ from shortlist_index.vectors.planner import Found
 
 USUAL_SOURCES: tuple[Source, ...] = ("ann", "related", "popular", "trending")
 _SIMILAR_ITEM_SOURCES: tuple[Source, ...] = ("ann", "related")
+_RULES_DEPTH = 100
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class Query:
     """In the order of `Source`, so `ann` is first if it is there."""
     flags: list[Flag]
     vector: Floats | None
+    depth: int
+    """How long a list the blend gives: k, or more for a later stage to choose from."""
     is_hurried: bool = False
     """Its budget is at risk, so any ranking that it can do without is skipped."""
     found: Found | None = None
@@ -83,6 +86,7 @@ def decode(view: View, request: Request | Recipe, stored_history: bool = True) -
         sources,
         [],
         None if recipe.vector is None else as_vector(recipe.vector, view.items.width),
+        _depth(recipe) if recipe.has_later_stages else recipe.k,
     )
     _check_names(view, query)
     return query
@@ -102,6 +106,11 @@ def as_vector(values: list[float], width: int) -> Floats:
     if not is_usable(vector):
         raise InputError(f"`vector` must hold finite values, of size at most {LARGEST_VALUE:g}.")
     return vector.astype(np.float32)
+
+
+def _depth(recipe: Recipe) -> int:
+    reorders = recipe.cap or recipe.boost or recipe.diversity
+    return max(recipe.k, recipe.rank, max(2 * recipe.k, _RULES_DEPTH) if reorders else 0)
 
 
 def _rows(view: View, ids: Sequence[str | int]) -> Rows:

@@ -91,7 +91,7 @@ def _best_eligible(hits: Hits, eligible: Eligible, count: int) -> Hits:
 
 
 def _depth(query: Query) -> int:
-    return query.recipe.k if len(query.sources) == 1 else max(query.recipe.k, SHARE)
+    return query.depth if len(query.sources) == 1 else max(query.depth, SHARE)
 
 
 SOURCES: Mapping[Source, Callable[[View, Query], Hits]] = {
