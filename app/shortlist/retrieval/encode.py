@@ -10,6 +10,7 @@ import numpy as np
 from shortlist.retrieval.blend import ORIGIN_NAMES, PARTS, Ranked
 from shortlist.retrieval.query import Query
 from shortlist.schema import MAX_ANSWER_BYTES, encode_json
+from shortlist.state.attributes import LiveIds
 from shortlist.state.view import View
 from shortlist_index.arrays import Bytes, Floats, Offsets, Rows
 from shortlist_index.compiled import copy_bytes, kernel, prefetch
@@ -17,6 +18,8 @@ from shortlist_index.errors import InputError
 
 _ROWS_AT_ONCE = 500
 _LONGEST_NUMBER = 20
+_WIDE_COPY = 32
+"""Copying this many bytes is one instruction, where copying just enough of them is a call."""
 
 
 def _as_array(text: bytes) -> Bytes:
@@ -27,13 +30,9 @@ def _end_to_end(texts: list[bytes]) -> tuple[Bytes, Offsets]:
     return _as_array(b"".join(texts)), np.cumsum([0, *map(len, texts)])
 
 
-_OPEN, _SCORE, _HEX = (
-    _as_array(b'{"id":"'),
-    _as_array(b'","score":'),
-    _as_array(b"0123456789abcdef"),
-)
-_QUOTE, _BACKSLASH = b'"\\'
-_COMMA, _MINUS, _POINT, _ZERO, _E, _U, _CLOSE, _START, _END = b",-.0eu}[]"
+_OPEN, _SCORE = _as_array(b',{"id":"'), _as_array(b'","score":')
+_THREE_DIGITS = _as_array(b"".join(b"%03d " % it for it in range(1000)))
+_MINUS, _POINT, _ZERO, _E, _CLOSE, _START, _END = b"-.0e}[]"
 _NO_EXTRAS = _end_to_end([])
 _SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in ORIGIN_NAMES])
 
@@ -43,11 +42,19 @@ def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
     extras = _NO_EXTRAS
     if query.recipe.fields or query.recipe.explain:
         extras = _end_to_end(list(_extras(view, query, ranked)))
-    ids = view.items.ids.spellings(ranked.rows)
+    ids = _spellings(view.items.ids, ranked.rows)
     text = _write_items(*ids, ranked.scores, ranked.origins, *_SOURCE_LISTS, *extras)
     if len(text) > MAX_ANSWER_BYTES:
         raise _too_large()
     return msgspec.Raw(text.data)
+
+
+def _spellings(ids: LiveIds, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
+    """Ids as JSON spells them, end to end; their offsets; and which of them each row has."""
+    if ids.are_plain_and_released(rows):
+        return ids.released.text, ids.released.offsets, rows
+    texts = [encode_json(it)[1:-1] for it in ids.ids(rows.tolist())]
+    return *_end_to_end(texts), np.arange(len(rows), dtype=np.int32)
 
 
 def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
@@ -91,11 +98,13 @@ def _write_items(
     extra_offsets: Offsets,
 ) -> Bytes:
     """The helpers are closures, which numba inlines, as they all write to one buffer."""
-    capacity = 2 + len(extras)
-    for position, row in enumerate(rows):
+    capacity = 2 + len(extras) + _WIDE_COPY
+    for row in rows:
+        prefetch(id_offsets, row)
+    for position in range(len(rows)):
+        row, origin = np.uint32(rows[position]), origins[position]
         prefetch(id_text, id_offsets[row])
-        capacity += len(_OPEN) + 6 * (id_offsets[row + 1] - id_offsets[row]) + len(_SCORE) + 2
-        origin = origins[position]
+        capacity += len(_OPEN) + id_offsets[row + 1] - id_offsets[row] + len(_SCORE)
         capacity += _LONGEST_NUMBER + source_offsets[origin + 1] - source_offsets[origin]
     out = np.empty(capacity, np.uint8)
 
@@ -103,23 +112,17 @@ def _write_items(
         out[np.uint64(at)] = byte
         return at + 1
 
-    def put_piece(at: int, text: Bytes, offsets: Offsets, piece: int) -> int:
-        return copy_bytes(out, at, text, offsets[piece], offsets[piece + 1] - offsets[piece])
+    def put_piece(at: int, text: Bytes, start: int, end: int) -> int:
+        if end - start <= _WIDE_COPY <= len(text) - start:
+            copy_bytes(out, at, text, start, _WIDE_COPY)
+        else:
+            copy_bytes(out, at, text, start, end - start)
+        return at + end - start
 
-    def put_id(at: int, row: int) -> int:
-        for offset in range(id_offsets[row], id_offsets[row + 1]):
-            byte = id_text[np.uint64(offset)]
-            if byte < 32 or byte in (_QUOTE, _BACKSLASH):
-                at = put(put(put(put(at, _BACKSLASH), _U), _ZERO), _ZERO)
-                at = put(put(at, _HEX[byte >> 4]), _HEX[byte & 15])
-            else:
-                at = put(at, byte)
-        return at
-
-    def put_digits(at: int, number: Any, count: int) -> int:
+    def put_digits(at: int, number: int, count: int) -> int:
         for place in range(count):
-            put(at + count - 1 - place, np.uint64(_ZERO) + number % np.uint64(10))
-            number //= np.uint64(10)
+            put(at + count - 1 - place, _ZERO + number % 10)
+            number //= 10
         return at + count
 
     def put_score(at: int, score: float) -> int:
@@ -131,20 +134,28 @@ def _write_items(
         put(at, _MINUS)
         at += score < 0
         whole, part = divmod(np.uint64(size * 1e6 + 0.5), np.uint64(1_000_000))
-        places = 1 if whole < 10 else 1 + int(math.log10(whole + 0.5))
-        at = put_digits(put(put_digits(at, whole, places), _POINT), part, 6)
+        if whole < 10:
+            at = put(at, np.uint64(_ZERO) + whole)
+        else:
+            at = put_digits(at, np.int64(whole), 1 + int(math.log10(whole + 0.5)))  # type: ignore[arg-type]
+        high, low = divmod(part, np.uint64(1000))
+        at = copy_bytes(out, put(at, _POINT), _THREE_DIGITS, 4 * np.int64(high), 4) - 1
+        at = copy_bytes(out, at, _THREE_DIGITS, 4 * np.int64(low), 4) - 1
         if exponent:
             at = put(at, _E)
-            at = put_digits(put(at, _MINUS) if exponent < 0 else at, np.uint64(abs(exponent)), 2)
+            at = put_digits(put(at, _MINUS) if exponent < 0 else at, abs(exponent), 2)
         return at
 
-    at = put(0, _START)
-    for position, row in enumerate(rows):
-        at = put_id(copy_bytes(out, at, _OPEN, 0, len(_OPEN)), row)
+    at = 0
+    for position in range(len(rows)):
+        row, origin = np.uint32(rows[position]), origins[position]
+        at = copy_bytes(out, at, _OPEN, 0, len(_OPEN))
+        at = put_piece(at, id_text, id_offsets[row], id_offsets[row + 1])
         at = put_score(copy_bytes(out, at, _SCORE, 0, len(_SCORE)), scores[position])
-        at = put_piece(at, source_lists, source_offsets, origins[position])
+        at = put_piece(at, source_lists, source_offsets[origin], source_offsets[origin + 1])
         if len(extras):
-            at = put_piece(at, extras, extra_offsets, position)
-        at = put(put(at, _CLOSE), _COMMA)
-    at = put(at - (len(rows) > 0), _END)
-    return out[:at]
+            start, end = extra_offsets[position], extra_offsets[position + 1]
+            at = copy_bytes(out, at, extras, start, end - start)
+        at = put(at, _CLOSE)
+    put(0, _START)  # Over the first item's comma.
+    return out[: put(max(at, 1), _END)]

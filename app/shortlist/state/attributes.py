@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.journal.entries import Written
-from shortlist_index.arrays import Bytes, Offsets, Rows
+from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
 from shortlist_index.catalogue.ids import UNKNOWN, IdMap
 from shortlist_index.catalogue.values import ARROW_TYPES, conformed, patched
@@ -18,7 +18,8 @@ class LiveIds:
     """Items that are newer than the release take the rows after its last."""
 
     def __init__(self, released: IdMap) -> None:
-        self._released, self.released_count = released, len(released)
+        self.released, self.released_count = released, len(released)
+        self._is_plain = released.is_plain()
         self._added: list[str] = []
         self._row_of: dict[str, int] = {}
 
@@ -26,7 +27,7 @@ class LiveIds:
         return self.released_count + len(self._added)
 
     def rows(self, ids: Sequence[str]) -> Rows:
-        rows = self._released.rows(ids)
+        rows = self.released.rows(ids)
         if self._added:
             for at in np.flatnonzero(rows == UNKNOWN).tolist():
                 rows[at] = self._row_of.get(ids[at], UNKNOWN)
@@ -46,21 +47,12 @@ class LiveIds:
 
     def ids(self, rows: Iterable[int]) -> list[str]:
         rows, first = [*rows], self.released_count
-        released = iter(self._released.ids(row for row in rows if row < first))
+        released = iter(self.released.ids(row for row in rows if row < first))
         return [next(released) if row < first else self._added[row - first] for row in rows]
 
-    def spellings(self, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
-        """Ids end to end, their offsets, and which of them each row has."""
-        released = self._released
-        if not self._added or rows.max(initial=0) < self.released_count:
-            return released.text, released.offsets, rows
-        texts = [it.encode() for it in self.ids(rows.tolist())]
-        offsets = np.cumsum([0, *map(len, texts)])
-        return (
-            np.frombuffer(b"".join(texts), np.uint8),
-            offsets,
-            np.arange(len(rows), dtype=np.int32),
-        )
+    def are_plain_and_released(self, rows: Rows) -> bool:
+        """Whether `released` has all their ids, with nothing in them for JSON to escape."""
+        return self._is_plain and (not self._added or rows.max(initial=0) < self.released_count)
 
 
 class Attributes(Columns):

@@ -49,9 +49,21 @@ class IdMap:
         text, offsets = self.text.data, self.offsets.data
         return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
 
+    def is_plain(self) -> bool:
+        """Whether no id holds a quote, a backslash or a control character."""
+        return _count_special(self.text) == 0
+
     def to_arrow(self) -> pa.Array:
         offsets, text = pa.py_buffer(self.offsets), pa.py_buffer(self.text)
         return pa.LargeStringArray.from_buffers(len(self), offsets, text)
+
+
+@kernel
+def _count_special(text: Bytes) -> int:
+    count = 0
+    for at in range(len(text)):
+        count += (text[at] < ord(" ")) | (text[at] == ord('"')) | (text[at] == ord("\\"))
+    return count
 
 
 @kernel

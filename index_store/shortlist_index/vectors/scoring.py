@@ -89,7 +89,7 @@ def _emit_dot_block(_: Any, codes: Any, starts: Any, at: Any, weights: Any, tota
         # Summing the rows together takes three instructions a row, where one alone takes ten.
         sums = [builder.load(slot) for slot in slots]
         while len(sums) > 1:
-            sums = [add_pairs(*sums[at : at + 2], LANES // 2) for at in range(0, len(sums), 2)]
+            sums = [add_pairs(sums[at], sums[at + 1], LANES // 2) for at in range(0, len(sums), 2)]
         result = add_pairs(sums[0], sums[0], _ROWS_AT_ONCE)
         target = builder.bitcast(builder.gep(totals.data, [arguments[2]]), result.type.as_pointer())
         builder.store(result, target, align=4)
