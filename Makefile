@@ -10,7 +10,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
 	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
 
-.PHONY: help demo install install-gpu test-gpu test lint format demo-release
+.PHONY: help demo install install-gpu test-gpu test lint format demo-release fixture-home
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -51,6 +51,9 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	$(BIN)/shortlist demo --write-data "$$shop" && \
 	rm -rf $(DEMO_HOME) && \
 	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 24 --layers 64
+
+fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that later versions must open
+	$(BIN)/python -m tests.stored_home
 
 bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."

@@ -14,6 +14,9 @@ import psutil
 
 import shortlist
 
+FULL = bool(os.environ.get("FULL_TESTS"))
+"""Whether to run the tests of crashes, staleness and swaps at their full counts."""
+
 
 def demo_home(folder):
     return shutil.copytree(Path(shortlist.__file__).parent / "demo" / "home", folder / "home")
@@ -30,6 +33,22 @@ class Server(httpx.Client):
     def workers(self):
         children = psutil.Process(self.process.pid).children()
         return [it for it in children if "spawn_main" in str(it.as_dict(["cmdline"]))]
+
+    def connections(self):
+        """A kept-alive client for each worker."""
+        clients, workers = {}, self.workers()
+        while len(clients) < len(workers):
+            client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+            stream = client.get("/healthz").extensions["network_stream"]
+            port = stream.get_extra_info("client_addr")[1]
+            (pid,) = [
+                worker.pid
+                for worker in workers
+                if any(it.raddr and it.raddr.port == port for it in worker.net_connections())
+            ]
+            if clients.setdefault(pid, client) is not client:
+                client.close()
+        return [*clients.values()]
 
     def ids(self, **request):
         response = self.post("/v1/retrieve", json=request)

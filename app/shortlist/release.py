@@ -143,8 +143,11 @@ def read_about(folder: Path) -> About:
 
 
 def absorbed_by_all(store: ReleaseStore, journal: str) -> int:
-    lineages = [read_about(store.folder(it)).lineage for it in store.ids()]
-    return min(it.absorbed_of(journal) for it in lineages)
+    """One that cannot be read may yet be restored, and counts as holding nothing."""
+    try:
+        return min(read_about(store.folder(it)).lineage.absorbed_of(journal) for it in store.ids())
+    except (OSError, ValueError):
+        return 0
 
 
 def summaries(store: ReleaseStore) -> list[ReleaseSummary]:

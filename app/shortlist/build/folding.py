@@ -50,14 +50,18 @@ def fold(
     previous: Release | None,
     is_from_files: bool,
     as_of: int | None = None,
+    base_position: int | None = None,
 ) -> Folded:
-    """A closed catalogue takes no item that only events name."""
+    """A closed catalogue takes no item that only events name.
+
+    A base that is a release's own data holds the journal up to `base_position`.
+    """
     if not snapshot.position:
         return Folded(base, {})
     written = _standing_events(snapshot)
     named = pa.array([], pa.string()) if is_closed else pc.unique(written["item"])
     items, absent, file_values = fold_items(base, snapshot, named, previous, is_from_files, as_of)
-    users, events, written = _fold_people(base, snapshot, written)
+    users, events, written = _fold_people(base, snapshot, written, base_position)
     written = written.set_column(2, "item", _rows_in(written["item"], items["id"]))
     events = _with_events(events, written.filter(written["item"].is_valid()))
     return Folded(Dataset(items, users, events, base.listed_users, absent), file_values)
@@ -76,11 +80,11 @@ def _standing_events(snapshot: Snapshot) -> pa.Table:
 
 
 def _fold_people(
-    base: Dataset, snapshot: Snapshot, written: pa.Table
+    base: Dataset, snapshot: Snapshot, written: pa.Table, base_position: int | None
 ) -> tuple[pa.Table, Events, pa.Table]:
     """The users, and the base's events and the journal's by those users' rows."""
     people = {it.digest: it for it in snapshot.people}
-    erased_at = _erasure_times(base.users, snapshot)
+    erased_at = _erasure_times(base.users, snapshot, base_position)
     is_erased, is_listed = erased_at > -NEVER, np.arange(len(erased_at)) < base.listed_users
     events = base.events
     if is_erased.any():
@@ -114,8 +118,15 @@ def _fold_people(
     return users, replace(events, user=moved), written
 
 
-def _erasure_times(users: pa.Table, snapshot: Snapshot) -> np.ndarray:
-    erased = {it.digest: it.erased_time for it in snapshot.people if it.erased_position}
+def _erasure_times(users: pa.Table, snapshot: Snapshot, base_position: int | None) -> np.ndarray:
+    """All that an earlier release holds goes, even events that a fast clock dated later."""
+    erased = {
+        it.digest: it.erased_time
+        if base_position is None or it.erased_position <= base_position
+        else NEVER
+        for it in snapshot.people
+        if it.erased_position
+    }
     if not erased:
         return np.full(len(users), -NEVER)
     times = (erased.get(snapshot.digest(it), -NEVER) for it in users["id"].to_pylist())

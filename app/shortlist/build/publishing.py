@@ -1,5 +1,6 @@
 """The frame of every build: take the lock, fold in the journal, assemble, judge and promote."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +34,8 @@ class Build:
     as_of: int | None = None
     name: str | None = None
     promote: bool = True
+    promoted: list[str] | None = None
+    """What was live before the files were read. A rollback since then must stand."""
 
 
 class Workshop(NamedTuple):
@@ -59,14 +62,17 @@ def publish(
     store = ReleaseStore(build.home)
     release_id = store.new_id(build.name)
     with store.building(release_id) as folder, TemporaryDirectory(dir=folder) as files:
-        promoted, live = store.promoted(), _live(store, is_needed=build.given is None)
-        snapshot = take_snapshot(build.home)
+        shutil.copymode(folder, files)  # Or the release would inherit a mode for its owner alone.
+        promoted = store.promoted() if build.promoted is None else build.promoted
+        live = _live(store, is_needed=build.given is None)
+        snapshot, position = take_snapshot(build.home), None
         if build.given is None:
             assert live
             base, listed = dataset_of(live), live.about.lineage.listed_items
+            position = live.about.lineage.absorbed_of(snapshot.identity)
         else:
             base, listed = build.given, len(build.given.items) * build.has_items_file
-        folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of)
+        folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of, position)
         dataset, file_values = folded
         (folder / FILE_VALUES).write_bytes(encode_json(file_values))
         plan = build.plan

@@ -44,7 +44,7 @@ def train(
     json: Json = False,
 ) -> None:
     """Learn from event logs and from what the API was sent, and publish the result."""
-    options, given, report = learning.options(), None, None
+    options, given, report, publish = learning.options(), None, None, _publisher(home)
     if events or items or reading.users or dry_run:
         given, report = reading.read(events or [], items, home)
     if dry_run:
@@ -54,7 +54,7 @@ def train(
     from shortlist.build.makers import trained
 
     make = partial(trained, options=options, incremental=incremental)
-    _report(_publish(home, publishing, make, given, items is not None), report, json)
+    _report(publish(publishing, make, given, items is not None), report, json)
 
 
 @with_option_groups
@@ -83,7 +83,7 @@ def import_(
     from shortlist.build.importing import import_model
     from shortlist.build.makers import imported
 
-    cut_off = time_option("--trained-until", trained_until)
+    cut_off, publish = time_option("--trained-until", trained_until), _publisher(home)
     given, report = reading.read(events or [], items, home)
 
     def make(workshop: "Workshop") -> "Model":
@@ -91,7 +91,7 @@ def import_(
         model = import_model(workshop.files, given, vectors, metric, tower, feeding.options())
         return imported(workshop, model, cut_off)
 
-    published = _publish(home, publishing, make, given, True, lambda it: check_tower(it, check))
+    published = publish(publishing, make, given, True, lambda it: check_tower(it, check))
     _report(published, report, json)
 
 
@@ -101,12 +101,12 @@ def rebuild(home: Path, name: str | None, retrain: bool) -> None:
     from shortlist.release import read_about
     from shortlist_index.store.releases import ReleaseStore
 
-    about = read_about(ReleaseStore(home).live_folder())
+    publish, about = _publisher(home), read_about(ReleaseStore(home).live_folder())
     make: Callable[[Workshop], Model] = reindexed
     if retrain and about.origin != "import":
         make = partial(trained, options=about.training or Learning().options(), incremental=False)
     kind, recall = about.lineage.index, about.lineage.recall
-    _report(_publish(home, Publishing(kind, recall, name), make, None, False), None, False)
+    _report(publish(Publishing(kind, recall, name), make, None, False), None, False)
 
 
 @contextmanager
@@ -120,8 +120,16 @@ def planned(home: Path) -> Iterator["Plan"]:
         yield Plan(meanings, announce=progress.announce, advance=progress.advance)
 
 
+def _publisher(home: Path) -> "Callable[..., Published]":
+    """Notes what is live as the command starts, since reading the files may take minutes."""
+    from shortlist_index.store.releases import ReleaseStore
+
+    return partial(_publish, home, ReleaseStore(home).promoted())
+
+
 def _publish(
     home: Path,
+    promoted: list[str],
     publishing: Publishing,
     make: "Callable[[Workshop], Model]",
     given: "Dataset | None",
@@ -136,7 +144,7 @@ def _publish(
     with planned(home) as plan:
         plan = replace(plan, index=publishing.index, recall=publishing.recall)
         promote = not publishing.no_promote
-        build = Build(home, plan, given, has_items_file, as_of, publishing.name, promote)
+        build = Build(home, plan, given, has_items_file, as_of, publishing.name, promote, promoted)
         return publish(build, make, check)
 
 

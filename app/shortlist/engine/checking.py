@@ -101,7 +101,10 @@ def _checked_fields(
 @lru_cache(256)
 def _type_name(given: str) -> str:
     """As the file reader spells it."""
-    return stored_id(unicodedata.normalize("NFKC", given).strip().lower())
+    name = unicodedata.normalize("NFKC", given).strip().lower()
+    if not name or "\0" in name:
+        raise InputError(f"The `type` {given!r} is blank, or holds a NUL character.")
+    return name
 
 
 def _event_time(given: str | float, at: int, now: int) -> int:

@@ -1,7 +1,9 @@
 """Opening a View of the live release, at the start and whenever it or the config changes."""
 
-from collections.abc import Hashable
-from contextlib import closing
+import math
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from shortlist.config import CONFIG_FILE, Config, read_config
@@ -14,14 +16,16 @@ from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.retrieval.query import decode
 from shortlist.schema import Request
 from shortlist.state.view import View
-from shortlist_index.errors import InputError, ShortlistError
+from shortlist_index.errors import InputError, ShortlistError, UnavailableError
 from shortlist_index.store.releases import ReleaseStore
+
+_RETRY_SECONDS = 5
 
 
 class Follower:
     def __init__(self, home: Path, device: Device | None) -> None:
         self._home, self._device, self._store = home, device, ReleaseStore(home)
-        self._seen = self._stamp()
+        self._seen, self._retry_at = self._stamp(), math.inf
         self.error: str | None = None
         """Why the View is behind the home folder, if it is."""
 
@@ -31,32 +35,31 @@ class Follower:
 
     def next(self, current: View) -> View | None:
         """A warm View to swap in, if anything has changed. What fails to load is left as it was."""
-        if self._seen == (stamp := self._stamp()):
+        stamp = self._stamp()
+        if stamp == self._seen and time.monotonic() < self._retry_at:
             return None
-        self._seen, release, config, errors = stamp, current.release, current.config, []
-        try:
+        self._seen, release, config = stamp, current.release, current.config
+        errors: list[Exception] = []
+        with _noting(errors):
             if (folder := self._store.live_folder()) != release.folder:
                 release = Release.open(folder)
-        except (ShortlistError, OSError) as error:
-            errors.append(str(error))
-        try:
+        with _noting(errors):
             config = read_config(self._home)
-        except (InputError, OSError) as error:
-            errors.append(str(error))
         view = None
         # A bad edit must not hold back a good release.
         for choice in (config, current.config):
             if view is None and (release is not current.release or choice != current.config):
-                try:
+                with _noting(errors):
                     view = self._open(release, choice)
-                except ShortlistError as error:
-                    errors.append(str(error))
-        self.error = " ".join(dict.fromkeys(errors)) or None
+        self.error = " ".join(dict.fromkeys(map(_describe, errors))) or None
+        may_pass = any(isinstance(it, UnavailableError | OSError | MemoryError) for it in errors)
+        self._retry_at = time.monotonic() + _RETRY_SECONDS if may_pass else math.inf
         return view
 
     def _stamp(self) -> Hashable:
+        """Promoting a release again, once it has been repaired, counts as a change."""
         config = self._home / CONFIG_FILE
-        return *self._store.promoted()[:1], config.exists() and config.read_bytes()
+        return self._store.revision(), config.exists() and config.read_bytes()
 
     def _open(self, release: Release, config: Config) -> View:
         journal = Journal(self._home)
@@ -68,6 +71,18 @@ class Follower:
             _check_config(view, self._home)
             _warm_up(view, journal)
         return view
+
+
+@contextmanager
+def _noting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Whatever a library raises, the old View must go on serving.
+        errors.append(error)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ShortlistError) else f"Loading failed: {error!r}."
 
 
 def _check_config(view: View, home: Path) -> None:

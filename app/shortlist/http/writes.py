@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from shortlist.engine import Engine
 from shortlist.http.bodies import read_body
@@ -23,6 +24,12 @@ from shortlist_index.errors import UnavailableError
 
 _THREADS = 16
 _MOST_WAITING = 256
+
+
+class _AnyText(PathConvertor):
+    """`path` stops at a line break, and would take the id "a\\n" for "a"."""
+
+    regex = "(?s:.*)"
 
 
 class _Background:
@@ -44,6 +51,7 @@ class _Background:
 
 
 def writing_routes(engine: Engine) -> APIRouter:
+    register_url_convertor("any_text", _AnyText())
     router, background = APIRouter(tags=["Write"]), _Background()
     event = {"user": "u1", "item": "sku-0001", "type": "purchase", "id": "order-17"}
     item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
@@ -61,12 +69,12 @@ def writing_routes(engine: Engine) -> APIRouter:
         body = await read_body(request.scope, request.receive)
         return await background(lambda: engine.put_items(parse(body, ItemChanges)))
 
-    @router.get("/v1/items/{id:path}", openapi_extra=documented(ItemRecord))
+    @router.get("/v1/items/{id:any_text}", openapi_extra=documented(ItemRecord))
     async def get_item(id: str) -> Response:
         """An item's fields."""
         return await background(lambda: engine.get_item(id))
 
-    @router.delete("/v1/items/{id:path}", openapi_extra=documented(Accepted))
+    @router.delete("/v1/items/{id:any_text}", openapi_extra=documented(Accepted))
     async def delete_item(id: str) -> Response:
         """Never return this item, until it is put again."""
         return await background(lambda: engine.delete_item(id))
@@ -77,12 +85,12 @@ def writing_routes(engine: Engine) -> APIRouter:
         body = await read_body(request.scope, request.receive)
         return await background(lambda: engine.put_users(parse(body, UserChanges)))
 
-    @router.get("/v1/users/{id:path}", openapi_extra=documented(UserRecord))
+    @router.get("/v1/users/{id:any_text}", openapi_extra=documented(UserRecord))
     async def get_user(id: str) -> Response:
         """A user's fields and history."""
         return await background(lambda: engine.get_user(id))
 
-    @router.delete("/v1/users/{id:path}", openapi_extra=documented(Accepted))
+    @router.delete("/v1/users/{id:any_text}", openapi_extra=documented(Accepted))
     async def erase_user(id: str) -> Response:
         """Erase a user's past, and keep it out of every release."""
         return await background(lambda: engine.erase_user(id))

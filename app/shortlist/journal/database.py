@@ -17,7 +17,7 @@ TABLES = (
     """CREATE TABLE IF NOT EXISTS head (
         only_row INTEGER PRIMARY KEY, format INTEGER NOT NULL, identity TEXT NOT NULL,
         position BIGINT NOT NULL, item_position BIGINT NOT NULL,
-        person_position BIGINT NOT NULL)""",
+        person_position BIGINT NOT NULL, unwiped BIGINT NOT NULL)""",
     """CREATE TABLE IF NOT EXISTS events (
         position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
@@ -25,6 +25,9 @@ TABLES = (
     "CREATE INDEX IF NOT EXISTS events_by_user ON events (user_id, position)",
     """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id)
         WHERE event_id IS NOT NULL""",
+    # Recent events that an erasure took, and that workers may be counting as trends.
+    "CREATE TABLE IF NOT EXISTS retracted (event BIGINT PRIMARY KEY, position BIGINT NOT NULL)",
+    "CREATE INDEX IF NOT EXISTS retracted_by_position ON retracted (position)",
     "CREATE TABLE IF NOT EXISTS event_types (name TEXT PRIMARY KEY)",
     """CREATE TABLE IF NOT EXISTS items (
         id TEXT PRIMARY KEY, position BIGINT NOT NULL, state {bytes} NOT NULL)""",

@@ -11,7 +11,7 @@ from shortlist.journal.sqlite import JOURNAL_FILE, Sqlite
 from shortlist.schema import ERASED_PREFIX
 from shortlist_index.errors import InputError
 
-HEAD = "SELECT position, item_position, person_position FROM head"
+_HEAD = "SELECT position, item_position, person_position FROM head"
 
 
 class Journal:
@@ -23,7 +23,7 @@ class Journal:
             with self.db.writing():
                 for table in TABLES:
                     self.db.run(table.format(**self.db.column_types))
-                first = "INSERT INTO head VALUES (1, ?, ?, 0, 0, 0) ON CONFLICT DO NOTHING"
+                first = "INSERT INTO head VALUES (1, ?, ?, 0, 0, 0, 0) ON CONFLICT DO NOTHING"
                 self.db.run(first, (FORMAT, secrets.token_hex(16)))
         ((found, self.identity),) = self.db.run("SELECT format, identity FROM head")
         if found > FORMAT:
@@ -37,7 +37,7 @@ class Journal:
         return (home / JOURNAL_FILE).exists()
 
     def head(self) -> Head:
-        return Head(*self.db.run(HEAD)[0])
+        return Head(*self.db.run(_HEAD)[0])
 
     def not_erased(self, user_ids: Sequence[str], since: int) -> list[str]:
         """Those with no tombstone after that position."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shortlist.journal.database import Row, Statement, marks
 from shortlist.journal.entries import Head, ItemState, PersonState, unpack_item, unpack_person
-from shortlist.journal.opening import HEAD, Journal
+from shortlist.journal.opening import Journal
 
 RECENT_EVENTS = 20_000
 """How many of the latest positions count towards live trends."""
@@ -15,9 +15,9 @@ EVENTS_A_READ = 1000
 """For one user. A longer history comes in slices, so that it holds up nobody else."""
 
 _ITEMS = "SELECT state FROM items WHERE position > ? ORDER BY position"
-_RECENT = f"""SELECT position, user_id, item_id, type, time, weight FROM events
-    WHERE position > ? AND position > (SELECT position - {RECENT_EVENTS} FROM head)
-    ORDER BY position"""
+_RECENT = """SELECT position, user_id, item_id, type, time, weight FROM events
+    WHERE position > ? AND position <= ? ORDER BY position"""
+_RETRACTED = "SELECT event FROM retracted WHERE position > ?"
 _OWN = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight FROM events
     WHERE user_id = ? AND position > ? ORDER BY position LIMIT {EVENTS_A_READ}) AS own"""
 _USERS_A_STATEMENT = 64
@@ -38,6 +38,8 @@ class Update(NamedTuple):
     items: list[ItemState]
     recent: list[Row]
     """position, user, item, type, time, weight"""
+    retracted: list[int]
+    """The positions of recent events that have been erased."""
     people: Mapping[str, list[PersonState]]
     """For each user asked about that has a record: its owner's, and all that owner's aliases'."""
     events: Mapping[str, list[Row]]
@@ -48,36 +50,39 @@ def read(journal: Journal, question: Question) -> Update:
     absorbed, known, users, known_of = question
     head = journal.head()
     if head.position == known == absorbed and not head.person_position:
-        return Update(head, [], [], {}, {})
+        return Update(head, [], [], [], {}, {})
 
+    # What is written after `head` may be read too, and is then read again the next time.
     digests = {journal.digest(it): it for it in users} if head.person_position else {}
-    changes = [(HEAD, ()), (_ITEMS, (known,)), (_RECENT, (known,))] if head.position > known else []
-    statements = [*changes, *_people(digests)], _events(users, known_of)
-    results = journal.db.read([*statements[0], *statements[1]])
-    items, recent = [], []
-    if changes:
-        (newest,), items, recent = results[: len(changes)]
-        head = Head(*newest)
+    recent_span = max(known, head.position - RECENT_EVENTS), head.position
+    wanted = [
+        (_ITEMS, (known,)) if head.item_position > known else None,
+        (_RECENT, recent_span) if head.position > known else None,
+        (_RETRACTED, (known,)) if head.person_position > known else None,
+        _people(digests) if digests else None,
+    ]
+    answers = iter(journal.db.read([*filter(None, wanted), *_events(users, known_of)]))
+    items, recent, retracted, members = (next(answers) if it else [] for it in wanted)
+    results = [*answers]
     people = defaultdict(list)
-    for rows in results[len(changes) : len(statements[0])]:
-        for digest, state in rows:
-            people[digests[digest]].append(unpack_person(state))
+    for digest, state in members:
+        people[digests[digest]].append(unpack_person(state))
 
-    results = results[len(statements[0]) :]
     if others := {it.id for group in people.values() for it in group if it.id} - {*users}:
         results += journal.db.read(_events(others, known_of))
     events = defaultdict(list)
     for rows in results:
         for row in rows:
             events[row[0]].append(row)
-    return Update(head, [unpack_item(state) for (state,) in items], recent, people, events)
+    states = [unpack_item(state) for (state,) in items]
+    return Update(head, states, recent, [it for (it,) in retracted], people, events)
 
 
-def _people(digests: Collection[str]) -> list[Statement]:
+def _people(digests: Collection[str]) -> Statement:
     query = f"""SELECT asked.digest, member.state FROM people asked
         JOIN people member ON member.owner = asked.owner
         WHERE asked.digest IN ({marks(len(digests))})"""
-    return [(query, [*digests])] if digests else []
+    return query, [*digests]
 
 
 def _events(users: Collection[str], known_of: Callable[[str], int]) -> list[Statement]:

@@ -41,6 +41,8 @@ class Sqlite:
             raise JournalError(f"The journal {self._path.name} failed: {error}.") from error
 
     def read(self, statements: Sequence[Statement]) -> list[list[Row]]:
+        if len(statements) < 2:
+            return [self.run(*statement) for statement in statements]
         with self.reading():
             return [self.run(*statement) for statement in statements]
 

@@ -1,6 +1,7 @@
 """What `releases prune` does to the journal."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from shortlist.journal.opening import Journal
@@ -12,9 +13,13 @@ def tidy(home: Path, before: int | None, absorbed: Callable[[str], int]) -> None
     if not Journal.exists(home):
         return
     journal = Journal(home)
-    writer, up_to = Writer(journal), absorbed(journal.identity)
-    has_expired = False
-    while before is not None and writer.write(lambda it: it.expire(before, up_to)):
-        has_expired = True
-    writer.purge(thoroughly=has_expired or journal.head().person_position > 0)
-    writer.close()
+    with closing(Writer(journal)) as writer:
+        if before is not None:
+            up_to = absorbed(journal.identity)
+            while writer.write(lambda it: it.expire(before, up_to)):
+                pass
+        # A wipe rewrites the whole file while writers wait, so it is done only when it is owed.
+        ((owed,),) = journal.db.run("SELECT unwiped FROM head")
+        if owed:
+            writer.purge(thoroughly=True)
+            writer.write(lambda it: it.note_wiped(owed))

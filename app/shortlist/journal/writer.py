@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from shortlist.journal.database import JournalError
 from shortlist.journal.opening import Journal
 from shortlist.journal.writing import Transaction
-from shortlist_index.errors import InputError
 
 Result = TypeVar("Result")
 _Waiting = tuple[Callable[[Transaction], Any], Future[Any]]
@@ -57,7 +57,7 @@ class Writer:
                 transaction.finish()
         except Exception as error:  # Raised again in each caller.
             for entry in group:
-                if isinstance(error, InputError) and len(group) > 1:
+                if not isinstance(error, JournalError) and len(group) > 1:
                     self._commit([entry])  # One bad write fails alone.
                 else:
                     entry[1].set_exception(error)

@@ -16,6 +16,7 @@ from shortlist.journal.entries import (
     unpack_person,
 )
 from shortlist.journal.opening import Journal
+from shortlist.journal.reading import RECENT_EVENTS
 from shortlist_index import times
 from shortlist_index.catalogue.filters import FieldKind
 from shortlist_index.errors import InputError
@@ -26,6 +27,7 @@ MAX_ALIASES = 100
 
 _ROWS_A_STATEMENT = 500
 _ROWS_A_PURGE = 2000
+_OWE_A_WIPE = "UPDATE head SET unwiped = unwiped + 1"
 Entry = TypeVar("Entry")
 
 
@@ -105,28 +107,42 @@ class Transaction:
             for it in self._group(user_id)
         ]
         self._save(tombstones)
+        self._run(_OWE_A_WIPE)
 
     def purge(self) -> bool:
         """Delete some of the events behind tombstones. Returns whether there was any work."""
         for digest, user_id, state in self._run(
             "SELECT digest, purging, state FROM people WHERE purging IS NOT NULL LIMIT 1"
         ):
-            if not self._delete_events(
-                "user_id = ? AND position < ?", user_id, unpack_person(state).erased_position
-            ):
+            erased = unpack_person(state).erased_position
+            if deleted := self._delete_events("user_id = ? AND position < ?", user_id, erased):
+                self._retract(deleted)
+            else:
                 self._run("UPDATE people SET purging = NULL WHERE digest = ?", (digest,))
             return True
         return False
 
     def expire(self, before: int, up_to: int) -> bool:
         """Delete some of the events before a time, up to a position. Returns whether any were."""
-        return self._delete_events("time < ? AND position <= ?", before, up_to)
+        if deleted := self._delete_events("time < ? AND position <= ?", before, up_to):
+            self._run(_OWE_A_WIPE)
+        return bool(deleted)
 
-    def _delete_events(self, condition: str, *parameters: Any) -> bool:
+    def note_wiped(self, owed: int) -> None:
+        """Unless more has been deleted since that count was read."""
+        self._run("UPDATE head SET unwiped = 0 WHERE unwiped = ?", (owed,))
+
+    def _delete_events(self, condition: str, *parameters: Any) -> list[int]:
         some = f"SELECT position FROM events WHERE {condition} LIMIT {_ROWS_A_PURGE}"
-        return bool(
-            self._run(f"DELETE FROM events WHERE position IN ({some}) RETURNING 1", parameters)
-        )
+        query = f"DELETE FROM events WHERE position IN ({some}) RETURNING position"
+        return [it for (it,) in self._run(query, parameters)]
+
+    def _retract(self, events: Sequence[int]) -> None:
+        passed = self._position - RECENT_EVENTS
+        self._run("DELETE FROM retracted WHERE event <= ?", (passed,))
+        if recent := [it for it in events if it > passed]:
+            position = self._person_position = self._next()
+            self._insert("retracted", [(it, position) for it in recent], "DO NOTHING")
 
     def _next(self) -> int:
         self._position += 1

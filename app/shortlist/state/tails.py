@@ -71,8 +71,8 @@ class Tail:
 
 
 class Tails:
-    def __init__(self, absorbed: int, ids: LiveIds, type_of: Callable[[str], int]) -> None:
-        self._absorbed, self._ids, self._type_of = absorbed, ids, type_of
+    def __init__(self, absorbed: int, ids: LiveIds) -> None:
+        self._absorbed, self._ids = absorbed, ids
         self._kept: LRUCache[str, Tail] = LRUCache(_CACHE_BYTES, Tail.size)
         self._of_batch: dict[str, Tail] = {}
 
@@ -86,7 +86,12 @@ class Tails:
             return tail.last_position
         return self._absorbed
 
-    def absorb(self, events: Mapping[str, list[Row]], erased: Mapping[str, int]) -> set[str]:
+    def absorb(
+        self,
+        events: Mapping[str, list[Row]],
+        erased: Mapping[str, int],
+        type_of: Callable[[str], int],
+    ) -> set[str]:
         """Returns the ids that have more to read. `erased` gives the positions of tombstones."""
         unfinished = set()
         for user_id, position in erased.items():
@@ -102,7 +107,7 @@ class Tails:
             start = max(self._absorbed, erased.get(user_id, 0))
             tail = self._of_batch.setdefault(user_id, Tail(start))
             if standing := [row for row in rows if row[1] > start]:
-                tail.extend(standing, self._ids, self._type_of)
+                tail.extend(standing, self._ids, type_of)
             if tail.is_long() or user_id in unfinished:
                 self._kept[user_id] = tail
         return unfinished

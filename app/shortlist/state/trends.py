@@ -4,26 +4,22 @@ Only a fixed number of positions count, so that every worker has the same trends
 started, and none replays the journal.
 """
 
-from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shortlist.journal.database import Row
-from shortlist.journal.reading import RECENT_EVENTS
+from shortlist.journal.reading import RECENT_EVENTS, Update
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
+from shortlist.state.growing import grown
 from shortlist.state.orders import Order
-from shortlist_models.meanings import UNDO, Meaning, type_weights
+from shortlist_index.arrays import Offsets, Rows
+from shortlist_models.meanings import UNDO, Meaning, standing, type_weights
 
-
-@dataclass(slots=True)
-class _Counted:
-    position: int
-    pair: tuple[str, int]
-    """The user's id and the item's row."""
-    value: float
+_SLOT = np.dtype([("position", "i8"), ("pair", "i8"), ("value", "f8"), ("row", "i4")], align=True)
+"""An event that counts. `pair` is a hash of its user and item, and position 0 marks a free slot."""
 
 
 class Trends(Order):
@@ -31,51 +27,66 @@ class Trends(Order):
         super().__init__(release.trending)
         self._released, self._clock = release.trending.by_row, release.about.clock
         self._meanings = meanings
-        self._window: deque[_Counted] = deque()
-        self._by_pair: dict[tuple[str, int], list[_Counted]] = {}
-        self._sums: dict[int, tuple[int, float]] = {}
-        """By row: how many events are counted, and what they add up to."""
+        self._weight_of: dict[str, float] = {}
+        self._window = np.zeros(RECENT_EVENTS, _SLOT)
+        """A ring: an event's slot is its position, modulo the length."""
+        self._counts, self._sums = np.zeros(0, np.int32), np.zeros(0)
 
-    def absorb(self, recent: Sequence[Row], head: int, ids: LiveIds) -> None:
+    def absorb(self, update: Update, known: int, ids: LiveIds) -> None:
+        """`known` is the position of the last update."""
         if self._clock is None:
             return
-        touched = self._count(recent, ids) if recent else set()
-        while self._window and self._window[0].position <= head - RECENT_EVENTS:
-            oldest = self._window.popleft()
-            if (own := self._by_pair.get(oldest.pair)) and own[0] is oldest:
-                touched.add(self._uncount(oldest.pair, 0))
-        rows = np.fromiter(touched, np.int32, len(touched))
-        scores = np.array([self._sums.get(row, (0, 0.0))[1] for row in touched])
+        self._counts, self._sums = grown(self._counts, len(ids)), grown(self._sums, len(ids))
+        head = update.head.position
+        passed = np.arange(max(known, head - RECENT_EVENTS), head) + 1 - RECENT_EVENTS
+        touched = [self._drop(passed)]
+        if update.retracted:
+            touched.append(self._drop(np.array(update.retracted)))
+        if update.recent:
+            touched += self._count(update.recent, ids)
+        rows = np.concatenate(touched)
+        # Rounding must leave no trace of an item whose events have all passed.
+        scores = self._sums[rows] = self._sums[rows].clip(0) * (self._counts[rows] > 0)
         is_released = rows < len(self._released)
         scores[is_released] += self._released[rows[is_released]]
         self.set(rows, scores.astype(np.float32))
 
-    def _count(self, recent: Sequence[Row], ids: LiveIds) -> set[int]:
+    def _count(self, recent: Sequence[Row], ids: LiveIds) -> list[Rows]:
         assert self._clock
         positions, users, items, types, times, weights = zip(*recent, strict=True)
-        names = [*{*types}]
-        meaning = dict(zip(names, type_weights(names, self._meanings).tolist(), strict=True))
-        rows, values = ids.rows(items).tolist(), self._clock.decay(np.array(times)).tolist()
-        touched = set()
-        for position, user, row, name, weight, value in zip(
-            positions, users, rows, types, weights, values, strict=True
-        ):
-            if row >= 0 and meaning[name] > 0 and weight > 0:
-                self._window.append(counted := _Counted(position, (user, row), value))
-                self._by_pair.setdefault(counted.pair, []).append(counted)
-                count, total = self._sums.get(row, (0, 0.0))
-                self._sums[row] = count + 1, total + value
-                touched.add(row)
-            elif meaning[name] == UNDO and (user, row) in self._by_pair:
-                touched.add(self._uncount((user, row), -1))
-        return touched
+        if new := [*{*types} - self._weight_of.keys()]:
+            self._weight_of |= zip(new, type_weights(new, self._meanings).tolist(), strict=True)
+        meanings = np.array([*map(self._weight_of.__getitem__, types)], np.float32)
+        events = np.empty(len(recent), _SLOT)
+        events["position"], events["row"] = positions, ids.rows(items)
+        events["pair"] = [*map(hash, zip(users, items, strict=True))]
+        events["value"] = self._clock.decay(np.array(times))
+        counted = events[(events["row"] >= 0) & (meanings > 0) & (np.array(weights) > 0)]
+        self._window[counted["position"] % RECENT_EVENTS] = counted
+        self._tally(counted["row"], counted["value"], 1)
+        if UNDO in meanings:
+            return [counted["row"], self._undo(events[meanings == UNDO])]
+        return [counted["row"]]
 
-    def _uncount(self, pair: tuple[str, int], which: int) -> int:
-        own, row = self._by_pair[pair], pair[1]
-        value = own.pop(which).value
-        if not own:
-            del self._by_pair[pair]
-        count, total = self._sums.pop(row)
-        if count > 1:
-            self._sums[row] = count - 1, max(total - value, 0)
-        return row
+    def _undo(self, undos: NDArray[np.void]) -> Rows:
+        is_involved = np.isin(self._window["pair"], undos["pair"]) & (self._window["position"] > 0)
+        events = np.concatenate([self._window[is_involved], undos])
+        order = events["position"].argsort()
+        is_undo, events = order >= len(events) - len(undos), events[order]
+        meanings = np.where(is_undo, UNDO, 1).astype(np.float32)
+        stands = standing(events["pair"], np.ones_like(meanings), meanings)
+        return self._drop(events["position"][~stands & ~is_undo])
+
+    def _drop(self, positions: Offsets) -> Rows:
+        """Stop counting what their slots hold, unless it came after them."""
+        slots = positions % RECENT_EVENTS
+        held = self._window["position"][slots]
+        slots = slots[(held > 0) & (held <= positions)]
+        rows = self._window["row"][slots]
+        self._tally(rows, self._window["value"][slots], -1)
+        self._window["position"][slots] = 0
+        return rows
+
+    def _tally(self, rows: Rows, values: NDArray[np.float64], sign: int) -> None:
+        np.add.at(self._counts, rows, np.int32(sign))
+        np.add.at(self._sums, rows, sign * values)

@@ -61,7 +61,7 @@ class Users:
         self.types: list[str] = []
         self._codes: dict[str, int] = {}
         self._add_types(release.about.event_types)
-        self.tails = Tails(absorbed, items, self._code_of)
+        self.tails = Tails(absorbed, items)
         self._people: Mapping[str, list[PersonState]] = {}
 
     def absorb(self, update: Update) -> set[str]:
@@ -71,7 +71,7 @@ class Users:
             if len(group) == 1:  # A tombstone has no id of its own.
                 group[0].id = asked
         erased = {it.id: it.erased_position for group in self._people.values() for it in group}
-        unfinished = self.tails.absorb(update.events, erased)  # type: ignore[arg-type]
+        unfinished = self.tails.absorb(update.events, erased, self._code_of)  # type: ignore[arg-type]
         return unfinished | {
             asked
             for asked, group in self._people.items()

@@ -50,7 +50,7 @@ class View:
         if update.head.position > self.position:
             if update.items:
                 self.items.absorb(update.items, self.absorbed)
-            self.trends.absorb(update.recent, update.head.position, self.items.ids)
+            self.trends.absorb(update, self.position, self.items.ids)
             self.position = update.head.position
         return self.users.absorb(update)
 

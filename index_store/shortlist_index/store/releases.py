@@ -27,6 +27,10 @@ class ReleaseStore:
         """The live release's id, and then those that a rollback would return to, in turn."""
         return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
 
+    def revision(self) -> tuple[int, list[str]]:
+        """It changes with every promotion and rollback."""
+        return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self.promoted()
+
     def live_folder(self) -> Path:
         if not (promoted := self.promoted()):
             raise ReleaseError(
@@ -49,7 +53,7 @@ class ReleaseStore:
     def new_id(self, name: str | None = None) -> str:
         """Check the name that a build was given, or make one."""
         if name is None:
-            return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
         if not _is_valid(name):
             raise InputError(
                 f"--name {name!r} must be 1 to 64 letters, digits, dots, dashes or underscores, "
@@ -71,6 +75,7 @@ class ReleaseStore:
                 raise UnavailableError(
                     f"Another build is running in {self.home}. Wait for it."
                 ) from None
+            self.new_id(release_id)  # Another build may have taken the name meanwhile.
             shutil.rmtree(draft, ignore_errors=True)  # What a killed build left.
             draft.mkdir()
             try:
@@ -102,7 +107,7 @@ class ReleaseStore:
         """Delete those that are not live, previous or held by a process. Returns which it did."""
         pruned = []
         with self._pointing() as promoted:
-            for release_id in [it for it in candidates if it not in promoted[:2]]:
+            for release_id in [it for it in self.ids() if it in {*candidates} - {*promoted[:2]}]:
                 with _opened(self.folder(release_id)) as lock, suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     self.folder(release_id).rename(self.root / f"_pruned.{release_id}")

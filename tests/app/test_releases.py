@@ -1,0 +1,213 @@
+"""The release store's commands, the gate, and the builds that need no files."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+
+from shortlist.cli.groups import Reading
+from shortlist.engine import Engine
+from shortlist.release import Release
+from shortlist_index.errors import InputError, NotFoundError
+from shortlist_index.store.releases import ReleaseStore
+from tests.conftest import run_cli
+from tests.servers import demo_home, eventually, serving
+from tests.shops import fan, ids, import_release, post
+
+EVENTS = [("old", "a", "view", 1704067200), ("x", "b", "view", 1704067201)]
+
+
+def build(home, name, *options):
+    return import_release(home, [*"abc"], fan(3), EVENTS, "--name", name, *options)
+
+
+def releases(home, *arguments):
+    return run_cli("releases", *arguments, "--home", home)
+
+
+def states(home):
+    return {it["id"]: it["state"] for it in json.loads(releases(home, "list", "--json").out)}
+
+
+@pytest.fixture
+def home(tmp_path):
+    return build(build(tmp_path / "home", "v1"), "v2")
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    assert run_cli("demo", "--write-data", folder).status == 0
+    return folder
+
+
+def test_releases_are_listed_promoted_and_rolled_back(home):
+    build(home, "v3", "--no-promote")
+    assert states(home) == {"v1": "previous", "v2": "live", "v3": ""}
+    assert (home / "releases" / "v3").stat().st_mode == (home / "releases").stat().st_mode
+    assert releases(home, "promote", "v3").status == 0
+    assert "v3  live" in releases(home, "list").out
+    assert [releases(home, "rollback").out.split()[1] for _ in range(2)] == ["v2", "v1"]
+    for arguments in (["rollback"], ["promote", "v9"], ["verify", ".."]):
+        assert releases(home, *arguments).status == 2
+    assert states(home) == {"v1": "live", "v2": "", "v3": ""}
+
+
+def test_a_damaged_release_is_named_never_returned_to_and_can_be_replaced(home):
+    for name in ("v1", "v2"):
+        (home / "releases" / name / "about.json").write_text("{")
+    assert "about.json does not match" in releases(home, "rollback").err
+    build(home, "v3")
+    result = releases(home, "verify", "--json")
+    assert (result.status, [*map(bool, json.loads(result.out).values())]) == (
+        1,
+        [True, True, False],
+    )
+    assert states(home) == {"v1": "unreadable", "v2": "previous unreadable", "v3": "live"}
+    post(Engine.open(home), ("u", "a"))
+    assert releases(home, "prune", "--events-older-than", "1d").out == "Pruned v1.\n"
+
+
+def test_a_build_cannot_undo_a_rollback(home, monkeypatch):
+    read = Reading.read
+
+    def read_during_a_rollback(*arguments):
+        assert ReleaseStore(home).rollback(lambda _: None) == "v1"
+        return read(*arguments)
+
+    monkeypatch.setattr(Reading, "read", read_during_a_rollback)
+    with pytest.raises(AssertionError, match="changed while it was being built"):
+        build(home, "v3")
+    assert states(home) == {"v1": "live", "v2": "", "v3": ""}
+
+
+def test_prune_spares_the_live_the_previous_and_those_in_use(home):
+    engine, held = Engine.open(home), Release.open(home / "releases" / "v1")
+    build(build(home, "v3"), "v4")
+    build(home, "v5", "--no-promote")
+    engine.refresh()
+    assert releases(home, "prune", "--keep", 1).out == "Pruned v2.\n"
+    del held
+    assert releases(home, "prune").out == "Pruned v1, v5.\n"
+    assert states(home) == {"v3": "previous", "v4": "live"}
+
+
+def test_retention_drops_only_events_that_every_release_holds(home):
+    engine = Engine.open(home)
+    post(engine, {"user": "u", "item": "a", "time": "2024-01-01"})
+    for journalled in (1, 1, 0):
+        assert releases(home, "prune", "--events-older-than", "90d").status == 0
+        with closing(sqlite3.connect(home / "journal.sqlite")) as journal:
+            assert journal.execute("SELECT count(*) FROM events").fetchone() == (journalled,)
+        assert releases(home, "reindex").status == 0
+        engine.refresh()
+        assert [it.item for it in engine.get_user("u").history] == ["a"]
+
+
+def test_erasure_takes_an_event_that_a_fast_clock_dated_later(home):
+    engine, later = Engine.open(home), datetime.now(UTC) + timedelta(hours=8)
+    post(engine, {"user": "u", "item": "a", "time": later.isoformat()})
+    assert releases(home, "reindex").status == 0
+    engine.erase_user("u")
+    assert releases(home, "reindex").status == 0
+    with pytest.raises(NotFoundError):
+        Engine.open(home).get_user("u")
+
+
+def test_erasure_takes_a_users_events_out_of_every_workers_trends(home):
+    engine = Engine.open(home)
+    post(engine, ("u", "c"))
+    assert ids(engine.retrieve(sources=["trending"], k=1)) == ["c"]
+    Engine.open(home).erase_user("u")
+    assert ids(engine.retrieve(sources=["trending"], k=1)) == ["b"]
+
+
+def test_a_newer_journal_is_refused_by_name(home):
+    post(Engine.open(home), ("u", "a"))
+    with closing(sqlite3.connect(home / "journal.sqlite")) as journal, journal:
+        journal.execute("UPDATE head SET format = 99")
+    with pytest.raises(InputError, match="journal has format 99"):
+        Engine.open(home)
+    for command in ("reindex", "prune"):
+        result = releases(home, command)
+        assert (result.status, "format 99" in result.err) == (2, True)
+
+
+def test_the_gate_holds_back_shuffled_vectors_and_passes_the_same_ones_turned(shop, tmp_path):
+    trained = Engine.open(demo_home(tmp_path)).view.release
+    vectors, home = trained.vectors[np.argsort(trained.item_lines)], tmp_path / "imported"
+
+    def imported(name, vectors):
+        np.save(tmp_path / "vectors.npy", vectors)
+        files = "--items", shop / "items.csv", "--events", shop / "events.csv"
+        options = "--vectors", tmp_path / "vectors.npy", "--name", name, "--home", home
+        return run_cli("import", *files, *options)
+
+    assert imported("v1", vectors).status == imported("v2", -vectors).status == 0
+    result = imported("shuffled", np.random.default_rng(0).permutation(vectors))
+    assert (result.status, "measurably worse than v2" in result.err) == (1, True)
+    assert states(home) == {"v1": "previous", "v2": "live", "shuffled": ""}
+
+
+def test_the_gate_passes_a_retrain_on_the_same_file(shop, tmp_path):
+    files = shop / "events.csv", "--items", shop / "items.csv"
+    options = "--dim", 24, "--layers", 64, "--seed", 1, "--home", demo_home(tmp_path)
+    result = run_cli("train", *files, *options)
+    assert result.status == 0, result.err
+
+
+def test_train_with_no_files_learns_what_was_written_and_forgets_who_was_erased(tmp_path):
+    engine = Engine.open(home := demo_home(tmp_path))
+    before = engine.get_user("u1").history
+    erased = max(engine.sample(10_000).users, key=lambda it: (len(it), it))
+    post(engine, ("u1", "sku-0001"), ("newcomer", "sku-0002"), ("erased-user", "sku-0002"))
+    for user in (erased, "erased-user"):
+        engine.erase_user(user)
+    engine.delete_item("sku-0003")
+    result = run_cli("train", "--dim", 24, "--layers", 64, "--name", "v2", "--home", home)
+    assert result.status == 0, result.err
+    assert releases(home, "reindex").status == 0
+    engine.refresh()
+    assert releases(home, "prune").out == "Pruned demo.\n"
+    assert not any(b"erased-user" in it.read_bytes() for it in home.rglob("*") if it.is_file())
+
+    # The release alone must now hold it all.
+    shutil.copytree(home / "releases", tmp_path / "alone" / "releases")
+    alone = Engine.open(tmp_path / "alone")
+    assert alone.get_user("u1").history[:-1] == before
+    assert [it.item for it in alone.get_user("newcomer").history] == ["sku-0002"]
+    assert ids(alone.retrieve(filter={"id": "sku-0003"})) == []
+    assert erased not in alone.sample(10_000).users
+
+
+def test_an_empty_home_gets_a_trained_release_from_writes_alone(tmp_path):
+    tastes = {f"{taste}-{n}": taste for taste in ("tea", "golf") for n in range(10)}
+    dice = np.random.default_rng(0)
+    events = [
+        {"user": f"u{user}", "item": f"{['tea', 'golf'][user % 2]}-{n}"}
+        for user in range(40)
+        for n in dice.permutation(10)[:5]
+    ]
+    items = [{"id": id, "fields": {"taste": taste}} for id, taste in tastes.items()]
+    with serving(tmp_path / "home", "--retrain-every", "2s") as server:
+        assert server.ids(user="u0") == []
+        assert server.put("/v1/items", json={"items": items}).status_code == 200
+        assert server.post("/v1/events", json={"events": events}).status_code == 200
+        assert len(server.ids(user="u0", k=20, filter={"taste": "tea"})) == 5
+        eventually(lambda: server.get("/v1/status").json()["items_without_vector"] == 0, 120)
+        assert {tastes[it] for it in server.ids(user="u0", k=3)} == {"tea"}
+
+
+def test_a_server_reindexes_by_itself_once_many_items_have_changed(home):
+    with serving(home) as server:
+        for start in (0, 10_000):
+            items = [{"id": at, "vector": [-1, -at]} for at in range(start, start + 10_000)]
+            assert server.put("/v1/items", json={"items": items}).status_code == 200
+        # No request arrives meanwhile.
+        eventually(lambda: ReleaseStore(home).promoted()[0] != "v2", 120)
+        eventually(lambda: server.get("/v1/status").json()["journal"]["changed_items"] == 0)
+        assert server.ids(vector=[0, -1], k=1, sources=["ann"]) == ["19999"]

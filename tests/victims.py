@@ -1,0 +1,106 @@
+"""Processes that write until they are killed. They import only the journal and the store."""
+
+import itertools
+import multiprocessing
+import threading
+import time
+from contextlib import suppress
+
+from shortlist.journal.entries import Event, ItemWrite, PersonWrite, unpack_item
+from shortlist.journal.opening import Journal
+from shortlist.journal.upkeep import tidy
+from shortlist.journal.writer import Writer
+from shortlist_index.store.manifest import verify
+from shortlist_index.store.releases import ReleaseStore
+
+BATCH_ROWS = 600
+"""More than one statement takes."""
+ERASED_ROWS = 2500
+"""More than one step of a purge takes."""
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["pytest", __name__])
+
+
+def killed(job, seconds, *arguments):
+    """Send SIGKILL that long after the job's first report, and return all its reports."""
+    ours, theirs = _FORKS.Pipe()
+    process = _FORKS.Process(target=job, args=(theirs.send, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        reports = [ours.recv()]
+        time.sleep(seconds)
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == -9, "It ended by itself."
+    with ours, suppress(EOFError):
+        while True:
+            reports.append(ours.recv())
+    return reports
+
+
+def write_batch(writer, name):
+    events = [Event(name, "a", "view", 1, 1, f"{name}/{row}") for row in range(BATCH_ROWS)]
+    writer.write(lambda it: it.add_events(events))
+
+
+def write(report, home, life):
+    writer, numbers, reporting = Writer(Journal(home)), itertools.count(), threading.Lock()
+
+    def say(*words):
+        with reporting:
+            report(words)
+
+    def write_events():
+        for number in numbers:
+            say("sent", name := f"{life}-{number}")
+            write_batch(writer, name)
+            say("done", name)
+
+    for _ in range(2):
+        threading.Thread(target=write_events).start()
+    for version in itertools.count(life << 20):
+        fields = {"version": (version, "number")}
+        items = [ItemWrite(str(row), True, fields) for row in range(BATCH_ROWS)]
+        writer.write(lambda it, items=items: it.put_items(items))
+        say("version", version)
+
+
+def erase(report, home, life):
+    writer = Writer(Journal(home))
+    for number in itertools.count():
+        user, alias = f"user-{life}-{number}-end", f"alias-{life}-{number}-end"
+        events = [Event(it, "a", "view", 1, 1) for it in [alias, *[user] * ERASED_ROWS]]
+        writer.write(
+            lambda it, user=user, alias=alias, events=events: _join(it, user, alias, events)
+        )
+        report(("joined", user))
+        writer.write(lambda it, user=user: it.erase(user))
+        report(("erased", user))
+        writer.purge()
+        tidy(home, None, len)
+
+
+def _join(transaction, user, alias, events):
+    transaction.add_events(events)
+    transaction.put_people([PersonWrite(user, {}, [], [], [alias])])
+
+
+def publish(report, home, life):
+    store = ReleaseStore(home)
+    for number in itertools.count():
+        with store.building(name := f"{life:04}-{number:04}") as folder:
+            for part in ("tower", "index"):
+                (folder / part).write_text(name * 1000)
+        store.promote(name)
+        report(name)
+        if number % 3 == 2:
+            store.rollback(verify)
+            store.promote(name)
+        store.prune(store.ids())
+
+
+def version_of(item_state):
+    return unpack_item(item_state).fields["version"].value
