@@ -94,6 +94,8 @@ class Engine:
             kinds = dict(view.items.attributes.fields)
         writes = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
         self._writer.write(lambda it: it.put_items(writes))
+        with suppress(JournalError), self.current():  # So that an idle server re-indexes too.
+            pass
         return Accepted(len(writes))
 
     def get_item(self, item_id: str) -> schema.ItemRecord:

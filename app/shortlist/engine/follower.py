@@ -39,7 +39,7 @@ class Follower:
         if stamp == self._seen and time.monotonic() < self._retry_at:
             return None
         self._seen, release, config = stamp, current.release, current.config
-        errors: list[Exception] = []
+        errors: dict[str, bool] = {}
         with _noting(errors):
             if (folder := self._store.live_folder()) != release.folder:
                 release = Release.open(folder)
@@ -51,9 +51,8 @@ class Follower:
             if view is None and (release is not current.release or choice != current.config):
                 with _noting(errors):
                     view = self._open(release, choice)
-        self.error = " ".join(dict.fromkeys(map(_describe, errors))) or None
-        may_pass = any(isinstance(it, UnavailableError | OSError | MemoryError) for it in errors)
-        self._retry_at = time.monotonic() + _RETRY_SECONDS if may_pass else math.inf
+        self.error = " ".join(errors) or None
+        self._retry_at = time.monotonic() + _RETRY_SECONDS if any(errors.values()) else math.inf
         return view
 
     def _stamp(self) -> Hashable:
@@ -74,15 +73,13 @@ class Follower:
 
 
 @contextmanager
-def _noting(errors: list[Exception]) -> Iterator[None]:
+def _noting(errors: dict[str, bool]) -> Iterator[None]:
+    """Each message, and whether its cause may pass. A kept exception would keep the old View."""
     try:
         yield
     except Exception as error:  # Whatever a library raises, the old View must go on serving.
-        errors.append(error)
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, ShortlistError) else f"Loading failed: {error!r}."
+        message = str(error) if isinstance(error, ShortlistError) else f"Loading failed: {error!r}."
+        errors[message] = isinstance(error, UnavailableError | OSError | MemoryError)
 
 
 def _check_config(view: View, home: Path) -> None:
