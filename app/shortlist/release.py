@@ -47,6 +47,9 @@ class Lineage(msgspec.Struct, frozen=True):
     recall: float = 0.95
     """With `index`, what the build was asked for, which a server's own rebuilds ask for again."""
 
+    modelled_position: int = 0
+    """How much of the journal there was when the model was made. Re-indexing keeps it."""
+
     def absorbed_of(self, journal: str | None) -> int:
         return self.journal_position if journal == self.journal else 0
 

@@ -15,7 +15,7 @@ from shortlist.release import Release
 from shortlist_index.errors import InputError, NotFoundError
 from shortlist_index.store.releases import ReleaseStore
 from tests.conftest import run_cli
-from tests.servers import demo_home, eventually, serving
+from tests.servers import FULL, demo_home, eventually, serving
 from tests.shops import fan, ids, import_release, post
 
 EVENTS = [("old", "a", "view", 1704067200), ("x", "b", "view", 1704067201)]
@@ -153,6 +153,7 @@ def test_the_gate_holds_back_shuffled_vectors_and_passes_the_same_ones_turned(sh
     assert states(home) == {"v1": "previous", "v2": "live", "shuffled": ""}
 
 
+@pytest.mark.skipif(not FULL, reason="The next test retrains on the same events, from no file.")
 def test_the_gate_passes_a_retrain_on_the_same_file(shop, tmp_path):
     files = shop / "events.csv", "--items", shop / "items.csv"
     options = "--dim", 24, "--layers", 64, "--seed", 1, "--home", demo_home(tmp_path)
@@ -200,6 +201,16 @@ def test_an_empty_home_gets_a_trained_release_from_writes_alone(tmp_path):
         assert len(server.ids(user="u0", k=20, filter={"taste": "tea"})) == 5
         eventually(lambda: server.get("/v1/status").json()["items_without_vector"] == 0, 120)
         assert {tastes[it] for it in server.ids(user="u0", k=3)} == {"tea"}
+
+
+def test_upkeep_builds_only_what_is_new_and_prunes_only_its_own(home, monkeypatch):
+    monkeypatch.setattr("os.nice", int)
+    for count in (3, 4, 5, 5):
+        post(Engine.open(home), ("u", "a"))
+        for _ in range(2):
+            assert releases(home, "upkeep", "--retrain").status == 0
+            assert len(states(home)) == count
+    assert [*states(home)][:2] == ["v1", "v2"]
 
 
 def test_a_server_reindexes_by_itself_once_many_items_have_changed(home):

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -79,7 +80,10 @@ def publish(
         lineage = Lineage(listed, snapshot.identity, snapshot.position, plan.index, plan.recall)
         plan = replace(plan, lineage=lineage)
         model = make(Workshop(Path(files), dataset, plan, snapshot, live))
-        assemble(folder, dataset, model, plan, check)
+        is_reused = live and model.space == live.about.space and model.origin != "import"
+        modelled = live.about.lineage.modelled_position if live and is_reused else snapshot.position
+        lineage = msgspec.structs.replace(lineage, modelled_position=modelled)
+        assemble(folder, dataset, model, replace(plan, lineage=lineage), check)
 
     release = Release.open(store.folder(release_id))
     if not build.promote:

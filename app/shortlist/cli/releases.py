@@ -128,8 +128,15 @@ def reindex(home: Home = DEFAULT_HOME) -> None:
 @app.command(hidden=True)
 def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
     """What a server runs by itself. It prunes only the releases that it made."""
+    from shortlist.journal.opening import Journal
+    from shortlist.release import read_about
+
     os.nice(10)
-    store = _store(home)
+    store, journal = _store(home), Journal(home)
+    lineage = read_about(store.live_folder()).lineage
+    modelled = min(lineage.modelled_position, lineage.absorbed_of(journal.identity))
+    if journal.head().position == modelled:  # Nothing has been written since.
+        return
     try:
         building.rebuild(home, store.new_id() + _UPKEEP_SUFFIX, retrain)
     finally:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -55,7 +55,7 @@ class Follower:
         self._retry_at = time.monotonic() + _RETRY_SECONDS if any(errors.values()) else math.inf
         return view
 
-    def _stamp(self) -> Hashable:
+    def _stamp(self) -> object:
         """Promoting a release again, once it has been repaired, counts as a change."""
         config = self._home / CONFIG_FILE
         return self._store.revision(), config.exists() and config.read_bytes()

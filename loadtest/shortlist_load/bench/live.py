@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -202,7 +202,7 @@ def main(
         built = cached_folder(workload.folder / "live", partial(import_release, workload=workload))
         os.sched_setaffinity(0, {client_core})
         bench = Bench(built, workload.folder, Calls(items, seed), items, seconds, server_core)
-        measures = {
+        measures: dict[str, Callable[[Bench], None]] = {
             "writes": writes,
             "latency": latency,
             "journal": partial(journal, events=events),

@@ -16,8 +16,10 @@ _FILL = f"""
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < :count)
     INSERT INTO events (position, user_id, item_id, type, time, weight)
     SELECT n,
-        iif(n % {HEAVY_ONE_IN}, '{USER_PREFIX}' || ((n - n / {HEAVY_ONE_IN}) % {USERS}), '{HEAVY_USER}'),
-        '{ITEM_PREFIX}' || (n * 2654435761 % 4294967291 % :items), 'view', :now - 1000 * (:count - n), 1
+        iif(n % {HEAVY_ONE_IN},
+            '{USER_PREFIX}' || ((n - n / {HEAVY_ONE_IN}) % {USERS}), '{HEAVY_USER}'),
+        '{ITEM_PREFIX}' || (n * 2654435761 % 4294967291 % :items),
+        'view', :now - 1000 * (:count - n), 1
     FROM numbers"""
 
 

@@ -100,7 +100,7 @@ def send_all(url: str, calls: Sequence[Call], connections: int) -> float:
 
 
 class Chore(NamedTuple):
-    """Something that goes on beside the retrieves: step N runs `period` seconds after step N - 1."""
+    """Goes on beside the retrieves, a step every `period` seconds."""
 
     step: Callable[[int], object]
     period: float
