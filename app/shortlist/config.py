@@ -75,7 +75,8 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """With a table of the file on top."""
         it = self.overlaid(table)
         is_on = any((it.cap, it.boost, it.pin, it.diversity, it.explore, it.rank))
-        return msgspec.structs.replace(it, has_later_stages=is_on)
+        pins = sorted(it.pin, key=lambda pin: pin.position)
+        return msgspec.structs.replace(it, pin=pins, has_later_stages=is_on)
 
     def overlaid(self, layer: Request) -> "Recipe":
         """What the layer gives wins, but filters and exclusions add up, and contexts merge."""

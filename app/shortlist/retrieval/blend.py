@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shortlist.retrieval.query import USUAL_SOURCES, Query
 from shortlist.retrieval.signals import SIGNALS, Candidates, gather
@@ -21,9 +22,11 @@ ORIGIN_NAMES: list[list[str]] = [
 ]
 """What each value of `Ranked.origins` says: a bit for each source, or else what placed the item."""
 FILLED, PINNED, EXPLORED = (ORIGIN_NAMES.index([it]) for it in _PLACERS)
-PARTS = (*SOURCES, "base")
+PARTS = (*SOURCES, "base", "boost")
 
-FIXED = Network.linear_only([3.0, 1.5, 0.4, 0.3])
+FIXED_SEARCH_WEIGHT = 3.0
+"""The log-odds between the best of a search and its hundredth."""
+FIXED = Network.linear_only([FIXED_SEARCH_WEIGHT, 1.5, 0.4, 0.3])
 """Scaled like the log-odds that a learned blend gives."""
 _ASKED_FOR_WEIGHT = 5.0
 _PART_OF_SIGNAL = np.array([[it.startswith(f"{part}.") for it in SIGNALS] for part in PARTS])
@@ -36,9 +39,34 @@ class Ranked(NamedTuple):
     parts: Matrix | None = None
     """With `explain`: what each score is the sum of, [rows, PARTS]."""
 
-    def at(self, places: Rows | slice) -> "Ranked":
+    def at(self, places: NDArray[np.integer] | slice) -> "Ranked":
+        if not isinstance(places, slice):
+            places = places.astype(np.intp)  # Once, or NumPy would do it for each array.
         parts = None if self.parts is None else self.parts[places]
         return Ranked(self.rows[places], self.scores[places], self.origins[places], parts)
+
+    def beside(self, rows: Rows, score: float, origin: int) -> "Ranked":
+        """Rows that no source proposed, in the same form as these."""
+        parts = None
+        if self.parts is not None:
+            parts = np.zeros((len(rows), len(PARTS)), np.float32)
+            parts[:, PARTS.index("base")] = score
+        scores = np.full(len(rows), score, np.float32)
+        return Ranked(rows, scores, np.full(len(rows), origin, np.uint8), parts)
+
+    def followed_by(self, more: "Ranked") -> "Ranked":
+        rows, scores, origins = map(np.concatenate, zip(self[:3], more[:3], strict=True))
+        if self.parts is None or more.parts is None:
+            return Ranked(rows, scores, origins)
+        return Ranked(rows, scores, origins, np.vstack([self.parts, more.parts]))
+
+    def rescored(self, scores: Floats, part: str) -> "Ranked":
+        """With the change put down to that part."""
+        parts = None
+        if self.parts is not None:
+            parts = self.parts.copy()
+            parts[:, PARTS.index(part)] += scores - self.scores
+        return Ranked(self.rows, scores, self.origins, parts)
 
 
 def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:

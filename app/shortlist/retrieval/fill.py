@@ -21,9 +21,4 @@ def fill(view: View, query: Query, ranked: Ranked) -> Ranked:
         return ranked
     spare = view.items.popular.first(query.eligible, count, with_zeros=True).rows
     spare = spare[~np.isin(spare, ranked.rows)][:missing]
-    return Ranked(
-        np.concatenate([ranked.rows, spare]),
-        np.concatenate([ranked.scores, np.full(missing, ranked.scores.min(initial=0))]),
-        np.concatenate([ranked.origins, np.full(missing, FILLED, np.uint8)]),
-        None if ranked.parts is None else np.pad(ranked.parts, ((0, missing), (0, 0))),
-    )
+    return ranked.followed_by(ranked.beside(spare, ranked.scores.min(initial=0), FILLED))

@@ -6,12 +6,13 @@ from time import perf_counter
 from shortlist.retrieval.blend import Ranked, blend
 from shortlist.retrieval.fill import fill
 from shortlist.retrieval.query import Query
+from shortlist.retrieval.rules import apply_rules
 from shortlist.retrieval.sources import SOURCES, search_vectors
 from shortlist.retrieval.tower import embed
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits
 
-STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "encode")
+STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "rules", "encode")
 
 
 class Stopwatch:
@@ -20,8 +21,9 @@ class Stopwatch:
         self._last = perf_counter()
 
     def lap(self, stage: str) -> None:
+        """A stage that runs again in one batch adds to its time."""
         started, self._last = self._last, perf_counter()
-        self.seconds[stage] = self._last - started
+        self.seconds[stage] = self.seconds.get(stage, 0) + self._last - started
 
 
 def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[Ranked]:
@@ -34,12 +36,19 @@ def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list
     for at, query in enumerate(queries):
         if query.recipe.has_later_stages:
             answers[at] = _finish(view, query, answers[at])
+            stopwatch.lap("rules")
     return answers
 
 
 def _finish(view: View, query: Query, ranked: Ranked) -> Ranked:
     """From `depth` candidates to a page: the ranker, the rules, exploration, and the cut to k."""
+    ranked = apply_rules(view, query, ranked, lambda deeper: _candidates(view, deeper))
     return ranked.at(slice(query.recipe.k))
+
+
+def _candidates(view: View, query: Query) -> Ranked:
+    (proposed,) = propose(view, [query], Stopwatch())
+    return fill(view, query, blend(view, query, proposed))
 
 
 def propose(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[list[Hits]]:

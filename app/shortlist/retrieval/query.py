@@ -43,6 +43,8 @@ class Query:
     """How long a list the blend gives: k, or more for a later stage to choose from."""
     is_hurried: bool = False
     """Its budget is at risk, so any ranking that it can do without is skipped."""
+    has_probabilities: bool = False
+    """Set by the ranker: the scores are no longer log-odds, or a source's own."""
     found: Found | None = None
     neighbourhood: Neighbourhood | None = None
 
@@ -120,6 +122,8 @@ def _rows(view: View, ids: Sequence[str | int]) -> Rows:
 def _check_names(view: View, query: Query) -> None:
     for name in query.recipe.fields:
         view.items.attributes.check(name)
+    if query.recipe.has_later_stages:
+        _check_rules(view, query.recipe)
     if query.context:
         view.release.tower.check(query)
     if query.sources is not USUAL_SOURCES:
@@ -132,3 +136,11 @@ def _check_names(view: View, query: Query) -> None:
                 'no item has. Name another in shortlist.toml, such as following = "brand".'
             )
         view.items.fresh(query.recipe.fresh)
+
+
+def _check_rules(view: View, recipe: Recipe) -> None:
+    """It also readies their tables, so checking a config warms it."""
+    for name in recipe.cap:
+        view.items.attributes.labels(name)
+    for boost in recipe.boost:
+        view.items.filters.allowed(boost.filter)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.journal.entries import Written
+from shortlist.state.labels import Labels
 from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
 from shortlist_index.catalogue.ids import UNKNOWN, IdMap
@@ -64,6 +65,7 @@ class Attributes(Columns):
         self.fields = dict(released.fields)
         self._written: dict[str, dict[int, Any]] = {}
         """By field, then by row."""
+        self._labels: dict[str, Labels] = {}
 
     def write(self, row: int, fields: Mapping[str, Written], after: int) -> None:
         for name, written in fields.items():
@@ -71,6 +73,13 @@ class Attributes(Columns):
                 # A later release may give a field another kind. The value is then missing.
                 value = conformed(written.value, self.fields.setdefault(name, written.kind))
                 self._written.setdefault(name, {})[row] = value
+                if name in self._labels:
+                    self._labels[name].write(row, value)
+
+    def labels(self, name: str) -> Labels:
+        if name not in self._labels:
+            self._labels[name] = Labels(name, self.column(name), self._written.get(name, {}))
+        return self._labels[name]
 
     def column(self, name: str) -> pa.Array:
         self.check(name)

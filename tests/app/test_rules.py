@@ -1,0 +1,175 @@
+import json
+import math
+from collections import Counter
+from time import perf_counter
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shortlist.config import Boost, Recipe, Scenario
+from shortlist.engine import Engine, Job
+from shortlist.retrieval.blend import Ranked
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.retrieval.query import decode
+from shortlist.retrieval.rules_boost import boosted
+from shortlist.retrieval.rules_choice import choose
+from shortlist.schema import Request
+from tests import generated, oracle
+from tests.shops import fan, ids, import_release, put_items
+
+RELEASED = generated.items(400)
+WRITTEN = [
+    {"id": "i3", "colour": "pink", "tags": ["red", "red", "pink"], "seller": 2.0},
+    {"id": "i4", "colour": None, "price": 2},
+    *({"id": f"i{400 + n}", "colour": "red", "added": generated.START} for n in range(20)),
+]
+ITEMS = {it["id"]: it for it in RELEASED}
+ITEMS |= {it["id"]: ITEMS.get(it["id"], {}) | it for it in WRITTEN}
+del ITEMS["i5"]
+SEEN = [f"i{row}" for row in range(10, 40)]
+
+
+def with_rules(engine, **rules):
+    table = msgspec.convert(rules, Scenario)
+    engine.view.config.scenarios["page"] = Recipe().under(table)
+    return lambda **request: engine.retrieve(scenario="page", **request)
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    vectors = np.random.default_rng(0).normal(size=(len(RELEASED), 8))
+    events = [("ana", it) for it in SEEN]
+    engine = Engine.open(import_release(tmp_path_factory.mktemp("home"), RELEASED, vectors, events))
+    with_rules(engine, cap={"colour": 1, "tags": 1})()  # These see the writes come, others don't.
+    put_items(engine, *({"id": it["id"], "fields": dict([*it.items()][1:])} for it in WRITTEN))
+    engine.delete_item("i5")
+    return engine
+
+
+@pytest.fixture(scope="module")
+def shelves(tmp_path_factory):
+    """From [1, 0]: 600 shoes, then 600 bags, and then 3 hats. Every third item is on sale."""
+    kinds = ["shoes"] * 600 + ["bags"] * 600 + ["hats"] * 3
+    items = [{"id": f"i{n}", "kind": it, "sale": n % 3 == 2} for n, it in enumerate(kinds)]
+    events = [(f"u{user}", f"i{item}") for item in range(4) for user in range(8 - item)]
+    return Engine.open(import_release(tmp_path_factory.mktemp("home"), items, fan(1203), events))
+
+
+def values(item_id, field):
+    value = ITEMS[item_id].get(field)
+    return set() if value is None else {*value} if isinstance(value, list) else {value}
+
+
+def fits(item_id, page, cap):
+    uses = Counter((name, it) for other in page for name in cap for it in values(other, name))
+    return all(uses[name, it] < cap[name] for name in cap for it in values(item_id, name))
+
+
+some_ids = st.integers(0, 430).map("i{}".format)
+fields = st.sampled_from(["colour", "price", "seller", "in_stock", "added", "tags"])
+pins = st.fixed_dictionaries({"id": some_ids, "position": st.integers(1, 12)})
+boosts = st.fixed_dictionaries(
+    {"filter": generated.filters, "by": st.sampled_from([1e-6, 1.5, 1e6])}
+)
+rules = st.fixed_dictionaries(
+    {
+        "cap": st.dictionaries(fields, st.sampled_from([1, 3, 40]), max_size=2),
+        "pin": st.lists(
+            pins, max_size=3, unique_by=(lambda it: it["id"], lambda it: it["position"])
+        ),
+        "boost": st.lists(boosts, max_size=2),
+        "diversity": st.sampled_from([0, 0.3, 1]),
+    }
+)
+requests = st.fixed_dictionaries(
+    {"k": st.sampled_from([1, 10, 60, 1000]), "explain": st.booleans()},
+    optional={
+        "user": st.just("ana"),
+        "filter": generated.filters,
+        "exclude": st.lists(some_ids, max_size=3),
+        "sources": st.sampled_from([["ann"], ["popular"], ["related", "fresh"]]),
+    },
+)
+
+
+@settings(max_examples=250)
+@given(rules, requests, st.booleans())
+def test_rules_hold_and_keep_the_guarantee(engine, rules, request, is_late):
+    with_rules(engine, **rules)
+    job = Job(Request(scenario="page", **request), perf_counter() - is_late, may_degrade=is_late)
+    answer = json.loads(engine.answer([job], Stopwatch())[0])
+    page, k, cap = [it["id"] for it in answer["items"]], request["k"], rules["cap"]
+    eligible = {it for it, item in ITEMS.items() if oracle.matches(item, request.get("filter", {}))}
+    eligible -= {*request.get("exclude", []), *(SEEN if "user" in request else [])}
+
+    assert len({*page}) == len(page) == min(k, len(eligible))
+    assert {*page} <= eligible
+    assert ("exhausted" in answer["flags"]) == (len(eligible) < k)
+    for it in answer["items"] if request["explain"] else []:
+        size = max(map(abs, [1, *it["parts"].values()]))
+        assert sum(it["parts"].values()) == pytest.approx(it["score"], abs=1e-4 * size)
+
+    due = [it for it in rules["pin"] if it["id"] in eligible and it["position"] <= k]
+    placed = [it["id"] for it in answer["items"] if it["sources"] == ["pin"]]
+    assert sorted(placed) == sorted(it["id"] for it in due)
+    if len(page) == k:
+        assert all(page[it["position"] - 1] == it["id"] for it in due)
+    for item in [it for it in page if it not in placed]:
+        if not fits(item, placed, cap):  # Then no item at all was left that did fit.
+            is_excused = "degraded" in answer["flags"]
+            assert is_excused or not any(fits(it, placed, cap) for it in eligible - {*placed})
+            break
+        placed.append(item)
+
+
+@pytest.mark.parametrize("diversity", [0.1, 0.5, 0.9])
+def test_diversity_is_maximal_marginal_relevance(diversity):
+    rng = np.random.default_rng(1)
+    scores = np.sort(rng.random(80, np.float32))[::-1].copy()
+    vectors = rng.normal(size=(80, 6)).astype(np.float32)
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    worth, expected = (1 - diversity) * (scores - scores[-1]) / np.ptp(scores), []
+    for _ in range(25):
+        gain = worth - diversity * (unit @ unit[expected].T).max(axis=1, initial=0)
+        gain[expected] = -np.inf
+        expected.append(gain.argmax())
+    no_caps = np.zeros((80, 0), np.int64), np.zeros(0, np.int32)
+    assert choose(scores, 0, 25, *no_caps, vectors, diversity).tolist() == expected
+
+
+def test_diversity_spreads_a_page_out(shelves):
+    request = {"vector": [1, 0], "sources": ["ann"], "k": 2}
+    assert ids(with_rules(shelves)(**request)) == ["i0", "i1"]
+    assert ids(with_rules(shelves, diversity=1)(**request)) == ["i0", "i99"]
+
+
+def test_a_cap_reaches_past_a_head_that_is_all_one_kind(shelves):
+    page = with_rules(shelves, cap={"kind": 2})(vector=[1, 0], sources=["ann"], k=8)
+    assert ids(page) == ["i0", "i1", "i600", "i601", "i1200", "i1201", "i2", "i3"]
+    assert page.flags == []
+
+
+def test_a_boost_multiplies_the_odds(shelves):
+    sale = [{"filter": {"sale": True}, "by": 1.5}]
+    counted = with_rules(shelves, boost=sale)(sources=["popular"], k=5).items
+    assert [it.id for it in counted[:4]] == ["i2", "i0", "i1", "i3"]
+    assert [it.score for it in counted] == pytest.approx([9, 8, 7, 5, 0])
+    assert int(counted[4].id[1:]) % 3 == 2  # Even among those that fill.
+    plain = {it.id: it.score for it in shelves.retrieve(seed="i900", k=100).items}
+    for it in with_rules(shelves, boost=sale)(seed="i900").items:
+        lift = math.log(1.5) * (int(it.id[1:]) % 3 == 2)
+        assert it.score == pytest.approx(plain[it.id] + lift, abs=1e-5)
+
+    query = decode(shelves.view, Recipe(boost=[Boost({"sale": True}, 3)]))
+    query.has_probabilities = True
+    rows = shelves.view.items.ids.rows(["i0", "i2"])
+    ranked = Ranked(rows, np.array([0.6, 0.5], np.float32), np.ones(2, np.uint8))
+    assert boosted(shelves.view, query, ranked).scores == pytest.approx([0.75, 0.6])
+
+
+def test_a_boost_below_one_buries(shelves):
+    buried = with_rules(shelves, boost=[{"filter": {"id": "i0"}, "by": 0.1}])
+    assert "i0" not in ids(buried(vector=[1, 0], sources=["ann"]))
