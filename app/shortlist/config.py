@@ -1,21 +1,22 @@
 """shortlist.toml, and how it combines with a request."""
 
 import math
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from xxhash import xxh3_64_hexdigest
 
-from shortlist.schema import MAX_LIST, ExcludeSeen, Id, Request, Scalar, Source
+from shortlist.schema import MAX_LIST, Body, ExcludeSeen, Id, Request, Scalar, Source, Text, invalid
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
 from shortlist_models.meanings import Meaning
 
 CONFIG_FILE = "shortlist.toml"
 
-Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z")]
 _Count = Annotated[int, Meta(ge=1, le=MAX_LIST)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 
@@ -72,8 +73,8 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether anything follows the blend. It is worked out once, as the file is read."""
 
     def under(self, table: Scenario) -> "Recipe":
-        """With a table of the file on top."""
-        it = self.overlaid(table)
+        """With a table of the file on top, less the keys that only a variant has."""
+        it = self.overlaid(Scenario(**{n: getattr(table, n) for n in Scenario.__struct_fields__}))
         is_on = any((it.cap, it.boost, it.pin, it.diversity, it.explore, it.rank))
         pins = sorted(it.pin, key=lambda pin: pin.position)
         return msgspec.structs.replace(it, pin=pins, has_later_stages=is_on)
@@ -91,26 +92,82 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(self, **given)
 
 
-class _File(Struct, forbid_unknown_fields=True):
-    events: dict[str, Any] = {}
-    defaults: Scenario = msgspec.field(default_factory=Scenario)
-    scenarios: dict[Name, Scenario] = {}
+class Variant(Struct, frozen=True):
+    name: str
+    share: float
+    """The shares of an experiment add up to 1."""
+    release: str | None
+    recipe: Recipe
+
+
+class Experiment(Struct, frozen=True):
+    name: str
+    scenario: str | None
+    goal: str
+    click: str
+    users: int
+    running: bool
+    variants: list[Variant]
+    design: str
+    """Changes with the shares or the variants, since users from before and after do not compare."""
+
+    @property
+    def control(self) -> Variant:
+        return next((it for it in self.variants if it.name == "control"), self.variants[0])
 
 
 class Config(Struct, frozen=True):
     events: dict[str, Meaning] = {}
     defaults: Recipe = msgspec.field(default_factory=Recipe)
     scenarios: dict[str, Recipe] = {}
+    experiments: dict[str, Experiment] = {}
+    running: dict[str | None, Experiment] = {}
+    """By scenario."""
 
-    def recipe_for(self, request: Request) -> Recipe:
+    def recipe_for(self, request: Request, variant: Variant | None = None) -> Recipe:
+        """The request over its variant, over its scenario, over the defaults."""
+        if variant:
+            return variant.recipe.overlaid(request)
         if request.scenario is None:
             return self.defaults.overlaid(request)
         if request.scenario not in self.scenarios:
-            raise InputError(
-                f"`scenario` is {request.scenario!r:.80}, but those in {CONFIG_FILE} are: "
-                f"{', '.join(self.scenarios) or 'none'}."
-            )
+            raise InputError(_no_scenario("scenario", request.scenario, self.scenarios))
         return self.scenarios[request.scenario].overlaid(request)
+
+    def variants(self) -> dict[str, Variant]:
+        """Those that are being served, by their key in the file."""
+        return {
+            f"experiments.{experiment.name}.variants.{it.name}": it
+            for experiment in self.running.values()
+            for it in experiment.variants
+            if it.share
+        }
+
+    def releases(self) -> set[str]:
+        """Those that any experiment names, running or not."""
+        variants = (it for experiment in self.experiments.values() for it in experiment.variants)
+        return {it.release for it in variants if it.release}
+
+
+class _VariantTable(Scenario, kw_only=True, forbid_unknown_fields=True):
+    share: Annotated[float, Meta(ge=0, le=1e9)]
+    release: str | None = None
+
+
+class _ExperimentTable(Struct, forbid_unknown_fields=True):
+    goal: Text
+    variants: Annotated[dict[str, Any], Meta(min_length=2, max_length=20)]
+    scenario: str | None = None
+    click: Text = "click"
+    users: Annotated[int, Meta(ge=0)] = 0
+    running: bool = True
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    events: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    scenarios: dict[str, Any] = {}
+    experiments: dict[str, Any] = {}
 
 
 def read_config(home: Path) -> Config:
@@ -119,14 +176,83 @@ def read_config(home: Path) -> Config:
         return Config()
     try:
         # Through JSON's types, so that a TOML date in a filter is the text that a request sends.
-        file = msgspec.convert(
-            msgspec.to_builtins(tomllib.loads(path.read_text("utf-8-sig"))), _File
-        )
-        events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
+        tables = msgspec.to_builtins(tomllib.loads(path.read_text("utf-8-sig")))
+        return _config(_converted(tables, _File, ""))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {str(error).replace('`$.', '`')}.") from None
-    defaults = Recipe().under(file.defaults)
-    return Config(events, defaults, {n: defaults.under(it) for n, it in file.scenarios.items()})
+        raise InputError(f"{path}: {str(error).removesuffix('.')}.") from None
+
+
+def _config(file: _File) -> Config:
+    events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
+    defaults = Recipe().under(_converted(file.defaults, Scenario, "defaults"))
+    scenarios = {
+        name: defaults.under(it) for name, it in _named(file.scenarios, Scenario, "scenarios")
+    }
+    config = Config(events, defaults, scenarios)
+    for name, table in _named(file.experiments, _ExperimentTable, "experiments"):
+        experiment = config.experiments[name] = _experiment(name, table, config)
+        if table.running and config.running.setdefault(table.scenario, experiment).name != name:
+            raise ValueError(
+                f"`experiments.{name}` and `experiments.{config.running[table.scenario].name}` "
+                "share a scenario. Set `running = false` on one, or make them variants of one."
+            )
+    return config
+
+
+def _experiment(name: str, table: _ExperimentTable, config: Config) -> Experiment:
+    key = f"experiments.{name}"
+    if table.scenario is not None and table.scenario not in config.scenarios:
+        raise ValueError(_no_scenario(f"{key}.scenario", table.scenario, config.scenarios))
+    base = config.defaults if table.scenario is None else config.scenarios[table.scenario]
+    tables = _named(table.variants, _VariantTable, f"{key}.variants")
+    if not (total := sum(it.share for _, it in tables)):
+        raise ValueError(f"`{key}.variants` all have a `share` of 0. Give one of them more.")
+    variants = [
+        Variant(variant, it.share / total, it.release, base.under(it)) for variant, it in tables
+    ]
+    design = msgspec.json.encode([name, table.scenario, tables], order="deterministic")
+    kinds = table.goal.lower(), table.click.lower()
+    return Experiment(
+        name,
+        table.scenario,
+        *kinds,
+        table.users,
+        table.running,
+        variants,
+        xxh3_64_hexdigest(design),
+    )
+
+
+def _named(tables: dict[str, Any], kind: type[Body], key: str) -> list[tuple[str, Body]]:
+    for name in tables:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+            raise ValueError(
+                f"The name {name!r:.80} in `{key}` must be 1 to 64 letters, digits, dots, dashes "
+                "or underscores."
+            )
+    return [(name, _converted(it, kind, f"{key}.{name}")) for name, it in tables.items()]
+
+
+def _converted(given: Any, kind: type[Body], key: str) -> Body:
+    """A table at a time, since msgspec leaves the keys of a mapping out of its messages."""
+    try:
+        table = msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        cause = str(invalid(error, kind))
+        raise ValueError(f"In `{key}`: {cause}" if key else cause) from None
+    if isinstance(table, Scenario):
+        for name in ("scenario", "user") if isinstance(table, _VariantTable) else ("scenario",):
+            if getattr(table, name) is not None:
+                raise ValueError(f"`{key}.{name}` is for a request to give. Remove it.")
+        pins = table.pin or []
+        if min(len({str(it.id) for it in pins}), len({it.position for it in pins})) < len(pins):
+            raise ValueError(f"`{key}.pin` repeats an id or a position. Give each once.")
+    return table
+
+
+def _no_scenario(key: str, name: str, scenarios: dict[str, Recipe]) -> str:
+    choices = ", ".join(scenarios) or "none"
+    return f"`{key}` is {name!r:.80}, but the scenarios in {CONFIG_FILE} are: {choices}."
 
 
 def _meaning(name: str, given: Any) -> Meaning:

@@ -102,6 +102,8 @@ class Answer(Struct, omit_defaults=True):
     took_ms: float
     budget_ms: float
     explain: Explanation | None = None
+    experiment: str | None = None
+    variant: str | None = None
 
 
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
@@ -265,6 +267,59 @@ class Sample(Struct):
 
     users: list[str]
     items: list[str]
+
+
+class Estimate(Struct):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+Finding = Literal["better", "worse", "not yet known", "invalid"]
+Guardrail = Literal["held", "breached", "not yet known"]
+
+
+class VariantReport(Struct):
+    """The fields from `finding` on compare it with the control, and are null for that one."""
+
+    name: str
+    share: float
+    release: str | None
+    users: int
+    conversion: Annotated[Estimate | None, _about("The share of users who reached the goal.")]
+    click_rate: Annotated[Estimate | None, _about("Clicks for each impression.")]
+    slow: Annotated[Estimate | None, _about("The share of first answers, late or degraded.")]
+    p50_ms: float | None
+    p99_ms: float | None
+    items_shown: Annotated[int, _about("Distinct, in the first ten of `coverage_users` answers.")]
+    finding: Finding | None = None
+    conversion_change: Estimate | None = None
+    click_rate_change: Estimate | None = None
+    latency: Guardrail | None = None
+    coverage: Guardrail | None = None
+
+
+class ExperimentReport(Struct):
+    name: str
+    scenario: str | None
+    goal: str
+    running: bool
+    started: datetime | None
+    users: int
+    planned_users: int
+    crossed_users: Annotated[int, _about("Who met two variants, under ids that a login joined.")]
+    coverage_users: int
+    sample_ratio_p: float
+    sample_ratio_ok: bool
+    control: str
+    variants: list[VariantReport]
+    summary: str
+
+
+class ExperimentReports(Struct):
+    experiments: list[ExperimentReport]
 
 
 class Problem(Struct):

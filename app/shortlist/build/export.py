@@ -36,6 +36,8 @@ def export_all(
         raise InputError(f"--output {path} must end in .parquet or .csv.")
     if not path.parent.is_dir():
         raise InputError(f"--output {path}: there is no folder {path.parent}. Create it first.")
+    recipe = engine.view.config.recipe_for(request)
+    request = msgspec.structs.replace(request, k=recipe.k, fields=recipe.fields)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     tables = _tables(engine.view, Journal(engine.home), request, progress)
     tables = map(_for_spreadsheets, tables) if is_csv else tables

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shortlist.cli import building, evaluate, load, recommend, releases, serving
+from shortlist.cli import building, evaluate, experiments, load, recommend, releases, serving
 from shortlist_index.errors import ShortlistError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(serving.serve)
 app.add_typer(releases.app, name="releases")
 app.command()(recommend.recommend)
 app.command()(load.load)
+app.add_typer(experiments.app, name="experiments")
 
 
 def main() -> None:

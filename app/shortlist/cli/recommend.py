@@ -20,8 +20,14 @@ def recommend(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="With --all: a .parquet or .csv file.")
     ] = None,
-    k: Annotated[int, Option("-k", min=1, max=MAX_LIST, help="Items for each user.")] = 10,
+    k: Annotated[
+        int | None,
+        Option(
+            "-k", min=1, max=MAX_LIST, help="Items for each user. By default, the scenario's or 10."
+        ),
+    ] = None,
     filter: Annotated[str, Option(metavar="JSON", help="As in a request.")] = "{}",
+    scenario: Annotated[str | None, Option(metavar="NAME", help="Of shortlist.toml.")] = None,
     fields: Annotated[str, Option(metavar="A,B", help="Attributes to show.")] = "",
     home: Home = DEFAULT_HOME,
     json: Json = False,
@@ -42,7 +48,7 @@ def recommend(
 
         with steps() as progress:
             progress.announce("Recommending")
-            request = Request(k=k, filter=wanted, fields=names)
+            request = Request(k=k, scenario=scenario, filter=wanted, fields=names or None)
             rows = export_all(engine, request, output, progress.advance)
         if json:
             print_json({"output": str(output), "rows": rows})
@@ -51,7 +57,7 @@ def recommend(
         return
     # With nothing asked for, show enough to tell what the items are.
     shown = names or [*engine.view.items.attributes.fields][1 : 1 if json else 4]
-    answer = engine.retrieve(user=user, k=k, filter=wanted, fields=shown)
+    answer = engine.retrieve(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
     if json:
         print_json(answer)
     else:

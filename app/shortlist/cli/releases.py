@@ -33,6 +33,14 @@ def _store(home: Path) -> "ReleaseStore":
     return store
 
 
+def _prune(store: "ReleaseStore", candidates: list[str]) -> list[str]:
+    """Those that an experiment names are spared, whether or not a server holds them."""
+    from shortlist.config import read_config
+
+    named = read_config(store.home).releases()
+    return store.prune([it for it in candidates if it not in named])
+
+
 @app.command("list")
 def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Show each release, oldest first, with its measured recall and quality."""
@@ -114,7 +122,7 @@ def prune(
     retention = span_option("--events-older-than", events_older_than)
     before = None if retention is None else times.now() - retention
     store = _store(home)
-    pruned = store.prune(store.ids()[: -keep or None])
+    pruned = _prune(store, store.ids()[: -keep or None])
     tidy(home, before, lambda identity: absorbed_by_all(store, identity))
     print(f"Pruned {', '.join(pruned) or 'nothing'}.")
 
@@ -140,4 +148,4 @@ def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
     try:
         building.rebuild(home, store.new_id() + _UPKEEP_SUFFIX, retrain)
     finally:
-        store.prune([it for it in store.ids() if it.endswith(_UPKEEP_SUFFIX)][:-_UPKEEP_KEEPS])
+        _prune(store, [it for it in store.ids() if it.endswith(_UPKEEP_SUFFIX)][:-_UPKEEP_KEEPS])

@@ -1,13 +1,16 @@
-"""From a batch of requests to their encoded answers, on one View."""
+"""From a batch of requests to their encoded answers."""
 
 import itertools
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from shortlist.config import Recipe
+from shortlist.experiments.assignment import Enrolment, enrol
+from shortlist.experiments.log import ExposureLog
 from shortlist.journal.opening import Journal
 from shortlist.journal.reading import read
 from shortlist.retrieval.blend import Ranked
@@ -39,6 +42,7 @@ class Job:
     view: View | None = None
     query: Query | None = None
     ranked: Ranked | None = None
+    enrolment: Enrolment | None = None
 
 
 def new_request_id() -> str:
@@ -66,30 +70,56 @@ def answer(
     unfinished = view.absorb(read(journal, view.question(_users_of(recipes.values()))))
     stopwatch.lap("journal")
 
-    queries: dict[int, Query] = {}
-    for at, recipe in recipes.items():
-        job = jobs[at]
-        if unfinished and str(recipe.user) in unfinished:
-            continue
-        try:
-            queries[at] = job.query = decode(view, recipe)
-        except InputError as error:
-            outcomes[at] = error
-            continue
-        job.view, job.budget_ms = view, recipe.budget_ms or budget_ms
-        if job.may_degrade:
-            cut_to_budget(job.query, 1000 * (started - job.arrived) / job.budget_ms)
-    stopwatch.lap("decode")
+    for own, share in _by_view(view, journal, jobs, recipes):
+        waiting = unfinished
+        if own is not view:
+            waiting = own.absorb(read(journal, own.question(_users_of(share.values()))))
+            stopwatch.lap("journal")
+        queries: dict[int, Query] = {}
+        for at, recipe in share.items():
+            if waiting and str(recipe.user) in waiting:
+                continue
+            try:
+                queries[at] = _decode(own, jobs[at], recipe, budget_ms, started)
+            except InputError as error:
+                outcomes[at] = error
+        stopwatch.lap("decode")
 
-    results = retrieve(view, [*queries.values()], stopwatch)
-    for (at, query), ranked in zip(queries.items(), results, strict=True):
-        why = _explain(query, stopwatch, len(jobs)) if query.recipe.explain else None
-        try:
-            outcomes[at] = _encode(view, jobs[at], query, ranked, why)
-        except InputError as error:
-            outcomes[at] = error
-    stopwatch.lap("encode")
+        results = retrieve(own, [*queries.values()], stopwatch)
+        for (at, query), ranked in zip(queries.items(), results, strict=True):
+            why = _explain(query, stopwatch, len(jobs)) if query.recipe.explain else None
+            try:
+                outcomes[at] = _encode(own, jobs[at], query, ranked, why)
+            except InputError as error:
+                outcomes[at] = error
+        stopwatch.lap("encode")
     return outcomes
+
+
+def _by_view(
+    view: View, journal: Journal, jobs: Sequence[Job], recipes: dict[int, Recipe]
+) -> Iterable[tuple[View, dict[int, Recipe]]]:
+    """Give users their variants, and share the batch out among the releases that those name."""
+    if not view.config.running:
+        return ((view, recipes),)
+    shares: dict[View, dict[int, Recipe]] = defaultdict(dict)
+    enrolments = enrol(view, journal, recipes)
+    for at, recipe in recipes.items():
+        enrolment = jobs[at].enrolment = enrolments.get(at)
+        if enrolment:
+            own = view.beside.get(enrolment.variant.release or "", view)
+            shares[own][at] = view.config.recipe_for(jobs[at].request, enrolment.variant)
+        else:
+            shares[view][at] = recipe
+    return shares.items()
+
+
+def _decode(view: View, job: Job, recipe: Recipe, budget_ms: float, started: float) -> Query:
+    query = job.query = decode(view, recipe)
+    job.view, job.budget_ms = view, recipe.budget_ms or budget_ms
+    if job.may_degrade:
+        cut_to_budget(query, 1000 * (started - job.arrived) / job.budget_ms)
+    return query
 
 
 def _users_of(recipes: Iterable[Recipe]) -> set[str]:
@@ -100,9 +130,19 @@ def _encode(view: View, job: Job, query: Query, ranked: Ranked, why: Explanation
     items: Any = encode_items(view, query, ranked)
     job.request_id, job.ranked = new_request_id(), ranked
     took_ms = int((perf_counter() - job.arrived) * 1e6) / 1000
-    return encode_json(
-        Answer(items, job.request_id, view.release.id, query.flags, took_ms, job.budget_ms, why)
-    )
+    body = Answer(items, job.request_id, view.release.id, query.flags, took_ms, job.budget_ms, why)
+    if job.enrolment:
+        body.experiment, body.variant = job.enrolment.experiment.name, job.enrolment.variant.name
+    return encode_json(body)
+
+
+def note_exposures(log: ExposureLog, jobs: Sequence[Job]) -> None:
+    now = perf_counter()
+    for job in jobs:
+        if job.enrolment and job.view and job.query and job.ranked:
+            took_ms = 1000 * (now - job.arrived)
+            is_slow = took_ms > job.budget_ms or "degraded" in job.query.flags
+            log.note(job.enrolment, job.view, job.ranked.rows, took_ms, is_slow)
 
 
 def _explain(query: Query, stopwatch: Stopwatch, batch_size: int) -> Explanation:

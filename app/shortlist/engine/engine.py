@@ -1,5 +1,6 @@
 """The Engine itself: one View, kept current, and the journal behind it."""
 
+import atexit
 import logging
 import threading
 import weakref
@@ -16,6 +17,8 @@ from shortlist.device.lane import Device
 from shortlist.engine import answering, checking, records
 from shortlist.engine.answering import Job, Outcome
 from shortlist.engine.follower import Follower
+from shortlist.experiments.log import ExposureLog
+from shortlist.experiments.report import reports
 from shortlist.journal.database import JournalError
 from shortlist.journal.entries import ItemWrite
 from shortlist.journal.opening import Journal
@@ -43,9 +46,9 @@ class Engine:
         self._reading, self._following = threading.Lock(), threading.Lock()
         self._device, self._reading_aside = device, threading.Lock()
         self._aside: tuple[View, Journal] | None = None
-        self._closed = threading.Event()
+        self._exposures, self._closed = ExposureLog(self._writer), threading.Event()
         weakref.finalize(self, self._closed.set)
-        arguments = weakref.ref(self), self._writer, self._closed
+        arguments = weakref.ref(self), self._writer, self._exposures, self._closed
         threading.Thread(target=_follow, args=arguments, daemon=True).start()
 
     @classmethod
@@ -66,23 +69,33 @@ class Engine:
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         with self._reading:
-            return answering.answer(self.view, self._journal, jobs, self.budget_ms, stopwatch)
+            return self._answer(self.view, self._journal, jobs, stopwatch)
+
+    def _answer(
+        self, view: View, journal: Journal, jobs: Sequence[Job], stopwatch: Stopwatch
+    ) -> list[Outcome]:
+        outcomes = answering.answer(view, journal, jobs, self.budget_ms, stopwatch)
+        if view.config.running:
+            answering.note_exposures(self._exposures, jobs)
+        return outcomes
 
     def answer_aside(self, job: Job, stopwatch: Stopwatch) -> bytes:
         """For a costly request. It reads a second View, so it holds up no call to `answer`."""
         with self._reading_aside:
             if self._aside is None:
-                main, journal = self.view, Journal(self.home)
-                self._aside = (
-                    View(main.release, main.config, self._device, journal.identity),
-                    journal,
-                )
+                journal = Journal(self.home)
+                self._aside = self._twin(self.view, journal), journal
             (view, journal), outcome = self._aside, None
             while outcome is None:
-                (outcome,) = answering.answer(view, journal, [job], self.budget_ms, stopwatch)
+                (outcome,) = self._answer(view, journal, [job], stopwatch)
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
+
+    def _twin(self, view: View, journal: Journal) -> View:
+        twin = View(view.release, view.config, self._device, journal.identity)
+        twin.beside = {name: self._twin(it, journal) for name, it in view.beside.items()}
+        return twin
 
     def add_events(self, body: schema.Events) -> Accepted:
         events = checking.checked_events(body.events)
@@ -113,6 +126,7 @@ class Engine:
 
     def put_users(self, body: schema.UserChanges) -> Accepted:
         writes = checking.checked_users(body.users, dict(self.view.users.catalogue.fields))
+        self._exposures.flush()  # They decide which variant a login keeps.
         self._writer.write(lambda it: it.put_people(writes))
         return Accepted(len(writes))
 
@@ -131,6 +145,11 @@ class Engine:
             pass
         with self._reading:
             return records.status(self.view, self._follower.error, latency)
+
+    def experiments(self) -> schema.ExperimentReports:
+        """A report on each experiment of shortlist.toml."""
+        self._exposures.flush()
+        return schema.ExperimentReports(reports(self.home, self.view.config.experiments.values()))
 
     def sample(self, count: int) -> schema.Sample:
         """Ids of the release that have not been deleted or erased since."""
@@ -167,15 +186,26 @@ class Engine:
                 )
 
 
-def _follow(engine: "weakref.ref[Engine]", writer: Writer, closed: threading.Event) -> None:
+def _follow(
+    engine: "weakref.ref[Engine]", writer: Writer, exposures: ExposureLog, closed: threading.Event
+) -> None:
     """It holds the engine only weakly, so that one which is dropped lets its release go."""
+
+    def flush() -> None:
+        with suppress(JournalError):  # They wait for the next turn.
+            exposures.flush()
+
+    atexit.register(flush)
     with suppress(JournalError):
         writer.purge_if_unfinished()
     while not closed.wait(_FOLLOW_SECONDS):
         try:
+            flush()
             if alive := engine():
                 alive.refresh()
         except Exception:  # The next release may be sound, so the thread must go on.
             logger.exception("Following the home folder failed.")
         alive = None
+    flush()
+    atexit.unregister(flush)
     writer.close()

@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from shortlist.config import CONFIG_FILE, Config, read_config
+from shortlist.config import CONFIG_FILE, Config, Recipe, read_config
 from shortlist.device.lane import Device
 from shortlist.engine.answering import Job, answer, catch_up
 from shortlist.journal.opening import Journal
@@ -16,7 +16,7 @@ from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.retrieval.query import decode
 from shortlist.schema import Request
 from shortlist.state.view import View
-from shortlist_index.errors import InputError, ShortlistError, UnavailableError
+from shortlist_index.errors import InputError, ReleaseError, ShortlistError, UnavailableError
 from shortlist_index.store.releases import ReleaseStore
 
 _RETRY_SECONDS = 5
@@ -31,7 +31,7 @@ class Follower:
 
     def first(self) -> View:
         release = Release.open(self._store.live_folder())
-        return self._open(release, read_config(self._home))
+        return self._open(release, read_config(self._home), [])
 
     def next(self, current: View) -> View | None:
         """A warm View to swap in, if anything has changed. What fails to load is left as it was."""
@@ -39,10 +39,11 @@ class Follower:
         if stamp == self._seen and time.monotonic() < self._retry_at:
             return None
         self._seen, release, config = stamp, current.release, current.config
+        held = [it.release for it in (current, *current.beside.values())]
         errors: dict[str, bool] = {}
         with _noting(errors):
             if (folder := self._store.live_folder()) != release.folder:
-                release = Release.open(folder)
+                release = _opened(folder, held)
         with _noting(errors):
             config = read_config(self._home)
         view = None
@@ -50,7 +51,7 @@ class Follower:
         for choice in (config, current.config):
             if view is None and (release is not current.release or choice != current.config):
                 with _noting(errors):
-                    view = self._open(release, choice)
+                    view = self._open(release, choice, held)
         self.error = " ".join(errors) or None
         self._retry_at = time.monotonic() + _RETRY_SECONDS if any(errors.values()) else math.inf
         return view
@@ -60,16 +61,52 @@ class Follower:
         config = self._home / CONFIG_FILE
         return self._store.revision(), config.exists() and config.read_bytes()
 
-    def _open(self, release: Release, config: Config) -> View:
+    def _open(self, release: Release, config: Config, held: Sequence[Release]) -> View:
+        """With a View beside it of each other release that a variant names."""
         journal = Journal(self._home)
         with closing(journal.db):
-            view = View(release, config, self._device, journal.identity)
-            if journal.head().position < view.absorbed:  # It was restored from an older backup.
-                Writer(journal).write(lambda it: it.skip_to(view.absorbed))
-            catch_up(view, journal)
-            _check_config(view, self._home)
-            _warm_up(view, journal)
+            view = self._caught_up(release, config, journal)
+            self._check("defaults", config.defaults, view)
+            for name, recipe in config.scenarios.items():
+                self._check(f"scenarios.{name}", recipe, view)
+            for key, variant in config.variants().items():
+                if (name := variant.release) and name != release.id and name not in view.beside:
+                    other = self._variant_release(key, name, held)
+                    view.beside[name] = self._caught_up(other, Config(config.events), journal)
+                self._check(key, variant.recipe, view.beside.get(name or "", view))
+            for it in (*view.beside.values(), view):
+                _warm_up(it, journal)
         return view
+
+    def _caught_up(self, release: Release, config: Config, journal: Journal) -> View:
+        view = View(release, config, self._device, journal.identity)
+        if journal.head().position < view.absorbed:  # It was restored from an older backup.
+            Writer(journal).write(lambda it: it.skip_to(view.absorbed))
+        catch_up(view, journal)
+        return view
+
+    def _variant_release(self, key: str, name: str, held: Sequence[Release]) -> Release:
+        try:
+            return _opened(self._store.folder(name), held)
+        except ReleaseError as error:  # It may still be building, so this is tried again.
+            raise UnavailableError(
+                f"{self._home / CONFIG_FILE}: `{key}.release`: {error}"
+            ) from None
+
+    def _check(self, key: str, recipe: Recipe, view: View) -> None:
+        """An empty release has no fields yet for a filter to name."""
+        try:
+            if view.release.about.origin != "empty":
+                decode(view, recipe)
+        except InputError as error:
+            raise InputError(
+                f"{self._home / CONFIG_FILE}: `{key}` does not suit release {view.release.id}. "
+                f"{error}"
+            ) from None
+
+
+def _opened(folder: Path, held: Sequence[Release]) -> Release:
+    return next((it for it in held if it.folder == folder), None) or Release.open(folder)
 
 
 @contextmanager
@@ -80,17 +117,6 @@ def _noting(errors: dict[str, bool]) -> Iterator[None]:
     except Exception as error:  # Whatever a library raises, the old View must go on serving.
         message = str(error) if isinstance(error, ShortlistError) else f"Loading failed: {error!r}."
         errors[message] = isinstance(error, UnavailableError | OSError | MemoryError)
-
-
-def _check_config(view: View, home: Path) -> None:
-    """An empty release has no fields yet for a filter to name."""
-    try:
-        if view.release.about.origin != "empty":
-            decode(view, Request())
-    except InputError as error:
-        raise InputError(
-            f"{home / CONFIG_FILE}: `defaults` does not suit release {view.release.id}. {error}"
-        ) from None
 
 
 def _warm_up(view: View, journal: Journal) -> None:

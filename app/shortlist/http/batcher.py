@@ -5,6 +5,7 @@ from collections import deque
 from time import perf_counter
 from typing import NamedTuple
 
+from shortlist.config import Config
 from shortlist.engine import Engine, Job
 from shortlist.http.telemetry import Telemetry
 from shortlist.retrieval.pipeline import Stopwatch
@@ -21,9 +22,10 @@ _ALWAYS_ADMITTED = 32
 _ADMITTED_SHARE_OF_BUDGET = 0.7
 
 
-def work_of(request: Request) -> int:
-    columns = len(request.fields or ()) + 3 * bool(request.explain)
-    return _WORK_A_REQUEST + (request.k or 100) * (1 + 8 * columns)
+def work_of(request: Request, config: Config) -> int:
+    under = config.scenarios.get(request.scenario or "", config.defaults)
+    columns = len(request.fields or under.fields) + 3 * bool(request.explain or under.explain)
+    return _WORK_A_REQUEST + (request.k or max(under.k, 100)) * (1 + 8 * columns) + 2 * under.rank
 
 
 class _Waiting(NamedTuple):

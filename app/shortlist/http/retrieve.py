@@ -49,7 +49,7 @@ class Retriever:
         # Each key of a filter may be a pass over the catalogue.
         if len(text) > _CHEAP_BYTES or keys > _CHEAP_KEYS:
             body = await self._aside(lambda: Job(parse(text), arrived))
-        elif (work := work_of(request := parse(text))) > COSTLY_WORK:
+        elif (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
             body = await self._aside(lambda: Job(request, arrived))
         else:
             job = Job(request, arrived, may_degrade=True)

@@ -1,5 +1,6 @@
 """The routes that report on a server."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -10,7 +11,7 @@ from shortlist.engine import Engine
 from shortlist.http import metrics
 from shortlist.http.openapi import documented
 from shortlist.http.telemetry import Telemetry
-from shortlist.schema import MAX_LIST, Sample, Status, encode_json
+from shortlist.schema import MAX_LIST, ExperimentReports, Sample, Status, encode_json
 
 
 def json_response(body: object) -> Response:
@@ -19,6 +20,7 @@ def json_response(body: object) -> Response:
 
 def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     router = APIRouter(tags=["Operate"])
+    reporting = asyncio.Lock()
 
     @router.get("/v1/status", openapi_extra=documented(Status))
     async def status(seconds: Annotated[int, Query(ge=1, le=60)] = 60) -> Response:
@@ -35,6 +37,12 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     async def sample(count: Annotated[int, Query(ge=1, le=MAX_LIST)] = 10) -> Response:
         """Some users and items, to try requests with."""
         return json_response(engine.sample(count))
+
+    @router.get("/v1/experiments", openapi_extra=documented(ExperimentReports))
+    async def experiments() -> Response:
+        """What each A/B test of shortlist.toml has shown so far."""
+        async with reporting:  # It reads every exposure, so one runs at a time, off the loop.
+            return json_response(await asyncio.to_thread(engine.experiments))
 
     @router.get("/healthz")
     async def alive() -> dict[str, str]:

@@ -1,13 +1,15 @@
 """What the journal needs of a database, and its tables. The SQL is the same on every engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from shortlist_index.errors import UnavailableError
 
 FORMAT = 1
 
+_ROWS_A_STATEMENT = 500
+Entry = TypeVar("Entry")
 Row = tuple[Any, ...]
 Statement = tuple[str, Sequence[Any]]
 """SQL with ? for each parameter, and the parameters."""
@@ -37,6 +39,13 @@ TABLES = (
         digest TEXT PRIMARY KEY, owner TEXT NOT NULL, purging TEXT, state {bytes} NOT NULL)""",
     "CREATE INDEX IF NOT EXISTS people_by_owner ON people (owner)",
     "CREATE INDEX IF NOT EXISTS people_purging ON people (digest) WHERE purging IS NOT NULL",
+    # It takes no position of its own: no View needs to hear of it.
+    """CREATE TABLE IF NOT EXISTS exposures (
+        user_id TEXT NOT NULL, experiment TEXT NOT NULL, design TEXT NOT NULL,
+        variant TEXT NOT NULL, position BIGINT NOT NULL, time BIGINT NOT NULL,
+        took_ms DOUBLE PRECISION NOT NULL, is_slow INTEGER NOT NULL, head {bytes} NOT NULL,
+        PRIMARY KEY (design, user_id))""",
+    "CREATE INDEX IF NOT EXISTS exposures_by_user ON exposures (user_id)",
 )
 
 
@@ -72,3 +81,10 @@ class Database(Protocol):
 def marks(count: int, width: int = 0) -> str:
     """`?,?` for a list, or `(?,?),(?,?)` for rows of that width."""
     return ",".join([f"({marks(width)})" if width else "?"] * count)
+
+
+def chunks(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    """As many as suit one statement."""
+    return (
+        entries[at : at + _ROWS_A_STATEMENT] for at in range(0, len(entries), _ROWS_A_STATEMENT)
+    )

@@ -27,6 +27,22 @@ class Event(NamedTuple):
     """Where the item was in the answer."""
 
 
+class Exposure(NamedTuple):
+    """The first answer that a user got in an experiment."""
+
+    user: str
+    experiment: str
+    design: str
+    variant: str
+    position: int
+    """Of the journal's head, just then."""
+    time: int
+    took_ms: float
+    is_slow: int
+    head: bytes
+    """The ids of its first items, packed."""
+
+
 class Written(Struct, array_like=True, gc=False):
     """One value, and when it was written."""
 

@@ -1,11 +1,12 @@
 """Each kind of write, as statements inside a transaction."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from shortlist.journal.database import Row, marks
+from shortlist.journal.database import Row, chunks, marks
 from shortlist.journal.entries import (
     Event,
+    Exposure,
     ItemState,
     ItemWrite,
     PersonState,
@@ -25,10 +26,8 @@ MAX_EVENT_TYPES = 100
 MAX_FOLLOWS = 10_000
 MAX_ALIASES = 100
 
-_ROWS_A_STATEMENT = 500
 _ROWS_A_PURGE = 2000
 _OWE_A_WIPE = "UPDATE head SET unwiped = unwiped + 1"
-Entry = TypeVar("Entry")
 
 
 class Transaction:
@@ -64,7 +63,7 @@ class Transaction:
         position = self._item_position = self._next()
         states = {
             state.id: state
-            for ids in _chunks([write.id for write in writes])
+            for ids in chunks([write.id for write in writes])
             for (packed,) in self._run(
                 f"SELECT state FROM items WHERE id IN ({marks(len(ids))})", ids
             )
@@ -99,6 +98,20 @@ class Transaction:
                 )
             self._save([(it, None) for it in (owner, *aliases)])
 
+    def add_exposures(self, exposures: Sequence[tuple[Exposure, int]]) -> None:
+        """Each comes with its user's `erased_position`, and is dropped if that has moved on."""
+        digests = [self._journal.digest(it.user) for it, _ in exposures]
+        erased = {
+            digest: unpack_person(state).erased_position
+            for some in chunks(digests)
+            for digest, state in self._run(
+                f"SELECT digest, state FROM people WHERE digest IN ({marks(len(some))})", some
+            )
+        }
+        pairs = zip(exposures, digests, strict=True)
+        standing = [it for (it, position), key in pairs if erased.get(key, 0) == position]
+        self._insert("exposures", standing, "DO NOTHING")
+
     def erase(self, user_id: str) -> None:
         """Leave tombstones, which hide the past at once. `purge` then removes it."""
         position = self._person_position = self._next()
@@ -107,6 +120,8 @@ class Transaction:
             for it in self._group(user_id)
         ]
         self._save(tombstones)
+        ids = [it for _, it in tombstones]
+        self._run(f"DELETE FROM exposures WHERE user_id IN ({marks(len(ids))})", ids)
         self._run(_OWE_A_WIPE)
 
     def purge(self) -> bool:
@@ -123,8 +138,13 @@ class Transaction:
         return False
 
     def expire(self, before: int, up_to: int) -> bool:
-        """Delete some of the events before a time, up to a position. Returns whether any were."""
-        if deleted := self._delete_events("time < ? AND position <= ?", before, up_to):
+        """Delete some old events, up to a position, or else exposures. Returns whether any were."""
+        deleted = self._delete_events("time < ? AND position <= ?", before, up_to) or self._run(
+            f"""DELETE FROM exposures WHERE (design, user_id) IN (SELECT design, user_id
+                FROM exposures WHERE time < ? LIMIT {_ROWS_A_PURGE}) RETURNING 1""",
+            (before,),
+        )
+        if deleted:
             self._run(_OWE_A_WIPE)
         return bool(deleted)
 
@@ -188,7 +208,7 @@ class Transaction:
 
     def _insert(self, table: str, rows: Sequence[Row], on_conflict: str) -> None:
         """Many rows a statement: each statement gives up the GIL, and may wait to get it back."""
-        for chunk in _chunks(rows):
+        for chunk in chunks(rows):
             values = marks(len(chunk), len(chunk[0]))
             flat = [value for row in chunk for value in row]
             self._run(f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}", flat)
@@ -196,9 +216,3 @@ class Transaction:
 
 def _assignments(*columns: str) -> str:
     return ", ".join(f"{column} = excluded.{column}" for column in columns)
-
-
-def _chunks(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    return (
-        entries[at : at + _ROWS_A_STATEMENT] for at in range(0, len(entries), _ROWS_A_STATEMENT)
-    )

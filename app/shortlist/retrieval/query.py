@@ -140,7 +140,12 @@ def _check_names(view: View, query: Query) -> None:
 
 def _check_rules(view: View, recipe: Recipe) -> None:
     """It also readies their tables, so checking a config warms it."""
-    for name in recipe.cap:
-        view.items.attributes.labels(name)
-    for boost in recipe.boost:
-        view.items.filters.allowed(boost.filter)
+    key = "cap"
+    try:
+        for name in recipe.cap:
+            view.items.attributes.labels(name)
+        key = "boost"
+        for boost in recipe.boost:
+            view.items.filters.allowed(boost.filter)
+    except InputError as error:
+        raise InputError(f"In `{key}`: {error}") from None

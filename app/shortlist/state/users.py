@@ -84,7 +84,7 @@ class Users:
             row = self.ids.rows([user_id]).item()
             return User(user_id, row, self.released_events(row))
         members = group or [PersonState("", "", user_id)]
-        members = sorted(members, key=lambda it: (it.digest != it.owner, it.id))
+        members = sorted(members, key=_owner_first)
         names = [it.id or "" for it in members]
         is_erased = [it.erased_position > self._absorbed for it in members]
         rows = np.where(is_erased, UNKNOWN, self.ids.rows(names)).tolist()
@@ -104,6 +104,12 @@ class Users:
             events = events.at(events.time.argsort(kind="stable"))
             unknown = [unknown[at] for at in ranks]
         return User(names[0], rows[0], events, *record, unknown)
+
+    def identities(self, user_id: str) -> dict[str, int]:
+        """The user's id and then their aliases, each with the position of its erasure, or 0."""
+        if (group := self._people.get(user_id)) is None:
+            return {user_id: 0}
+        return {it.id or "": it.erased_position for it in sorted(group, key=_owner_first)}
 
     def released_events(self, row: int) -> Trail | None:
         if row < 0:
@@ -159,6 +165,10 @@ class Users:
         starts = np.array([since.get(name, times.NEVER) for name in self.types], np.int64)
         starts[self._type_weights == HIDE] = _ALWAYS
         return starts
+
+
+def _owner_first(person: PersonState) -> tuple[bool, str | None]:
+    return person.digest != person.owner, person.id
 
 
 def _start_of(name: str, span: bool | str) -> int:

@@ -31,6 +31,8 @@ class View:
     ) -> None:
         """With no device, everything runs on the CPU."""
         self.release, self.config = release, config
+        self.beside: dict[str, View] = {}
+        """By id, the Views of the other releases that experiments serve."""
         self.absorbed = release.about.lineage.absorbed_of(journal_identity)
         """The position up to which the release holds this journal."""
         self.position = self.absorbed

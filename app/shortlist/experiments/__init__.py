@@ -1,0 +1,1 @@
+"""A/B tests: who gets which variant, the log of that, and what came of it."""

@@ -1,0 +1,135 @@
+"""What an experiment has shown so far, and no more than that."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from shortlist.config import Experiment, Variant
+from shortlist.experiments.outcomes import Gathered, Outcomes, gather
+from shortlist.experiments.statistics import difference, proportion, ratio, sample_ratio_p, z_for
+from shortlist.journal.opening import Journal
+from shortlist.schema import Estimate, ExperimentReport, Finding, Guardrail, VariantReport
+from shortlist_index.times import to_datetime
+
+MISMATCH_BELOW_P = 0.001
+FEWEST_EXPECTED = 5
+"""Conversions, and failures to convert, that the smaller side must expect for a finding."""
+FEWEST_FOR_GUARDRAILS = 100
+LEAST_COVERAGE = 0.8
+"""As a share of the control's."""
+
+
+def reports(home: Path, experiments: Iterable[Experiment]) -> list[ExperimentReport]:
+    journal = Journal(home)
+    with closing(journal.db):
+        return [judge(it, gather(journal, it)) for it in experiments]
+
+
+def judge(experiment: Experiment, gathered: Gathered) -> ExperimentReport:
+    users = [len(it.goals) for it in gathered.variants]
+    p = sample_ratio_p(users, [it.share for it in experiment.variants])
+    withheld: Finding | None = None
+    if p < MISMATCH_BELOW_P:
+        withheld = "invalid"
+    elif sum(users) < experiment.users:
+        withheld = "not yet known"
+    variants = [_variant(experiment, gathered, at, withheld) for at in range(len(users))]
+    return ExperimentReport(
+        name=experiment.name,
+        scenario=experiment.scenario,
+        goal=experiment.goal,
+        running=experiment.running,
+        started=None if gathered.started is None else to_datetime(gathered.started),
+        users=sum(users),
+        planned_users=experiment.users,
+        crossed_users=gathered.crossed,
+        coverage_users=gathered.coverage_users,
+        sample_ratio_p=p,
+        sample_ratio_ok=p >= MISMATCH_BELOW_P,
+        control=experiment.control.name,
+        variants=variants,
+        summary=_summary(experiment, variants, withheld),
+    )
+
+
+def _variant(
+    experiment: Experiment, gathered: Gathered, at: int, withheld: Finding | None
+) -> VariantReport:
+    variant: Variant = experiment.variants[at]
+    own, z = gathered.variants[at], z_for(1)
+    report = VariantReport(
+        name=variant.name,
+        share=variant.share,
+        release=variant.release,
+        users=len(own.goals),
+        conversion=proportion(own.goals, z),
+        click_rate=ratio(own.clicks, own.impressions, z),
+        slow=proportion(own.is_slow, z),
+        p50_ms=_percentile(own, 50),
+        p99_ms=_percentile(own, 99),
+        items_shown=own.items_shown,
+    )
+    if variant is experiment.control:
+        return report
+    control = gathered.variants[experiment.variants.index(experiment.control)]
+    z = z_for(max(sum(it.share > 0 for it in experiment.variants) - 1, 1))
+    sides = own, control
+    report.conversion_change = difference(*(proportion(it.goals, z) for it in sides))
+    report.click_rate_change = difference(*(ratio(it.clicks, it.impressions, z) for it in sides))
+    report.finding = withheld or _finding(report.conversion_change, own, control)
+    slower = difference(*(proportion(it.is_slow, z) for it in sides))
+    fewest = min(len(own.goals), len(control.goals))
+    report.latency = _guardrail(fewest, slower is not None and slower.low > 0)
+    is_narrow = own.items_shown < LEAST_COVERAGE * control.items_shown
+    report.coverage = _guardrail(min(fewest, gathered.coverage_users), is_narrow)
+    return report
+
+
+def _finding(change: Estimate | None, own: Outcomes, control: Outcomes) -> Finding:
+    if change is None:
+        return "not yet known"
+    pooled = np.mean(np.concatenate([own.goals, control.goals]) > 0)
+    if min(len(own.goals), len(control.goals)) * min(pooled, 1 - pooled) < FEWEST_EXPECTED:
+        return "not yet known"
+    return "better" if change.low > 0 else "worse" if change.high < 0 else "not yet known"
+
+
+def _guardrail(users: int, is_breached: bool) -> Guardrail:
+    if users < FEWEST_FOR_GUARDRAILS:
+        return "not yet known"
+    return "breached" if is_breached else "held"
+
+
+def _percentile(outcomes: Outcomes, percent: int) -> float | None:
+    took_ms = outcomes.took_ms
+    return round(float(np.percentile(took_ms, percent)), 3) if len(took_ms) else None
+
+
+def _summary(experiment: Experiment, variants: list[VariantReport], withheld: str | None) -> str:
+    users, control = sum(it.users for it in variants), experiment.control.name
+    if withheld == "invalid":
+        return (
+            "Invalid: users are split too far from the shares for chance. Look for requests that "
+            "fail in one variant, or for servers with another shortlist.toml."
+        )
+    if withheld:
+        lines = [f"The result is not yet known: {users:,} of {experiment.users:,} users so far."]
+    elif not any(it.conversion and it.conversion.value for it in variants):
+        lines = [f"The result is not yet known: no exposed user has a `{experiment.goal}` event."]
+    else:
+        lines = [
+            f"Whether `{it.name}` differs from `{control}` is not yet known."
+            if it.finding == "not yet known"
+            else f"`{it.name}` converts {it.finding} than `{control}`."
+            for it in variants
+            if it.finding
+        ]
+    lines += [
+        f"`{it.name}` breaches the {name} guardrail."
+        for it in variants
+        for name, state in (("latency", it.latency), ("coverage", it.coverage))
+        if state == "breached"
+    ]
+    return " ".join(lines)
