@@ -70,10 +70,11 @@ class Follower:
             for name, recipe in config.scenarios.items():
                 self._check(f"scenarios.{name}", recipe, view)
             for key, variant in config.variants().items():
-                if (name := variant.release) and name != release.id and name not in view.beside:
+                name = variant.release or release.id
+                if name != release.id and name not in view.beside:
                     other = self._variant_release(key, name, held)
                     view.beside[name] = self._caught_up(other, Config(config.events), journal)
-                self._check(key, variant.recipe, view.beside.get(name or "", view))
+                self._check(key, variant.recipe, view.beside.get(name, view))
             for it in (*view.beside.values(), view):
                 _warm_up(it, journal)
         return view

@@ -15,9 +15,9 @@ from shortlist_index.vectors.selection import best_positions
 from shortlist_models.network import Network
 
 _PLACERS = ("fill", "pin", "explore")
-ORIGINS = (*SOURCES, *_PLACERS)
+ORIGINS: tuple[str, ...] = (*SOURCES, *_PLACERS)
 ORIGIN_NAMES: list[list[str]] = [
-    *([it for at, it in enumerate(SOURCES) if bits >> at & 1] for bits in range(1 << len(SOURCES))),
+    *([it for at, it in enumerate(ORIGINS) if bits >> at & 1] for bits in range(1 << len(SOURCES))),
     *([it] for it in _PLACERS),
 ]
 """What each value of `Ranked.origins` says: a bit for each source, or else what placed the item."""
@@ -55,10 +55,8 @@ class Ranked(NamedTuple):
         return Ranked(rows, scores, np.full(len(rows), origin, np.uint8), parts)
 
     def followed_by(self, more: "Ranked") -> "Ranked":
-        rows, scores, origins = map(np.concatenate, zip(self[:3], more[:3], strict=True))
-        if self.parts is None or more.parts is None:
-            return Ranked(rows, scores, origins)
-        return Ranked(rows, scores, origins, np.vstack([self.parts, more.parts]))
+        pairs = zip(self, more, strict=True)
+        return Ranked._make(None if it is None else np.concatenate([it, to]) for it, to in pairs)
 
     def rescored(self, scores: Floats, part: str) -> "Ranked":
         """With the change put down to that part."""
