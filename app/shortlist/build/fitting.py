@@ -31,6 +31,7 @@ _MOST_CASES = 25_000
 _LEAST_EXAMPLES = 100
 _MOST_MEASURED = 6000
 _FOLDS = 3
+_MOST_SCANNED_ITEMS = 300_000
 _PRIOR = FIXED.linear[:2]
 """The fixed weights of the search and of the neighbours."""
 
@@ -80,8 +81,9 @@ def holdout_after(dataset: Dataset, plan: Plan, cut_off: int) -> Holdout:
 
 @contextmanager
 def trial(dataset: Dataset, model: Model, plan: Plan) -> Iterator[View]:
-    """A release that is never published. It searches exactly, to save building an index."""
-    quiet = Plan(plan.meanings, "exact", lineage=plan.lineage)
+    """A release that is never published. It searches exactly, unless an index saves time."""
+    is_large = len(dataset.items) > _MOST_SCANNED_ITEMS
+    quiet = Plan(plan.meanings, "ivf-sq" if is_large else "exact", lineage=plan.lineage)
     with TemporaryDirectory(dir=model.files.parent) as folder:
         assemble(Path(folder), dataset, model, quiet)
         yield draft_view(Path(folder), quiet)
