@@ -239,6 +239,8 @@ def _converted(given: Any, kind: type[Body], key: str) -> Body:
         table = msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         cause = str(invalid(error, kind))
+        if key and " - at `" in cause:
+            raise ValueError(cause.replace(" - at `", f" - at `{key}.")) from None
         raise ValueError(f"In `{key}`: {cause}" if key else cause) from None
     if isinstance(table, Scenario):
         for name in ("scenario", "user") if isinstance(table, _VariantTable) else ("scenario",):

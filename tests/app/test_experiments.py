@@ -87,7 +87,7 @@ def test_later_layers_win_and_filters_add_up(home):
         ("[scenarios.home]\ncaps = 1", "`scenarios.home`: Object contains unknown field `caps`"),
         (
             "[scenarios.home]\nexplore = 2",
-            "`scenarios.home`: Expected `float` <= 1.0 - at `explore`",
+            "<= 1.0 - at `scenarios.home.explore`",
         ),
         ("[scenarios.home]\ncap = { knd = 1 }", "`scenarios.home` does not suit release v1"),
         ("[defaults]\nboost = [{ filter = { knd = 1 }, by = 2 }]", "In `boost`: "),
