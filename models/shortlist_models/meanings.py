@@ -28,7 +28,15 @@ def meaning_of(name: str, table: Mapping[str, Meaning]) -> Meaning:
     """The table's, or else a preset's, or else a weight of 1."""
     if name == IMPRESSION:
         return 0.0
-    return table.get(name, PRESETS.get("".join(filter(str.isalnum, name)), 1.0))
+    return table.get(name, preset_of(name) or 1.0)
+
+
+def preset_of(name: str) -> Meaning | None:
+    return PRESETS.get("".join(filter(str.isalnum, name)))
+
+
+def is_purchase(name: str) -> bool:
+    return preset_of(name) == PRESETS["purchase"]
 
 
 def type_weights(names: Sequence[str], table: Mapping[str, Meaning]) -> Floats:

@@ -3,7 +3,6 @@
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-import duckdb
 import msgspec
 import numpy as np
 import pytest
@@ -59,7 +58,8 @@ def test_a_random_log_matches_a_plain_reading(read, seed):
     assert events.weight.tolist() == [row[4] for row in kept]
     assert report.skipped == Counter(reason(*row) for row in rows if reason(*row))
     assert report.rows_read == len(rows)
-    assert report.repeat_share == pytest.approx(1 - len(set(pairs(dataset))) / len(kept))
+    bought = [row[:2] for row in kept if row[3] == " buy"]
+    assert report.repeat_share == pytest.approx(1 - len(set(bought)) / len(bought))
 
 
 def test_ids_survive_as_written(read):
@@ -180,6 +180,37 @@ def test_attributes_get_the_type_that_they_mean(read, cells, values, options):
     assert list(map(type, found)) == list(map(type, values))
 
 
+@pytest.mark.parametrize("cell", ["45316", "1706140800", "1706140800000000000", "20240125"])
+def test_a_number_is_a_time_only_in_a_column_that_is_named_for_one(read, cell):
+    items = read(items=f"id,Created At,created_by,release_date\nx,{cell},{cell},1999\ny,NA,,\n")[
+        0
+    ].items
+    _, created_at, created_by, year = items.to_pylist()[0].values()
+    assert (created_at, str(created_by), year) == (datetime(2024, 1, 25, tzinfo=UTC), cell, 1999)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "time_col"),
+    [
+        ("Date,Time", "25/01/2024,1:30 PM", None),
+        ("order_time,order_date", "13:30:00,2024-01-25 00:00:00", None),
+        ("InvoiceDate,Time", "1/25/24,13:30", None),
+        ("event_date,event_time", "2024-01-25,2024-01-25T13:30:00Z", None),
+        ("Datum,Uhrzeit", "25.01.2024,13:30", "datum, uhrzeit"),
+        ("timestamp,date,time", "1706189400,a,b", None),
+    ],
+)
+def test_a_date_and_a_time_of_day_may_be_two_columns(read, header, cells, time_col):
+    _, report = read(f"user,item,{header}\na,x,{cells}\n" * 2, time_col=time_col)
+    assert report.time_span == (datetime(2024, 1, 25, 13, 30, tzinfo=UTC),) * 2
+    assert report.skipped == {"repeated header": 1}
+
+
+def test_a_time_or_weight_that_is_written_as_missing_is_counted(read):
+    _, report = read("user,item,time,n\na,x,1,1\na,y,NA,1\na,z,2,NaN\n", weight_col="n")
+    assert (report.events, report.skipped) == (1, {"no time": 1, "no weight": 1})
+
+
 LOG = "user,item\na,x\n"
 
 
@@ -190,6 +221,8 @@ LOG = "user,item\na,x\n"
         ({"events": "user,item,time\na,x,25/1/24\na,x,1/25/24\n"}, "line 3.*one way"),
         ({"events": "user,item,time\na,x,1/25/24\n", "time_format": "%d/%m/%y"}, "not a time"),
         ({"events": "user,item,time\na,x,1\n\nb,x,soon\n"}, "line 4.*'soon' is not a time"),
+        ({"events": "user,item,date,time\na,x,2024-01-25,35\n"}, "line 2.*time of day.*--time-col"),
+        ({"events": "user,item,time\na,x,45316\n" * 2 + "a,x,NA\n"}, "--time-format excel"),
         ({"events": "user,item,time\na,x,45316.5\n"}, "--time-format excel"),
         ({"events": "user,item,time\na,x,1\n", "time_format": "DD/MM"}, "no % field"),
         ({"events": "user,item,n\na,x,inf\n", "weight_col": "n"}, "line 2.*not a number"),
@@ -227,15 +260,12 @@ def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
     _, report = read("user,item,type\nNULL,x,[/bold]\n,x,view\n", "id,[red]\x1bsize\nx,1\n")
     assert msgspec.json.decode(msgspec.json.encode(report), type=ReadReport) == report
     console = Console(width=200, record=True)
-    print_understood(report, console, {})
+    print_understood(report, console)
     text = console.export_text()
-    for words in ("[/bold] (1)", "[red] size (integer)", "no user (1)", "'NULL' counts as one"):
+    for words in (
+        "[/bold] (1; weight 1)",
+        "[red] size (integer)",
+        "no user (1)",
+        "'NULL' counts as one",
+    ):
         assert words in text
-
-
-def test_a_large_items_file_keeps_its_order(tmp_path):
-    """Row i of imported vectors is row i of the items, also when DuckDB reads in parallel."""
-    lines = "SELECT 'i' || range AS id, range / 7 AS price, 'a' AS kind FROM range(1_000_000)"
-    duckdb.sql(lines).write_parquet(str(tmp_path / "items.parquet"))
-    dataset, _ = read_dataset([], tmp_path / "items.parquet", None, ReadOptions())
-    assert dataset.items["id"].equals(duckdb.sql(lines).to_arrow_table()["id"])

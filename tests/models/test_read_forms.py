@@ -4,7 +4,7 @@ import csv
 import gzip
 import io
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +16,7 @@ from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 
 EARLY, LATE = datetime(2024, 1, 2, 8, tzinfo=UTC), datetime(2024, 1, 25, 14, 5, tzinfo=UTC)
+EAST = timezone(timedelta(hours=8))
 EVENTS = [
     {"user_id": 17850, "item_id": "café", "timestamp": LATE, "event_type": "buy"},
     {"user_id": 17850, "item_id": "007", "timestamp": EARLY, "event_type": "view"},
@@ -62,6 +63,9 @@ FORMS = {
         rows, float="${:,.2f}".format, datetime="{:%m/%d/%y %I:%M %p}".format,
         bool=lambda flag: "Yes" if flag else "No",
     ),
+    "epoch": lambda rows: delimited(rows, datetime=lambda time: f"{time.timestamp() * 1e9:.0f}"),
+    "zones": lambda rows: delimited(rows, datetime=lambda time: time.astimezone(EAST).isoformat()),
+    "crlf": lambda rows: delimited(rows).replace("\n", "\r\n"),
     "json cells": lambda rows: delimited(rows, list=json.dumps),
     "bom": lambda rows: delimited(rows).encode("utf-8-sig"),
     "utf-16": lambda rows: delimited(rows, "\t").replace("\n", "\r\n").encode("utf-16"),

@@ -1,5 +1,6 @@
 """Folding the journal into a build's data, so that no retrain loses a write."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_table
 from shortlist_index.times import NEVER
 from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.names import plain
 
 _KEYS = ["user", "item", "type", "time"]
 
@@ -41,6 +43,20 @@ def dataset_of(release: Release) -> Dataset:
     )
     items = release.items.table().take(np.argsort(lines))
     return Dataset(items, release.users.table(), events, about.listed_users, lines[release.absent])
+
+
+def spelled_as(live: Release, given: Dataset) -> Dataset:
+    """An export's `In Stock` stays the `in_stock` that filters and writes already name."""
+
+    def renamed(table: pa.Table, fields: Iterable[str]) -> pa.Table:
+        names, known = table.column_names, set(fields)
+        unused = {plain(it): it for it in sorted(known - {*names})}
+        return table.rename_columns(
+            [it if it in known else unused.pop(plain(it), it) for it in names]
+        )
+
+    items, users = renamed(given.items, live.items.fields), renamed(given.users, live.users.fields)
+    return replace(given, items=items, users=users)
 
 
 def fold(

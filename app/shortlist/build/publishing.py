@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.build.assemble import Model, Plan, assemble
-from shortlist.build.folding import dataset_of, fold
+from shortlist.build.folding import dataset_of, fold, spelled_as
 from shortlist.build.folding_items import FILE_VALUES
 from shortlist.build.gate import objection
 from shortlist.build.written_vectors import with_written_vectors
@@ -72,7 +72,8 @@ def publish(
             base, listed = dataset_of(live), live.about.lineage.listed_items
             position = live.about.lineage.absorbed_of(snapshot.identity)
         else:
-            base, listed = build.given, len(build.given.items) * build.has_items_file
+            base = spelled_as(live, build.given) if live else build.given
+            listed = len(base.items) * build.has_items_file
         folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of, position)
         dataset, file_values = folded
         (folder / FILE_VALUES).write_bytes(encode_json(file_values))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from shortlist.cli.output import stderr
-from shortlist.cli.understood import print_understood
+from shortlist.cli.understood import advice_on_serving, print_understood
 from shortlist_index import times
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
@@ -34,7 +34,7 @@ class Reading:
     users: Annotated[Path | None, Option(metavar="FILE", help="Users and their attributes.")] = None
     user_col: Annotated[str | None, _column("Who acted. Usual names are recognised.")] = None
     item_col: Annotated[str | None, _column("On which item.")] = None
-    time_col: Annotated[str | None, _column("When.")] = None
+    time_col: Annotated[str | None, _column("When. Two columns go as Date,Time.")] = None
     type_col: Annotated[str | None, _column("How: view, purchase, impression ...")] = None
     weight_col: Annotated[str | None, _column("How much it counts. Never guessed.")] = None
     session_col: Annotated[str | None, _column("Stands in for a missing user.")] = None
@@ -63,10 +63,13 @@ class Reading:
         from shortlist.config import read_config
         from shortlist_models.data.read import read_dataset
 
-        meanings = read_config(home).events
+        config = read_config(home)
         with stderr.status("Reading"):
-            dataset, report = read_dataset(events, items, self.users, self._options())
-        print_understood(report, stderr, meanings)
+            dataset, report = read_dataset(
+                events, items, self.users, self._options(), config.events
+            )
+        report.advice.extend(advice_on_serving(report, config))
+        print_understood(report, stderr)
         return dataset, report
 
     def _options(self) -> ReadOptions:

@@ -10,25 +10,34 @@ from rich.text import Text
 from shortlist.cli.output import printable
 
 if TYPE_CHECKING:
+    from shortlist.config import Config
     from shortlist_models.data.report import ReadReport, TableReport
     from shortlist_models.meanings import Meaning
 
 MOST_LISTED = 12
+MANY_REPEATS = 0.2
 
 
-def print_understood(
-    report: "ReadReport", console: Console, meanings: "Mapping[str, Meaning]"
-) -> None:
+def advice_on_serving(report: "ReadReport", config: "Config") -> Iterator[str]:
+    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen is True:
+        yield (
+            "Users often come back to an item, but answers leave out what a user has seen. To "
+            "offer it again, set exclude_seen = false under [defaults] in shortlist.toml, or ask "
+            'for the source "again".'
+        )
+
+
+def print_understood(report: "ReadReport", console: Console) -> None:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
-    for label, text in _lines(report, meanings):
+    for label, text in _lines(report):
         # As Text, and without control codes, a file's words can restyle nothing.
         grid.add_row(label, Text(printable(text), style="yellow" if label == "Note" else ""))
     console.print(grid)
 
 
-def _lines(report: "ReadReport", meanings: "Mapping[str, Meaning]") -> Iterator[tuple[str, str]]:
+def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
     if report.files:
         source = report.files[0] if len(report.files) == 1 else f"{len(report.files):,} files"
         yield "Events", f"{report.events:,} of {report.rows_read:,} rows in {source}"
@@ -36,10 +45,11 @@ def _lines(report: "ReadReport", meanings: "Mapping[str, Meaning]") -> Iterator[
         if report.skipped:
             yield "Skipped", _counts(report.skipped)
         if "type" in report.columns:
-            yield "Types", _some([_type(*it, meanings) for it in report.event_types.items()])
+            types = report.event_types.items()
+            yield "Types", ", ".join(_type(name, n, report.meanings[name]) for name, n in types)
         if report.time_span:
             yield "Time", "{:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M} UTC".format(*report.time_span)
-        yield "Repeats", f"{report.repeat_share:.0%} of events return to an item"
+        yield "Repeats", f"{report.repeat_share:.0%} of {report.repeats_among} return to an item"
     yield "Items", _table(report.items)
     if report.users.count:
         yield "Users", _table(report.users)
@@ -49,10 +59,7 @@ def _lines(report: "ReadReport", meanings: "Mapping[str, Meaning]") -> Iterator[
         yield "Note", advice
 
 
-def _type(name: str, count: int, meanings: "Mapping[str, Meaning]") -> str:
-    from shortlist_models.meanings import meaning_of
-
-    meaning = meaning_of(name, meanings)
+def _type(name: str, count: int, meaning: "Meaning") -> str:
     return f"{name} ({count:,}; {meaning if isinstance(meaning, str) else f'weight {meaning:g}'})"
 
 

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Self
 from uuid import uuid4
@@ -23,7 +23,6 @@ BLOCK_BYTES = 1 << 20
 HEADER_SEARCH_ROWS = 50
 SEPARATORS = ",;\t|"
 MAX_ROW_BYTES = 2_000_000
-DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d\d?")
 
 
 def literal(text: str) -> str:
@@ -81,7 +80,6 @@ class DelimitedFile:
     separator: str
     header_rows: int
     """The header and all rows above it."""
-    suggests_decimal_comma: bool
 
     @property
     def scan(self) -> str:
@@ -181,13 +179,12 @@ def _find_header(name: str, path: Path, start: str, roles: Sequence[Role]) -> De
         reader = csv.reader(start.split("\n"), delimiter=separator, skipinitialspace=True)
         rows = [[cell.strip() for cell in row] for row in islice(reader, HEADER_SEARCH_ROWS)]
         filled = [sum(map(bool, row)) for row in rows]
-        comma = separator == ";" or any(map(DECIMAL_COMMA.fullmatch, chain(*rows)))
         for index, row in enumerate(rows):
             if filled[index]:
                 is_full = 2 * filled[index] > max(filled)
                 found = sum(bool(role.candidates(row)) for role in roles if role.required)
                 rank = (found, is_full, filled[index] > 1 or found > 0, -index)
-                choices.append((rank, DelimitedFile(name, row, path, separator, index + 1, comma)))
+                choices.append((rank, DelimitedFile(name, row, path, separator, index + 1)))
     if not choices:
         raise InputError(f"{name} is empty. It needs a header and at least one row.")
     return max(choices, key=lambda choice: choice[0])[1]

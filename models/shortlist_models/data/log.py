@@ -14,7 +14,7 @@ import pyarrow as pa
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import DEFAULT_TYPE, Events
 from shortlist_models.data.files import identifier, literal
-from shortlist_models.data.names import USUAL_NAMES, Role
+from shortlist_models.data.names import USUAL_NAMES, Role, day_and_clock
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import with_titles
@@ -38,9 +38,11 @@ class Log:
         self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
         self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
         self._values |= {role: role for role in self.columns}
+        if "clock" in sheet.titles:
+            self._join_day_and_clock()
         for role in self.columns:
             if role in ID_ROLES:
-                sheet.check_ids(role)
+                sheet.settle_ids(role)
             elif role == "time":
                 self._values[role] = event_time(sheet, role, options)
             elif role == "weight":
@@ -63,6 +65,7 @@ class Log:
             Role(f"context{index}", "--context-cols", title)
             for index, title in enumerate(options.context_cols)
         ]
+        time = next(role for role in roles if role.name == "time")
         for path in paths:
             file = sheet.open(path, roles)
             if not sheet.titles:
@@ -71,7 +74,10 @@ class Log:
                     for index, title in enumerate(file.header)
                     if _mentions(options.where or "", title)
                 ]
-            found = {role.name: role.find(file.header, file.name) for role in roles}
+            found = day_and_clock(time, file.header, file.name) or {}
+            found |= {
+                it.name: it.find(file.header, file.name) for it in roles if it.name not in found
+            }
             titles = {name: title for name, title in found.items() if title}
             if titles["user"] == titles["item"]:
                 raise InputError(
@@ -79,12 +85,23 @@ class Log:
                     "Check --user-col and --item-col."
                 )
             if sheet.titles and (odd := sorted(titles.keys() ^ sheet.titles.keys())):
+                option = "--time-col" if odd[0] == "clock" else f"--{odd[0]}-col"
                 raise InputError(
                     f"Only one of {paths[0]} and {path} has a {odd[0]} column. "
-                    f"Add it to the other, or ignore it with --{odd[0]}-col ''."
+                    f"Add it to the other, or ignore it with {option} ''."
                 )
-            ids = {titles.get(role) for role in ID_ROLES}
-            sheet.append(file, titles, [name for name, title in titles.items() if title in ids])
+            sheet.append(file, titles)
+
+    def _join_day_and_clock(self) -> None:
+        sheet = self._sheet
+        sheet.refuse(
+            "clock",
+            f"""NOT (is_clock(clock) OR regexp_matches(clock, date_pattern())
+                OR means_missing(clock) OR clock = {literal(sheet.titles["clock"])})""",
+            "is not a time of day. Fix it, or name one column with --time-col.",
+        )
+        sheet.rewrite("time", "at_clock(time, clock)")
+        self.columns["time"] += f" and {sheet.titles['clock']}"
 
     def select(self, items: pa.Table | None) -> None:
         """Decide which rows are events, and count the rest by the first reason that applies."""
@@ -98,7 +115,8 @@ class Log:
         }
         for role in ("time", "type", "weight"):
             if role in self.columns:
-                reasons[f"no {role}"] = f"{role} IS NULL"
+                may_say_so = f" OR means_missing({role})" * (role != "type")
+                reasons[f"no {role}"] = f"{role} IS NULL{may_say_so}"
         if items is not None:
             self._number_rows("item_rows", items["id"])
             reasons[UNKNOWN_ITEM] = "item NOT IN (SELECT id FROM item_rows)"
@@ -245,9 +263,11 @@ class Log:
         if "session" in self.columns:
             tables += """ LEFT JOIN (SELECT id, row_number() OVER (ORDER BY id) AS n FROM
                 (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)) s ON session = s.id"""
-        named = ", ".join(f"{value} AS {name}" for name, value in columns.items())
-        order = ", ".join([*self._sort_keys().values(), "place"])
-        return self._db.sql(f"SELECT {named} FROM {tables} ORDER BY {order}")
+        keys = self._sort_keys()
+        named = ", ".join(f"{value} AS {name}" for name, value in (keys | columns).items())
+        # Sorted by name, from a subquery, a key is worked out once.
+        return self._db.sql(f"""SELECT {", ".join(columns)}
+            FROM (SELECT {named}, place FROM {tables}) ORDER BY {", ".join(keys)}, place""")
 
     def _refuse_unreadable(self, role: str) -> None:
         problem = {

@@ -69,6 +69,21 @@ class Role:
         missing = f"column {self.given!r}" if self.given else f"{self.name} column"
         columns = [repr(column[:40])[1:-1] for column in header if column]
         listed = ", ".join(columns[:20]) + (" and more" if len(columns) > 20 else "")
-        raise InputError(
-            f"{file} has no {missing}. Its columns are: {listed}. Name one with {self.option}."
-        )
+        advice = f"Name one with {self.option}."
+        if missing == "user column":
+            advice += " Retrieval learns from who did what, so it needs a user, visitor or session."
+        raise InputError(f"{file} has no {missing}. Its columns are: {listed}. {advice}")
+
+
+def day_and_clock(time: Role, header: Sequence[str], file: str) -> dict[str, str] | None:
+    """Find a time that is in two columns: `Date` and `Time`, or `order_date` and `order_time`."""
+    found = time.candidates(header)
+    if not found and "," in (time.given or ""):
+        roles = zip(("time", "clock"), str(time.given).split(",", 1), strict=True)
+        return {n: str(Role(n, time.option, given).find(header, file)) for n, given in roles}
+    for day in header if time.given is None else ():
+        stem = plain(day).removesuffix("date")
+        for clock in header if stem != plain(day) else ():
+            if plain(clock) in (f"{stem}time", "time") and found and {*found} <= {day, clock}:
+                return {"time": day, "clock": clock}
+    return None

@@ -1,7 +1,7 @@
 """The one reader: event logs, an items file and a users file in, a Dataset out."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -12,17 +12,18 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shortlist_index.errors import InputError
+from shortlist_models.data.advice import on_log, on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events
 from shortlist_models.data.files import expand
-from shortlist_models.data.log import BATCH_ROWS, UNKNOWN_ITEM, Log
+from shortlist_models.data.log import BATCH_ROWS, Log
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
 from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
+from shortlist_models.meanings import Meaning, is_purchase, meaning_of, type_weights
 
 __all__ = ["ReadReport", "read_dataset"]
 
@@ -32,23 +33,28 @@ MAX_THREADS = 8
 """Each thread needs its own share of that memory."""
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
-PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
 
 
 def read_dataset(
-    events: Sequence[str], items: Path | None, users: Path | None, options: ReadOptions
+    events: Sequence[str],
+    items: Path | None,
+    users: Path | None,
+    options: ReadOptions,
+    meanings: Mapping[str, Meaning] | None = None,
 ) -> tuple[Dataset, ReadReport]:
     """Read the files, or raise an InputError that names the place and the fix.
 
-    `events` are paths or globs, and may be empty when `items` is given.
+    `events` are paths or globs, and may be empty when `items` is given. `meanings` is the
+    `[events]` table, which only the report depends on.
     """
     if not events and items is None:
         raise InputError("There is nothing to read. Name an event log, or pass --items.")
     if options.item_fields and items is not None:
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
-    paths = expand(events)
+    paths, meanings = expand(events), meanings or {}
     with _database() as (db, scratch):
-        log = Log(Sheet(db, scratch, "log"), paths, options) if paths else None
+        log_sheet = Sheet(db, scratch, "log")
+        log = Log(log_sheet, paths, options) if paths else None
         columns = log.columns if log else {}
         item_table, item_report = None, None
         user_table, user_report = pa.table({"id": pa.array([], pa.string())}), None
@@ -66,24 +72,28 @@ def read_dataset(
             dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
         else:
             dataset = Dataset(item_table, user_table, no_events(), len(user_table))
+        advice = [*on_log(log_sheet, options)]
 
     kept, skipped = dataset.events, dict(log.skipped) if log else {}
     listed_users = user_report or describe(user_table, None, {})
+    types = dict(log.types.most_common()) if log else {}
     report = ReadReport(
         files=[str(path) for path in paths],
         columns=columns,
         rows_read=len(kept) + sum(skipped.values()),
         events=len(kept),
         skipped=skipped,
-        event_types=dict(log.types.most_common()) if log else {},
+        event_types=types,
+        meanings={name: meaning_of(name, meanings) for name in types},
         time_span=_time_span(kept),
-        repeat_share=_repeat_share(kept),
+        repeat_share=_repeat_share(kept, meanings),
+        repeats_among="purchases" if any(map(is_purchase, types)) else "events",
         anonymous_sessions=max(0, int(kept.user[-1]) + 1 - len(dataset.users)) if log else 0,
         items=item_report or describe(dataset.items, None, {}),
         users=describe(dataset.users, listed_users.id_column, listed_users.skipped),
-        advice=[],
+        advice=advice,
     )
-    report.advice.extend(_advise(dataset, report, listed_users.count))
+    report.advice.extend(on_result(dataset, report, meanings))
     return dataset, report
 
 
@@ -115,31 +125,14 @@ def _time_span(events: Events) -> tuple[datetime, datetime] | None:
     return EPOCH + timedelta(microseconds=first), EPOCH + timedelta(microseconds=last)
 
 
-def _repeat_share(events: Events) -> float:
+def _repeat_share(events: Events, meanings: Mapping[str, Meaning]) -> float:
     """Count a few users at a time, so that the sort needs little memory."""
-    positive, repeats = events.is_positive(), 0
+    counts = np.array([*map(is_purchase, events.type_names)], np.bool_)
+    counts = counts if counts.any() else type_weights(events.type_names, meanings) > 0
+    positive, repeats = counts[events.type] & (events.weight > 0), 0
     cuts = np.searchsorted(events.user, events.user[::BATCH_ROWS])
     for start, end in pairwise([*cuts, len(events)]):
         pairs = events.user[start:end].astype(np.int64) << 32 | events.item[start:end]
         pairs = np.sort(pairs[positive[start:end]])
         repeats += int(np.count_nonzero(pairs[1:] == pairs[:-1]))
     return repeats / max(1, int(np.count_nonzero(positive)))
-
-
-def _advise(dataset: Dataset, report: ReadReport, listed_users: int) -> Iterator[str]:
-    """Say where the files were read as asked, but perhaps not as meant."""
-    if not report.events:
-        return
-    if report.skipped.get("no user", 0) > report.rows_read / 10 and "session" not in report.columns:
-        yield "Many rows have no user. If a column groups them, name it with --session-col."
-    if report.skipped.get(UNKNOWN_ITEM, 0) > report.rows_read / 10:
-        yield "Many events are on items that the items file lacks. Is it complete?"
-    if listed_users and dataset.events.user[0] >= listed_users:
-        yield "No user of the users file has an event. Check --user-id-col."
-    if report.time_span is None:
-        yield "With no time column, each user's rows count as oldest first. See --time-col."
-    elif report.time_span[0].year <= 1970 or report.time_span[1].year > 2100:
-        yield "The time span looks wrong. Check the time column, or pass --time-format."
-    ids = dataset.users["id"]
-    for name in ids.filter(pc.is_in(pc.ascii_lower(ids), pa.array(PLACEHOLDERS))).to_pylist():
-        yield f"{name!r} counts as one user. If it means no user, leave it out with --where."

@@ -1,6 +1,7 @@
 """What the reader understood, for the user to check before a build."""
 
 from datetime import datetime
+from typing import Literal
 
 import msgspec
 
@@ -25,9 +26,13 @@ class ReadReport(msgspec.Struct, frozen=True):
     events: int
     skipped: dict[str, int]
     event_types: dict[str, int]
+    meanings: dict[str, float | Literal["undo", "hide"]]
+    """Each type's weight, or what it does."""
     time_span: tuple[datetime, datetime] | None
     repeat_share: float
-    """The share of positive events whose user already had one on that item."""
+    """The share of `repeats_among` whose user already had one of them on that item."""
+    repeats_among: Literal["purchases", "events"]
+    """Purchases where a type is one, and else all positive events."""
     anonymous_sessions: int
     items: TableReport
     users: TableReport

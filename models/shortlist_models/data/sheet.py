@@ -1,10 +1,10 @@
 """Files loaded into one DuckDB table of trimmed text, whose rows can be traced to their lines."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 
@@ -20,7 +20,12 @@ from shortlist_models.data.files import (
 from shortlist_models.data.names import Role
 
 MAX_ID_BYTES = 512
-ID_SAMPLE_ROWS = 10_000
+
+
+class _Part(NamedTuple):
+    file: File
+    titles: Mapping[str, str]
+    rows: range
 
 
 class Sheet:
@@ -33,47 +38,48 @@ class Sheet:
         """What the first file calls each of our columns."""
         self.rows = 0
         self._scratch = scratch
-        self._files: list[tuple[int, File]] = []
+        self._parts: list[_Part] = []
 
     def open(self, path: Path, roles: Sequence[Role]) -> File:
         with _reading(str(path)):
             return open_file(self.db, path, roles, self._scratch)
 
-    def append(self, file: File, titles: Mapping[str, str], ids: Sequence[str]) -> None:
-        """Load the file's columns `titles.values()` as `titles.keys()`, of which some are ids."""
-        if not self._files:
+    def append(self, file: File, titles: Mapping[str, str]) -> None:
+        """Load the file's columns `titles.values()` as `titles.keys()`."""
+        if not self._parts:
             self.titles = dict(titles)
             columns = ", ".join(f"{column} VARCHAR" for column in titles)
             self.db.execute(f"CREATE TABLE {self.table} ({columns})")
         with _reading(file.name):
             try:
-                added = self._insert(file, titles, ids)
+                added = self._insert(file, titles)
             except (duckdb.InvalidInputException, duckdb.ConversionException):
                 if not isinstance(file, DelimitedFile):
                     raise
                 file = file.tidied(self._scratch)
-                added = self._insert(file, titles, ids)
-        self._files.append((self.rows, file))
+                added = self._insert(file, titles)
+        self._parts.append(_Part(file, titles, range(self.rows, self.rows + added)))
         self.rows += added
 
-    def _insert(self, file: File, titles: Mapping[str, str], ids: Sequence[str]) -> int:
-        cells = []
-        for column, title in titles.items():
-            cell = f"trimmed({file.cell(title)})"
-            if column in ids and self._holds_floats(file, cell):
-                # A large float has lost digits. In E notation, `check_ids` refuses it.
-                is_single = isinstance(file, TypedFile) and file.type_of(title) == "FLOAT"
-                cell = rf"""CASE WHEN try_cast({cell} AS DOUBLE) >= 2^{24 if is_single else 53}
-                    THEN printf('%E', {cell}::DOUBLE) ELSE regexp_replace({cell}, '\.0$', '') END"""
-            cells.append(f"{cell} AS {column}")
+    def _insert(self, file: File, titles: Mapping[str, str]) -> int:
+        cells = [f"trimmed({file.cell(title)}) AS {column}" for column, title in titles.items()]
         insert = f"INSERT INTO {self.table} BY NAME SELECT {', '.join(cells)} FROM {file.scan}"
         return int(self.db.execute(insert).fetchall()[0][0])
 
-    def _holds_floats(self, file: File, cell: str) -> bool:
-        """pandas writes 17850 as 17850.0 throughout a column that has a gap."""
-        sample = f"SELECT {cell} AS id FROM {file.scan} WHERE id NOT NULL LIMIT {ID_SAMPLE_ROWS}"
-        query = rf"SELECT bool_and(regexp_full_match(id, '-?(0|[1-9]\d*)\.0')) FROM ({sample})"
-        return bool(self.db.execute(query).fetchall()[0][0])
+    def rewrite(self, column: str, value: str) -> None:
+        """An UPDATE would hold every changed row in memory."""
+        self.db.execute(f"""CREATE OR REPLACE TABLE {self.table} AS
+            SELECT * REPLACE ({value} AS {column}) FROM {self.table} ORDER BY rowid""")
+
+    def count_in_files(self, condition: Callable[[File], str | None]) -> int:
+        """Count rows by a test on any of their cells, loaded or not. None passes over a file."""
+        count = 0
+        for file in self.files:
+            if test := condition(file):
+                with _reading(file.name):
+                    query = f"SELECT count(*) FROM {file.scan} WHERE {test}"
+                    count += self.db.execute(query).fetchall()[0][0]
+        return count
 
     def select(self, expressions: str, condition: str = "true") -> tuple[Any, ...]:
         """Return one row of aggregates."""
@@ -82,8 +88,8 @@ class Sheet:
 
     @property
     def name(self) -> str:
-        more = len(self._files) - 1
-        return self._files[0][1].name + (f" (and {more} more)" if more else "")
+        more = len(self._parts) - 1
+        return self._parts[0].file.name + (f" (and {more} more)" if more else "")
 
     @property
     def is_empty_row(self) -> str:
@@ -95,21 +101,27 @@ class Sheet:
         return " AND ".join(f"{name} = {literal(title)}" for name, title in self.titles.items())
 
     @property
-    def delimited_files(self) -> list[DelimitedFile]:
-        return [file for _, file in self._files if isinstance(file, DelimitedFile)]
+    def files(self) -> list[File]:
+        return [part.file for part in self._parts]
 
     def refuse(self, column: str, condition: str, problem: str) -> None:
         """Raise for the first row that meets the SQL condition, if any does."""
         row, value = self.select(f"min(rowid), arg_min({column}, rowid)", condition)
         if row is not None:
-            start, file = next(entry for entry in reversed(self._files) if entry[0] <= row)
+            file, titles, rows = next(part for part in self._parts if row in part.rows)
             shown = "the cell" if value is None else repr(value[:60])
             raise InputError(
-                f"{file.place(row - start)}, column {identifier(self.titles[column])}: "
+                f"{file.place(row - rows.start)}, column {identifier(titles[column])}: "
                 f"{shown} {problem}"
             )
 
-    def check_ids(self, column: str) -> None:
+    def settle_ids(self, column: str) -> None:
+        """Undo what pandas does to ids, and refuse those that are damaged for good."""
+        # A cheap test comes first, so that a sound column is passed over just once.
+        if not self.select("count(*)", f"may_be_damaged({column}, {MAX_ID_BYTES})")[0]:
+            return
+        if cases := " ".join(filter(None, (self._as_integers(it, column) for it in self._parts))):
+            self.rewrite(column, f"CASE {cases} ELSE {column} END")
         self.refuse(
             column,
             f"strlen({column}) > {MAX_ID_BYTES}",
@@ -117,11 +129,22 @@ class Sheet:
         )
         self.refuse(
             column,
-            rf"""CASE WHEN contains({column}, '+')
-                THEN regexp_full_match({column}, '\d([.,]\d+)?[Ee]\+\d\d') END""",
+            f"is_rounded({column})",
             "is an id that was rounded as a number, so its last digits are lost. "
             "Export the file again with that column as text.",
         )
+
+    def _as_integers(self, part: _Part, column: str) -> str | None:
+        """pandas writes 17850 as 17850.0 in a column, or just a chunk of one, that has a gap."""
+        file, titles, rows = part
+        in_file = f"rowid >= {rows.start} AND rowid < {rows.stop}"
+        (are_floats,) = self.select(
+            f"bool_or(ends_with({column}, '.0')) AND bool_and(is_whole_number({column}))",
+            f"{in_file} AND {column} != {literal(titles[column])}",
+        )
+        is_single = isinstance(file, TypedFile) and file.type_of(titles[column]) == "FLOAT"
+        whole = f"without_point_zero({column}, {24 if is_single else 53})"
+        return f"WHEN {in_file} THEN {whole}" if are_floats else None
 
 
 @contextmanager

@@ -40,8 +40,9 @@ def read_table(
     if twice := [title for title in others if others.count(title) > 1]:
         raise InputError(f"{file.name} has two columns named {twice[0]!r}. Rename one.")
     attributes = {f"field{index}": title for index, title in enumerate(others)}
-    sheet.append(file, {"id": id_title, **attributes}, ids=["id"])
+    sheet.append(file, {"id": id_title, **attributes})
 
+    sheet.settle_ids("id")
     (last,) = sheet.select("coalesce(max(rowid), 0)", "id NOT NULL")
     has_gap = " OR ".join(f"{column} IS NULL" for column in sheet.titles)
     reasons = {
@@ -51,7 +52,6 @@ def read_table(
     }
     skipped = {reason: sheet.select("count(*)", test)[0] for reason, test in reasons.items()}
     kept = f"({' OR '.join(reasons.values())}) IS NOT TRUE"
-    sheet.check_ids("id")
     sheet.refuse("id", f"id IS NULL AND {kept}", f"is empty. Give the {noun} an id, or remove it.")
     if sheet.select("count(id) > count(DISTINCT id)", kept)[0]:
         firsts = f"SELECT min(rowid) FROM {sheet.table} GROUP BY id"

@@ -7,15 +7,24 @@ from pathlib import Path
 import duckdb
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.files import literal
+from shortlist_models.data.files import DelimitedFile, literal
 from shortlist_models.data.names import plain
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.sheet import Sheet, first_line
 
 MACROS = Path(__file__).with_name("values.sql")
-TIME_UNITS = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3, "excel": 86_400e6}
-"""Microseconds in each."""
-EXCEL_DAYS_TO_1970 = 25_569
+TIME_UNITS = {
+    "s": "from_micros(round({} * 1e6))",
+    "ms": "from_micros(round({} * 1e3))",
+    "us": "from_micros(round({}))",
+    "ns": "from_micros(round({} / 1e3))",
+    "excel": "from_serial({})",
+}
+DATED = re.compile(
+    "^date|(date|timestamp|(published|created|updated|modified|released|added|listed|expires)"
+    "(at|on|time)?)$"
+)
+"""Columns in which a number may be a time."""
 PROSE = re.compile("title|name|description")
 """Columns in which `|` is punctuation."""
 
@@ -29,6 +38,8 @@ def typed(sheet: Sheet, column: str, options: ReadOptions) -> str:
         SELECT cell, n, kind_of(cell) AS kind FROM (SELECT {column} AS cell, count(*) AS n
             FROM {sheet.table} WHERE ({sheet.is_header_row}) IS NOT TRUE GROUP BY cell)
         WHERE NOT means_missing(cell)""")
+    if DATED.search(plain(title)) and (value := _counted_time(sheet, column)):
+        return f"{value}::TIMESTAMPTZ"
     kind = _kind(sheet, is_prose=bool(PROSE.search(plain(title))))
     if kind == "text":
         return column
@@ -49,6 +60,16 @@ def typed(sheet: Sheet, column: str, options: ReadOptions) -> str:
     ((is_whole,),) = sheet.db.sql(f"""SELECT bool_and(x % 1 = 0 AND abs(x) < 2^53)
         FROM (SELECT {value} AS x FROM cells AS _({column}))""").fetchall()
     return f"{value}::BIGINT" if is_whole else value
+
+
+def _counted_time(sheet: Sheet, column: str) -> str | None:
+    """Read a spreadsheet's day numbers, or epoch times, if every cell gives a likely date so."""
+    ((are_days, are_epochs),) = sheet.db.sql("""SELECT bool_and(may_count_days(cell) IS TRUE),
+        bool_and((count_in(cell) > 1e7 AND year(as_time(cell, false)) < 2101) IS TRUE)
+        FROM cells""").fetchall()
+    if are_days:
+        return f"from_serial(count_in({column}))"
+    return f"as_time({column}, false)" if are_epochs else None
 
 
 def _kind(sheet: Sheet, is_prose: bool) -> str:
@@ -88,29 +109,33 @@ def number(sheet: Sheet, column: str, options: ReadOptions) -> str:
             FROM (SELECT DISTINCT {column} FROM {sheet.table}))""").fetchall()
     is_comma = only_comma and not only_point
     if either and only_point == only_comma:
-        files = sheet.delimited_files
-        is_in_doubt = has_commas or any(file.suggests_decimal_comma for file in files)
+        is_in_doubt = has_commas or _may_use_decimal_commas(sheet)
         if is_in_doubt and options.decimal is None:
             problem = "could have decimals or thousands. Pass --decimal '.' or --decimal ','."
             sheet.refuse(column, f"{point} != {comma}", problem)
-        is_comma = options.decimal == "," and (has_commas or files)
+        is_text = any(isinstance(file, DelimitedFile) for file in sheet.files)
+        is_comma = options.decimal == "," and (has_commas or is_text)
     if is_comma:
         return f"coalesce(plain_number(translate({column}, ',.', '.,')), {comma})"
     return f"coalesce(plain_number({column}), {point}, {comma})"
 
 
+def _may_use_decimal_commas(sheet: Sheet) -> bool:
+    """Judge by the separator, or else by any cell of any column."""
+    if any(isinstance(it, DelimitedFile) and it.separator == ";" for it in sheet.files):
+        return True
+    test = r"regexp_matches(concat_ws('|', *COLUMNS(*)), '(^|\|) *-?[\d.]+,\d\d? *(\||$)')"
+    return sheet.count_in_files(lambda it: test if isinstance(it, DelimitedFile) else None) > 0
+
+
 def event_time(sheet: Sheet, column: str, options: ReadOptions) -> str:
     """The SQL gives a timestamp in UTC, or NULL for what is no time."""
     if options.time_format in TIME_UNITS:
-        start = EXCEL_DAYS_TO_1970 if options.time_format == "excel" else 0
-        count = f"plain_number(replace({column}, ',', '.')) - {start}"
-        micros = f"({count}) * {TIME_UNITS[options.time_format]}"
-        # A spreadsheet's fraction of a day is only good to the millisecond.
-        return f"from_micros(round({micros}, {-3 if start else 0}))"
+        return TIME_UNITS[options.time_format].format(f"count_in({column})")
     if options.time_format is None:
-        # As days, these are the years 1982 to 2064. Any other value ends the search.
-        days = f"plain_number(replace({column}, ',', '.')) BETWEEN 3e4 AND 6e4"
-        others = f"FROM {sheet.table} WHERE {column} NOT NULL AND ({days}) IS NOT TRUE LIMIT 1"
+        days = f"may_count_days({column})"  # Any other value ends the search.
+        others = f"""FROM {sheet.table} WHERE NOT means_missing({column})
+            AND ({days} OR {sheet.is_header_row}) IS NOT TRUE LIMIT 1"""
         if not sheet.db.sql(others).fetchall():
             problem = "could count days or seconds. Pass --time-format excel or --time-format s."
             sheet.refuse(column, days, problem)

@@ -6,12 +6,29 @@ CREATE MACRO trimmed(cell) AS
         AND NOT ends_with(cell, chr(9)) AND NOT ends_with(cell, chr(160)) THEN cell
     ELSE nullif(trim(cell, ' ' || chr(9) || chr(160) || chr(65279)), '') END;
 
-CREATE MACRO means_missing(cell) AS
-    lower(cell) IN ('na', 'n/a', '#n/a', 'nan', 'nat', '<na>', 'null', 'none', '\n', '-', '–', '—');
+-- A long IN (...) would become a join, which is slower and may reorder the rows.
+CREATE MACRO means_missing(cell) AS CASE WHEN strlen(cell) > 4 THEN false ELSE list_contains(
+    ['na', 'n/a', '#n/a', 'nan', 'nat', '<na>', 'null', 'none', '\n', '-', '–', '—'], lower(cell)) END;
 
 CREATE MACRO as_boolean(cell) AS
     CASE WHEN lower(cell) IN ('true', 'yes', 't', 'y', '1') THEN true
          WHEN lower(cell) IN ('false', 'no', 'f', 'n', '0') THEN false END;
+
+-- Ids
+
+CREATE MACRO may_be_damaged(id, max_bytes) AS
+    strlen(id) > max_bytes OR ends_with(id, '.0') OR contains(id, '+');
+
+CREATE MACRO is_rounded(id) AS regexp_full_match(id, '\d([.,]\d+)?[Ee]\+\d\d');
+
+CREATE MACRO is_whole_number(id) AS
+    regexp_full_match(id, '-?(0|[1-9]\d*)(\.0)?') OR means_missing(id);
+
+-- A float with more bits than its kind holds has lost digits, and is shown as rounded.
+CREATE MACRO without_point_zero(id, bits) AS
+    CASE WHEN NOT ends_with(id, '.0') THEN id
+         WHEN try_cast(id AS DOUBLE) >= 2^bits THEN printf('%E', id::DOUBLE)
+         ELSE id[:-3] END;
 
 -- Numbers
 
@@ -44,6 +61,14 @@ CREATE MACRO from_epoch(n) AS
          WHEN abs(n) < 100_000_000_000_000 THEN from_micros(n * 1000)
          WHEN abs(n) < 100_000_000_000_000_000 THEN from_micros(n)
          ELSE from_micros(n // 1000) END;
+
+-- A spreadsheet counts days, and its fraction of one is only good to the millisecond.
+CREATE MACRO from_serial(n) AS from_micros(round((n - 25_569) * 86_400e6, -3));
+
+CREATE MACRO count_in(cell) AS plain_number(replace(cell, ',', '.'));
+
+-- The years 1954 to 2064.
+CREATE MACRO may_count_days(cell) AS count_in(cell) BETWEEN 2e4 AND 6e4;
 
 -- %Y would take 24 for the year 24.
 CREATE MACRO by_pattern(cell, pattern) AS
@@ -91,6 +116,14 @@ CREATE MACRO as_time(cell, day_first) AS
             THEN from_epoch(try_cast(replace(cell, ',', '.') AS DECIMAL(30, 6)))
          ELSE [from_parts(part, day_first) FOR part IN [regexp_extract(cell, date_pattern(),
             ['day', 'clock', 'half', 'sign', 'hours', 'minutes'])]][1] END;
+
+CREATE MACRO is_clock(cell) AS regexp_matches(cell, '^\d\d?:\d\d');
+
+-- pandas gives a date the clock time of midnight. A "time" column may hold the date as well.
+CREATE MACRO at_clock(day, clock) AS
+    CASE WHEN is_clock(clock) THEN replace(day, ' 00:00:00', '') || ' ' || clock
+         WHEN regexp_matches(clock, date_pattern()) THEN clock
+         ELSE day END;
 
 -- Lists: JSON, a Python list as pandas writes it, or a|b.
 
