@@ -18,6 +18,15 @@ TIMEOUT_S = 10
 T = TypeVar("T")
 
 
+class Latency(msgspec.Struct):
+    budget_ms: float
+    p99_ms: float | None = None
+
+
+class Status(msgspec.Struct):
+    latency: Latency
+
+
 @dataclass(frozen=True)
 class Api:
     """Calls go straight to `url`, through no proxy or redirect, so the key reaches nobody else."""

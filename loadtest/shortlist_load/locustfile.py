@@ -1,4 +1,4 @@
-"""Open-loop load on `POST /v1/retrieve`, for `shortlist load` and for plain `locust`.
+"""Open-loop load on a server, for `shortlist load` and for plain `locust`.
 
 An ordinary locust user waits for each answer, so a slow server gets fewer requests and its backlog
 goes unseen. Here a user sends `--rate` requests a second whatever happens, and each is timed from
@@ -9,6 +9,7 @@ import gc
 import itertools
 import json
 import random
+import re
 import time
 from argparse import Namespace
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ from locust.argument_parser import LocustArgumentParser
 from locust.exception import StopUser
 
 from shortlist_load.api import Api
-from shortlist_load.queries import sample_queries
+from shortlist_load.queries import KINDS, sample_calls
 from shortlist_load.recording import CONNECTION_FAILED, Recording
 
 CONNECTIONS = 256
@@ -31,10 +32,14 @@ CONNECTIONS = 256
 GRACE_S = 5
 """How long a recorded run waits, after its last request was due, for the remaining answers."""
 
+DEGRADED = re.compile(rb'"flags":\[[^]]*"degraded"')
+"""Decoding each answer would take longer than the server took to make it."""
+
 
 def add_options(parser: LocustArgumentParser) -> None:
     parser.add_argument("--rate", type=float, default=100, help="Requests a second, for each user")
     parser.add_argument("--top-k", type=int, default=100, help="Items to ask for")
+    parser.add_argument("--writes", type=float, default=0, help="Share of calls that post an event")
     parser.add_argument(
         "--record",
         nargs=2,
@@ -55,9 +60,10 @@ class Retriever(FastHttpUser):
     def on_start(self) -> None:
         self.options: Namespace = self.environment.parsed_options
         api = Api.at(str(self.host))
-        self.url = f"{api.url}/v1/retrieve"
+        self.url = api.url
         self.headers = api.headers
-        self.bodies = [json.dumps(query) for query in sample_queries(api, self.options.top_k)]
+        calls = sample_calls(api, self.options.top_k, self.options.writes)
+        self.calls = [(KINDS.index(kind), path, json.dumps(body)) for kind, path, body in calls]
         self.in_flight = Pool(CONNECTIONS)
         self.recording: Recording | None = None
 
@@ -75,7 +81,7 @@ class Retriever(FastHttpUser):
 
     def record(self, requests: int) -> Recording:
         # Connecting, first-use imports and our own garbage collection are not the server's time.
-        self.retrieve(0, time.perf_counter())
+        self.call(0, time.perf_counter())
         self.recording = recording = Recording.blank(requests, self.options.rate)
         gc.freeze()
         start_s, start_cpu_s = time.perf_counter(), time.process_time()
@@ -89,13 +95,15 @@ class Retriever(FastHttpUser):
         for number in numbers:
             due_s = start_s + number / self.options.rate
             gevent.sleep(max(0, due_s - time.perf_counter()))
-            self.in_flight.spawn(self.retrieve, number, due_s)
+            self.in_flight.spawn(self.call, number, due_s)
 
-    def retrieve(self, number: int, due_s: float) -> None:
-        body = random.choice(self.bodies)
+    def call(self, number: int, due_s: float) -> None:
+        kind, path, body = random.choice(self.calls)
+        if self.recording:
+            self.recording.kind[number] = kind
         sent_s = time.perf_counter()
         with self.client.post(
-            self.url, body, headers=self.headers, name="/v1/retrieve", catch_response=True
+            self.url + path, body, headers=self.headers, name=path, catch_response=True
         ) as response:
             latency_ms = 1000 * (time.perf_counter() - due_s)
             response.request_meta["response_time"] = latency_ms
@@ -104,3 +112,4 @@ class Retriever(FastHttpUser):
                 broke_off = status == HTTPStatus.OK and response.request_meta["exception"]
                 outcome = CONNECTION_FAILED if broke_off or not status else status
                 self.recording.add(number, outcome, latency_ms, 1000 * (sent_s - due_s))
+                self.recording.degraded += bool(DEGRADED.search(response.content or b""))

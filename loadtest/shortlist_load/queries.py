@@ -1,6 +1,9 @@
-"""Requests for the users and items of the release that a server is serving."""
+"""A realistic mix of calls, made from the users, items and fields that a server is serving."""
 
 import random
+from collections import Counter
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -8,6 +11,18 @@ from shortlist_load.api import Api
 
 SAMPLE_SIZE = 10_000
 HISTORY_LENGTH = 5
+ITEMS_FOR_FILTERS = 40
+MADE_UP_USER = "load-test-{}"
+
+READ_SHARES = {"user": 60, "filtered": 20, "seed": 10, "cold": 10}
+WRITE = "write"
+KINDS = (*READ_SHARES, WRITE)
+
+
+class Call(NamedTuple):
+    kind: str
+    path: str
+    body: dict[str, Any]
 
 
 class Sample(msgspec.Struct):
@@ -15,11 +30,52 @@ class Sample(msgspec.Struct):
     items: list[str]
 
 
-def sample_queries(api: Api, k: int) -> list[dict[str, object]]:
-    """One for each sampled user or, if the release knows no users, for made-up histories."""
-    sample = api.get(f"/v1/sample?count={SAMPLE_SIZE}", Sample)
-    if sample.users:
-        return [{"user": user, "k": k} for user in sample.users]
-    rng = random.Random(0)
-    length = min(HISTORY_LENGTH, len(sample.items))
-    return [{"history": rng.sample(sample.items, length), "k": k} for _ in range(SAMPLE_SIZE)]
+class Item(msgspec.Struct):
+    fields: dict[str, Any]
+
+
+def sample_calls(api: Api, k: int, write_share: float = 0) -> list[Call]:
+    sample, rng = api.get(f"/v1/sample?count={SAMPLE_SIZE}", Sample), random.Random(0)
+    filters = _filters(api, sample.items[:ITEMS_FOR_FILTERS])
+    possible = {"filtered": filters, "seed": sample.items}
+    shares = {kind: it for kind, it in READ_SHARES.items() if possible.get(kind, True)}
+
+    def someone() -> dict[str, Any]:
+        if sample.users:
+            return {"user": rng.choice(sample.users)}
+        return {"history": rng.sample(sample.items, min(HISTORY_LENGTH, len(sample.items)))}
+
+    def call(number: int) -> Call:
+        stranger = {"user": MADE_UP_USER.format(number)}
+        if sample.items and rng.random() < write_share:
+            # An impression is never a positive, so no trend or model learns from the test.
+            event = stranger | {"item": rng.choice(sample.items), "type": "impression"}
+            return Call(WRITE, "/v1/events", {"events": [event]})
+        (kind,) = rng.choices([*shares], [*shares.values()])
+        query: dict[str, Any]
+        match kind:
+            case "user":
+                query = someone()
+            case "filtered":
+                query = someone() | {"filter": rng.choice(filters)}
+            case "seed":
+                query = {"seed": rng.choice(sample.items)}
+            case _:
+                query = stranger
+        return Call(kind, "/v1/retrieve", query | {"k": k})
+
+    return [call(number) for number in range(SAMPLE_SIZE)]
+
+
+def _filters(api: Api, item_ids: list[str]) -> list[dict[str, Any]]:
+    """An upper limit for each number, and each other value that items share, like a category."""
+    items = [api.get(f"/v1/items/{quote(it, safe='')}", Item) for it in item_ids]
+    values = Counter(
+        (name, value)
+        for item in items
+        for name, held in item.fields.items()
+        for value in (held if isinstance(held, list) else [held])
+        if value is not None
+    )
+    limits = [{name: {"$lte": value}} for name, value in values if type(value) in (int, float)]
+    return limits + [{name: value} for (name, value), count in values.items() if count > 1]

@@ -20,13 +20,18 @@ class Recording:
     """An HTTP status, CONNECTION_FAILED or UNANSWERED."""
     latency_ms: NDArray[np.float64]
     send_delay_ms: NDArray[np.float64]
+    kind: NDArray[np.int8]
+    """Its place in KINDS."""
+    degraded: int = 0
     elapsed_s: float = 0.0
     cpu_s: float = 0.0
 
     @classmethod
     def blank(cls, requests: int, rate: float) -> Self:
         outcome = np.full(requests, UNANSWERED, np.int16)
-        return cls(rate, outcome, np.zeros(requests), np.zeros(requests))
+        return cls(
+            rate, outcome, np.zeros(requests), np.zeros(requests), np.zeros(requests, np.int8)
+        )
 
     def add(self, number: int, outcome: int, latency_ms: float, send_delay_ms: float) -> None:
         self.outcome[number] = outcome

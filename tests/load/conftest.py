@@ -19,6 +19,7 @@ class StandIn(ThreadingHTTPServer):
         self.service_s = 0.0
         self.key = None
         self.status_of = lambda number: 200
+        self.flags = []
         self.queries = []
         self.turn = threading.Lock()
 
@@ -32,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {"latency": {"budget_ms": 30_000}})
         elif self.path.startswith("/v1/sample?count="):
             self.answer(200, {"users": self.server.users, "items": self.server.items})
+        elif self.path.startswith("/v1/items/"):
+            self.answer(200, {"fields": {"title": self.path, "tags": ["new"], "price": 5}})
         else:
             self.answer(404, {"detail": "No such route."})
 
@@ -44,12 +47,12 @@ class Handler(BaseHTTPRequestHandler):
         if status is None:
             self.close_connection = True
         else:
-            self.answer(status, {"items": []})
+            self.answer(status, {"items": [], "flags": self.server.flags})
 
     def answer(self, status, body):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             status = 401
-        content = json.dumps(body).encode()
+        content = json.dumps(body, separators=(",", ":")).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

@@ -1,11 +1,13 @@
 import json
 import os
 import shutil
+import sys
 from functools import partial
 
 import pytest
 
 from shortlist_load.bench import workload, wrk
+from shortlist_load.bench.overload_client import arrivals, offer
 from shortlist_load.bench.processes import python, serving
 from shortlist_load.bench.recall import Truth
 from shortlist_load.bench.serve import import_release, served_recall
@@ -37,6 +39,20 @@ def test_load_passes_within_the_servers_own_budget(load):
     report = json.loads(result.out)
     assert result.status == 0
     assert (report["requests"], report["errors"], report["budget_ms"]) == (20, {}, 30_000)
+
+
+def test_load_writes_when_asked_and_draws_a_page(load, server, tmp_path):
+    result = load("--writes=0.7", "--html", tmp_path / "load.html")
+    assert (result.status, "write" in result.out) == (0, True)
+    assert server.api.get("/v1/status", dict)["journal"]["position"] > 0
+    assert (tmp_path / "load.html").read_text().count("<polyline") == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs epoll")
+def test_the_overload_client_reads_whole_answers_and_their_statuses(server):
+    for k, status in [(900, 200), (0, 422)]:
+        calls = offer(server.api.url, arrivals((2000, 0.02)), k, USERS)
+        assert calls.outcome.tolist() == [status] * 40
 
 
 def test_load_exits_with_1_on_a_miss(load):

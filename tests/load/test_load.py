@@ -9,8 +9,15 @@ import pytest
 import shortlist_load
 from shortlist_index.errors import InputError
 from shortlist_load.api import Api
-from shortlist_load.queries import sample_queries
-from shortlist_load.runner import run_load
+from shortlist_load.queries import sample_calls
+from shortlist_load.runner import LoadTest
+
+TRIAL_CALLS = 4
+"""One of each kind, before the run."""
+
+
+def run_load(url, rate, seconds, k, budget_ms, write_share=0):
+    return LoadTest.prepare(url, seconds, k, budget_ms, write_share).run(rate)
 
 
 def test_load_asks_for_the_releases_own_users_with_the_key(stand_in, monkeypatch):
@@ -18,7 +25,7 @@ def test_load_asks_for_the_releases_own_users_with_the_key(stand_in, monkeypatch
     monkeypatch.setenv("SHORTLIST_ADMIN_KEY", stand_in.key)
     report = run_load(stand_in.url + "/", rate=200, seconds=0.3, k=7, budget_ms=None)
     assert (report.passed, report.requests, report.budget_ms) == (True, 60, 30_000)
-    assert {query["user"] for query in stand_in.queries} == set(stand_in.users)
+    assert {query.get("user") for query in stand_in.queries} > set(stand_in.users)
     assert {query["k"] for query in stand_in.queries} == {7}
 
 
@@ -33,20 +40,31 @@ def test_a_backlog_appears_as_latency(stand_in):
 
 def test_refused_requests_are_counted_and_fail_the_run(stand_in):
     stand_in.status_of = lambda number: 503 if number in (10, 11, 12) else 200
+    stand_in.flags = ["cold_start", "degraded"]
     report = run_load(stand_in.url, rate=100, seconds=0.2, k=10, budget_ms=None)
     assert (report.passed, report.errors) == (False, {"HTTP 503": 3})
+    assert report.degraded == 20
 
 
 def test_a_server_that_starts_hanging_up_fails_the_run(stand_in):
-    stand_in.status_of = lambda number: 200 if number <= 2 else None
+    stand_in.status_of = lambda number: 200 if number <= TRIAL_CALLS + 1 else None
     report = run_load(stand_in.url, rate=100, seconds=0.1, k=10, budget_ms=None)
     assert (report.passed, report.errors) == (False, {"connection failed": 10})
 
 
 def test_a_release_without_users_gets_histories_of_its_items(stand_in):
     stand_in.users = []
-    queries = sample_queries(Api.at(stand_in.url), k=5)
+    queries = [it.body for it in sample_calls(Api.at(stand_in.url), k=5) if it.kind == "user"]
     assert {tuple(sorted(query["history"])) for query in queries} == {("a", "b", "c")}
+
+
+def test_the_mix_has_filters_from_shared_values_and_writes_only_when_asked(stand_in):
+    calls = sample_calls(Api.at(stand_in.url), k=5)
+    assert {it.kind for it in calls} == {"user", "filtered", "seed", "cold"}
+    filters = {json.dumps(it.body["filter"]) for it in calls if it.kind == "filtered"}
+    assert filters == {'{"tags": "new"}', '{"price": {"$lte": 5}}', '{"price": 5}'}
+    paths = [it.path for it in sample_calls(Api.at(stand_in.url), k=5, write_share=0.3)]
+    assert paths.count("/v1/events") / len(paths) == pytest.approx(0.3, abs=0.02)
 
 
 def test_the_locustfile_runs_under_plain_locust(stand_in, tmp_path):
@@ -66,6 +84,7 @@ def test_the_locustfile_runs_under_plain_locust(stand_in, tmp_path):
         ({"rate": float("nan")}, "--rate"),
         ({"seconds": float("inf")}, "--seconds"),
         ({"budget_ms": -1}, "--budget-ms"),
+        ({"write_share": 1}, "--writes"),
         ({"rate": 0.1}, "0.1 requests"),
         ({"url": "127.0.0.1"}, "not a server's URL"),
     ],

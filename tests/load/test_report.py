@@ -1,6 +1,9 @@
+import msgspec
 import numpy as np
 import pytest
 
+from shortlist_load.capacity import find_capacity
+from shortlist_load.queries import KINDS, WRITE
 from shortlist_load.recording import Recording
 from shortlist_load.report import judge
 
@@ -39,3 +42,30 @@ def test_a_slipped_rate_fails_and_says_when_the_generator_was_the_limit():
     assert "50.0 of 100" in slipped
     saturated = judge(recorded([1] * 100, elapsed_s=2, cpu_s=2), budget_ms=20)
     assert "generator ran out of CPU" in saturated.problems[-1]
+
+
+def test_writes_are_reported_but_not_held_to_the_budget():
+    recording = recorded([1] * 50 + [90] * 50)
+    recording.kind[50:] = KINDS.index(WRITE)
+    report = judge(recording, budget_ms=20)
+    assert (report.passed, report.p99_ms_by_kind) == (True, {"user": 1, "write": 90})
+
+
+def search(limit, cpu_s=0.0):
+    def run(rate):
+        report = judge(recorded([1 if rate <= limit else 99] * 100, cpu_s=cpu_s), budget_ms=20)
+        return msgspec.structs.replace(report, rate=rate)
+
+    return find_capacity(run, 200, lowest_rate=1)
+
+
+@pytest.mark.parametrize("limit", [3, 199, 200, 1234, 20_000])
+def test_capacity_is_found_to_within_a_tenth_and_never_overstated(limit):
+    capacity = search(limit)
+    assert limit / 1.1 <= capacity.rate <= limit
+    assert not capacity.is_lower_bound
+
+
+def test_capacity_says_when_nothing_passed_or_the_generator_was_the_limit():
+    assert search(0).rate is None
+    assert search(500, cpu_s=1).is_lower_bound

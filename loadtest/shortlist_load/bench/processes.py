@@ -34,6 +34,22 @@ class Server:
         usage = [process.memory_info() for process in (parent, *parent.children(recursive=True))]
         return float(max(memory.rss - memory.shared for memory in usage)) / 1e6
 
+    def workers(self) -> list[psutil.Process]:
+        children = psutil.Process(self.pid).children()
+        return [it for it in children if "spawn_main" in str(it.as_dict(["cmdline"]))]
+
+    def await_workers(self, count: int) -> None:
+        """/readyz answers as soon as the first of them listens."""
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while sum(map(_is_listening, self.workers())) < count:
+            if time.monotonic() > deadline:
+                raise InputError(f"The server did not start {count} workers.")
+            time.sleep(0.1)
+
+
+def _is_listening(process: psutil.Process) -> bool:
+    return any(it.status == psutil.CONN_LISTEN for it in process.net_connections())
+
 
 def require(*programs: str) -> None:
     if missing := [program for program in programs if not shutil.which(program)]:
