@@ -44,8 +44,6 @@ class App(FastAPI):
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path.startswith(retrieve.PATH):
-            self.retriever.batcher.leave_door()
         try:
             self._guard.check(path, scope)
             if path == retrieve.PATH:

@@ -15,11 +15,11 @@ from shortlist_index.errors import OverloadError, UnavailableError
 COSTLY_WORK = 8000
 """Work is counted in items asked for. This much takes a millisecond or two."""
 
-_BATCH_WORK = 16_000
+_BATCH_WORK = 8000
 _WORK_A_REQUEST = 400
-_ALWAYS_ADMITTED = 32
-"""So many may wait whatever the estimate says, so that one stall refuses nobody."""
-_ADMITTED_SHARE_OF_BUDGET = 0.7
+_SHORT_QUEUE = 20
+"""It admits a request however long that has waited, so that a stall at low load refuses nobody."""
+_ADMITTED_SHARE_OF_BUDGET = 0.5
 
 
 def work_of(request: Request, config: Config) -> int:
@@ -43,18 +43,27 @@ class Batcher:
         """Let in by `sheds`, and not yet queued. A whole burst is read before any of it is."""
         self._seconds_a_work = 2e-7
         self._usual_work = float(_WORK_A_REQUEST)
-        self._busy_since: float | None = None
+        self._is_behind = False
+        self._last_batch = 0.0, 0.0
+        """When it started and finished."""
 
     def sheds(self, arrived: float) -> bool:
         """Whether to refuse a request, unread, since the queue would use up the server's budget."""
         if self._is_full(arrived):
             return True
+        if not self._admitted:
+            asyncio.get_running_loop().call_soon(self._forget_admitted)
         self._admitted += 1
         return False
 
-    def leave_door(self) -> None:
-        """Called as each request's handling begins, whether or not `sheds` let it in."""
-        self._admitted = max(self._admitted - 1, 0)
+    def busy_seconds(self, now: float) -> float:
+        """How long a request read now may have waited for the last batch."""
+        started, finished = self._last_batch
+        return now - started if now - finished < finished - started else 0
+
+    def _forget_admitted(self) -> None:
+        """By the next turn of the loop, each request of a burst is queued or fails."""
+        self._admitted = 0
 
     def submit(self, job: Job, work: int, is_admitted: bool) -> asyncio.Future[bytes]:
         if not is_admitted and self._is_full(job.arrived):
@@ -64,11 +73,11 @@ class Batcher:
         return future
 
     def _is_full(self, arrived: float) -> bool:
-        if len(self._waiting) + self._admitted < _ALWAYS_ADMITTED:
-            return False
         ahead = (self._work_waiting + self._admitted * self._usual_work) * self._seconds_a_work
-        allowed = _ADMITTED_SHARE_OF_BUDGET * self._engine.budget_ms / 1000
-        if perf_counter() - arrived + ahead <= allowed:
+        budget = self._engine.budget_ms / 1000
+        if len(self._waiting) + self._admitted < _SHORT_QUEUE and ahead < budget:
+            return False
+        if perf_counter() - arrived + ahead <= _ADMITTED_SHARE_OF_BUDGET * budget:
             return False
         self._telemetry.count("shed")
         return True
@@ -80,18 +89,22 @@ class Batcher:
         self._work_waiting += entry.work
 
     def _run(self) -> None:
-        started, batch, work = self._busy_since or perf_counter(), list[_Waiting](), 0
+        # With a backlog this counts the loop's other work too, which the queue also waits for.
+        started = self._last_batch[1] if self._is_behind else perf_counter()
+        batch, work = list[_Waiting](), 0
         while self._waiting and work < _BATCH_WORK:
             batch.append(self._waiting.popleft())
             work += batch[-1].work
         self._work_waiting -= work
-        if is_behind := bool(self._waiting):
-            asyncio.get_running_loop().call_soon(self._run)
-        self._answer(batch)
+        self._is_behind = bool(self._waiting)
+        try:
+            self._answer(batch)
+        finally:
+            if self._is_behind:  # Only now, so that these answers leave before the next batch.
+                asyncio.get_running_loop().call_soon(self._run)
 
-        # With a backlog this counts the loop's other work too, which the queue also waits for.
         finished = perf_counter()
-        self._busy_since = finished if is_behind else None
+        self._last_batch = started, finished
         pace = min((finished - started) / work, 3 * self._seconds_a_work)
         self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
         self._usual_work = work / len(batch)

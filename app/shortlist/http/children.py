@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from shortlist.http.accepting import Server
 from shortlist_index.errors import ShortlistError
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def work(
     app = App(engine, shared)
     config = uvicorn.Config(
         app,
-        http=partial(Protocol, app.retriever.batcher.sheds),  # type: ignore[arg-type]
+        http=partial(Protocol, app.retriever.batcher),  # type: ignore[arg-type]
         log_config=None,
         log_level="error",
         access_log=False,
@@ -115,7 +116,6 @@ def work(
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()
-    server = uvicorn.Server(config)
     # Writes and swaps run in threads, which by default would hold a request up for 5 ms.
     sys.setswitchinterval(0.0002)
     gc.collect()
@@ -123,11 +123,11 @@ def work(
 
     async def run() -> None:
         own = bind(listener.family, listener.getsockname(), shared=True) if _BALANCES else listener
-        own.listen(config.backlog)
+        server = Server(config, own)
         parent.send(None)
         asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
         watching = asyncio.create_task(_each_second(server, engine, settings, shared))
-        await server.serve([own])
+        await server.serve()
         watching.cancel()
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:

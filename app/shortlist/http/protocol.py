@@ -9,13 +9,13 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from shortlist.http.batcher import Batcher
 from shortlist.http.problems import problem
 from shortlist.http.retrieve import ARRIVED, PATH
 from shortlist_index.errors import OverloadError
@@ -70,10 +70,9 @@ class _Joining:
 
 
 class Protocol(HttpToolsProtocol):
-    def __init__(self, sheds: Callable[[float], bool], **arguments: Any) -> None:
-        """`sheds` is given a retrieve request's arrival, and says whether to refuse it."""
+    def __init__(self, batcher: Batcher, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._sheds = sheds
+        self._batcher = batcher
         self._is_shed = False
         self._head_bytes: int | None = 0
         """None once the head has ended."""
@@ -99,8 +98,10 @@ class Protocol(HttpToolsProtocol):
         self._waiting_since = arrived = perf_counter()
         if _TICK_SECONDS:
             info = self._socket_option(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size)
-            # The kernel counts in ticks, so a single one may stand for no wait at all.
-            if (waited := _LAST_DATA_MS.unpack(info)[0] / 1000) > 1.5 * _TICK_SECONDS:
+            if waited := _LAST_DATA_MS.unpack(info)[0] / 1000:
+                # The kernel counts in ticks, so a single one may stand for no wait at all.
+                if waited < 1.5 * _TICK_SECONDS:
+                    waited = min(waited, self._batcher.busy_seconds(arrived))
                 arrived -= waited
         self.scope[ARRIVED] = arrived  # type: ignore[literal-required]
         self._head_bytes = 0
@@ -111,7 +112,7 @@ class Protocol(HttpToolsProtocol):
             self.url.startswith(_PATH)
             and (self.cycle is None or self.cycle.response_complete)
             and not self.expect_100_continue
-            and self._sheds(self.scope[ARRIVED])  # type: ignore[literal-required]
+            and self._batcher.sheds(self.scope[ARRIVED])  # type: ignore[literal-required]
         )
         if not self._is_shed:
             super().on_headers_complete()

@@ -42,7 +42,7 @@ class Retriever:
             keys = text.count(b":")
         elif scope["method"] == "GET":
             text, parse = scope["query_string"], request_from_query
-            keys = text.count(b":") + text.count(b"%3A")
+            keys = text.count(b":") + text.upper().count(b"%3A")
         else:
             raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
 
