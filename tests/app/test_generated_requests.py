@@ -20,6 +20,8 @@ def test_no_generated_request_gets_a_5xx_or_an_undocumented_answer(tmp_path):
             "--suppress-health-check=all",
         ]
         environment = os.environ | {"NO_PROXY": "127.0.0.1"}
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout
         assert server.get("/v1/status").json()["latency"]["count"] > 0

@@ -74,6 +74,25 @@ def test_a_burst_past_the_budget_is_partly_refused_and_counted(server):
     assert len(server.ids(user="u1")) == 10
 
 
+def test_new_connections_that_waited_are_accepted_together_and_so_meet_the_queues_limit(server):
+    (worker,) = server.workers()
+    with ExitStack() as stack:
+        worker.suspend()
+        connections = [stack.enter_context(connect(server)) for _ in range(300)]
+        for connection in connections:
+            connection.sendall(GET)
+        worker.resume()
+        assert {read_answer(connection)[0] for connection in connections} == {200, 503}
+
+
+def test_requests_that_fail_after_admission_give_their_places_back(server):
+    for _ in range(200):
+        with connect(server) as connection:
+            connection.sendall(GET.replace(b"u1", b"u" * 66_000))
+            assert read_answer(connection)[0] == 431
+    assert len(server.ids(user="u1")) == 10
+
+
 @pytest.mark.parametrize(
     ("spent", "sources"),
     [(0, "ann popular related trending"), (0.4, "ann related"), (0.9, "ann")],

@@ -22,15 +22,21 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     router = APIRouter(tags=["Operate"])
     reporting = asyncio.Lock()
 
+    async def read_status(seconds: int) -> Status:
+        """On a thread, since adding up every worker's tallies takes milliseconds."""
+        return await asyncio.to_thread(
+            lambda: engine.status(telemetry.latency(engine.budget_ms, seconds))
+        )
+
     @router.get("/v1/status", openapi_extra=documented(Status))
     async def status(seconds: Annotated[int, Query(ge=1, le=60)] = 60) -> Response:
         """What is being served, and the last minute's latency against the budget."""
-        return json_response(engine.status(telemetry.latency(engine.budget_ms, seconds)))
+        return json_response(await read_status(seconds))
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
         """Counters and histograms over all workers, for Prometheus."""
-        text = metrics.render(telemetry.folder, engine.status(telemetry.latency(engine.budget_ms)))
+        text = await asyncio.to_thread(metrics.render, telemetry.folder, await read_status(60))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/v1/sample", openapi_extra=documented(Sample))

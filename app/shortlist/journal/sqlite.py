@@ -22,7 +22,10 @@ class Sqlite:
                 path, timeout=10, isolation_level=None, check_same_thread=False
             )
         except (OSError, sqlite3.Error) as error:
-            raise JournalError(f"The journal {path} cannot be opened: {error}.") from None
+            raise JournalError(
+                f"The journal {path} cannot be opened: {error}. This user must be able to write "
+                'in the home folder. In Docker, mount it writable, with --user "$(id -u):$(id -g)".'
+            ) from None
         if self.run("PRAGMA journal_mode") != [("wal",)]:
             with self._alone():
                 self.run("PRAGMA journal_mode = WAL")
