@@ -18,4 +18,4 @@ def test_the_peer_is_scored_on_events_that_it_did_not_learn(tmp_path, keeps_to_t
     log = log_in(tmp_path)
     result = als(log.read(tmp_path), log.split, seed=0)
     assert result.cases == 600
-    assert result.figures[0].mean == pytest.approx(keeps_to_taste, abs=0.1)
+    assert result.figures[0].mean == pytest.approx(float(keeps_to_taste), abs=0.1)
