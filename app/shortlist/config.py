@@ -143,6 +143,10 @@ class Config(Struct, frozen=True):
             if it.share
         }
 
+    def explores(self) -> bool:
+        tried = (it.recipe for it in self.variants().values())
+        return any(it.explore for it in (self.defaults, *self.scenarios.values(), *tried))
+
     def releases(self) -> set[str]:
         """Those that any experiment names, running or not."""
         variants = (it for experiment in self.experiments.values() for it in experiment.variants)

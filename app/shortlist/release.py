@@ -23,13 +23,15 @@ from shortlist_models.contents import Contents
 from shortlist_models.cooccurrence import Neighbours
 from shortlist_models.network import Network
 from shortlist_models.popularity import Clock, Ordering
+from shortlist_models.ranking.impressions import NO_SHOWINGS, Showings, usual_rate
+from shortlist_models.ranking.serving import RANKER_FILE, Ranker, RankerSettings, Verdict
 from shortlist_models.runtime.feeds import TowerSettings
 from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
 from shortlist_models.runtime.user_tower import MeanTower, OnnxTower, UserTower
 from shortlist_models.training.launch import TOWER_FILE
 from shortlist_models.training.options import TrainOptions
 
-CONTEXT_FILE = "context.arrow"
+CONTEXT_FILE, EXPOSURE_FILE = "context.arrow", "exposure.arrow"
 
 Metric = Literal["dot", "cosine"]
 Origin = Literal["train", "import", "empty"]
@@ -73,6 +75,9 @@ class About(msgspec.Struct, frozen=True):
     blend: Network | None = None
     """None for fixed weights."""
     quality: Quality | None = None
+    ranker: RankerSettings | None = None
+    verdict: Verdict | None = None
+    """On the ranker that was fitted, if the log has impressions."""
 
 
 class Histories(NamedTuple):
@@ -124,6 +129,10 @@ class Release:
         self.tower: UserTower = MeanTower()
         if self.about.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, self.about.tower)
+        self.ranker = self.about.ranker and Ranker(folder / RANKER_FILE, self.about.ranker)
+        has_showings = (folder / "showings.shown.npy").exists()
+        self.showings = load_arrays(folder / "showings", Showings) if has_showings else NO_SHOWINGS
+        self.click_rate = usual_rate(self.showings.clicks.sum(), self.showings.shown.sum())
 
         self.embed = embedder(folder, self.vectors.shape[1])
 

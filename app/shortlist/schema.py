@@ -75,6 +75,8 @@ class Item(Struct, omit_defaults=True, gc=False):
     fields: dict[str, Any] | None = None
     parts: dict[str, float] | None = None
     """With `explain`: what the score was made of."""
+    propensity: float | None = None
+    """For an item that exploration placed: the chance that it had. Post it with the impression."""
 
 
 class Plan(Struct):
@@ -128,6 +130,9 @@ class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     request_id: Annotated[Text | None, _about("Of the answer that showed the item.")] = None
     position: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None, _about("In it, from 1.")
+    ] = None
+    propensity: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, _about("As the answer gave it, if it did.")
     ] = None
 
 

@@ -48,3 +48,10 @@ def unit_length(vectors: Floats) -> Floats:
     """Scale along the last axis. A zero vector stays zero."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=lengths > 0)
+
+
+def values_at(by_row: Floats, rows: Rows) -> Floats:
+    """A row past the end has the value zero."""
+    if not len(by_row):
+        return np.zeros(len(rows), np.float32)
+    return by_row.take(rows, mode="clip") * (rows < len(by_row))

@@ -55,6 +55,9 @@ class Api:
     def post(self, path: str, body: object, answer: type[T]) -> T:
         return self._call("POST", path, msgspec.json.encode(body), answer)
 
+    def put(self, path: str, body: object, answer: type[T]) -> T:
+        return self._call("PUT", path, msgspec.json.encode(body), answer)
+
     def is_ready(self) -> bool:
         try:
             return self._send("GET", "/readyz", None)[0] == HTTPStatus.OK

@@ -1,7 +1,7 @@
 """Fitting the blend's network by listwise softmax, in NumPy, since `import` has no PyTorch."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,50 +24,71 @@ class Example(NamedTuple):
     taken: Mask
 
 
+class Fit:
+    """A network's weights as they are fitted, for signals that are scaled to a spread of 1."""
+
+    def __init__(self, sample: Matrix, prior: Sequence[float], random: np.random.Generator) -> None:
+        """It starts from the linear weights `prior`."""
+        self.centre, spread = sample.mean(axis=1), sample.std(axis=1)
+        self._scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6)
+        count = len(spread)
+        shapes = (count,), (_HIDDEN_UNITS, count), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,)
+        sizes = 0, count**-0.5, 0.5, 0.1
+        self.weights: list[Floats] = [
+            random.normal(0, *it).astype(np.float32) for it in zip(sizes, shapes, strict=True)
+        ]
+        self.weights[0][: len(prior)] = prior * spread[: len(prior)]
+        self._anchors: list[Floats | int] = [self.weights[0].copy(), 0, 0, 0]
+
+    def add(self, start: Floats) -> Floats:
+        """Weights from outside the network, which are fitted along with it, in place."""
+        self.weights.append(start.copy())
+        self._anchors.append(start)
+        return self.weights[-1]
+
+    def scaled(self, signals: Matrix) -> Matrix:
+        return (signals - self.centre[:, None]) * self._scale[:, None]
+
+    def descend(self, slopes: Callable[[], Sequence[Any]], steps: int, examples: int) -> Network:
+        """Adam, with a rate that falls to zero. The fewer the examples, the less it strays."""
+        means, squares = ([np.zeros_like(it) for it in self.weights] for _ in range(2))
+        for step in range(1, steps + 1):
+            rate = _LEARNING_RATE * (1 - step / steps)
+            for weight, anchor, slope, mean, square in zip(
+                self.weights, self._anchors, slopes(), means, squares, strict=True
+            ):
+                slope += _PRIOR_STRENGTH / examples * (weight - anchor)
+                mean += 0.1 * (slope - mean)
+                square += 0.01 * (slope**2 - square)
+                direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+                weight -= rate * direction
+
+        linear, hidden, bias, output = self.weights[:4]
+        hidden = hidden * self._scale  # The scaling moves into the weights.
+        return Network(
+            (linear * self._scale).tolist(),
+            hidden.tolist(),
+            (bias - hidden @ self.centre).tolist(),
+            output.tolist(),
+        )
+
+
 def fit_network(examples: Sequence[Example], prior: Sequence[float], seed: int = 0) -> Network:
     """It starts from the linear weights `prior`, and strays less the fewer the examples."""
     random = np.random.default_rng(seed)
-    sample = np.hstack([it.signals for it in examples[:500]])
-    centre, spread = sample.mean(axis=1), sample.std(axis=1)
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6)
-    shapes = (len(centre),), (_HIDDEN_UNITS, len(centre)), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,)
-    sizes = 0, len(centre) ** -0.5, 0.5, 0.1
-    weights = [random.normal(0, *it).astype(np.float32) for it in zip(sizes, shapes, strict=True)]
+    fit = Fit(np.hstack([it.signals for it in examples[:500]]), prior, random)
 
-    weights[0][: len(prior)] = prior * spread[: len(prior)]
-    anchors = [weights[0].copy(), 0, 0, 0]
-
-    means, squares = ([np.zeros_like(it) for it in weights] for _ in range(2))
-    steps = min(_MOST_STEPS, _MOST_PASSES * len(examples) // _LISTS_A_STEP + 100)
-    for step in range(1, steps + 1):  # Adam, with a rate that falls to zero.
+    def slopes() -> list[Floats]:
         batch = [examples[at] for at in random.integers(len(examples), size=_LISTS_A_STEP)]
-        signals = (np.hstack([it.signals for it in batch]) - centre[:, None]) * scale[:, None]
-        rate = _LEARNING_RATE * (1 - step / steps)
-        slopes = gradients(weights, signals, [it.taken for it in batch])
-        for weight, anchor, slope, mean, square in zip(
-            weights, anchors, slopes, means, squares, strict=True
-        ):
-            slope += _PRIOR_STRENGTH / len(examples) * (weight - anchor)
-            mean += 0.1 * (slope - mean)
-            square += 0.01 * (slope**2 - square)
-            direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
-            weight -= rate * direction
+        signals = fit.scaled(np.hstack([it.signals for it in batch]))
+        return gradients(fit.weights, signals, [it.taken for it in batch])
 
-    linear, hidden, bias, output = weights
-    hidden = hidden * scale  # The scaling moves into the weights.
-    return Network(
-        (linear * scale).tolist(),
-        hidden.tolist(),
-        (bias - hidden @ centre).tolist(),
-        output.tolist(),
-    )
+    steps = min(_MOST_STEPS, _MOST_PASSES * len(examples) // _LISTS_A_STEP + 100)
+    return fit.descend(slopes, steps, len(examples))
 
 
 def gradients(weights: Sequence[Floats], signals: Matrix, taken: Sequence[Mask]) -> list[Floats]:
     """Of the mean over lists of the cross-entropy between softmax(scores) and what was taken."""
-    linear, hidden, bias, output = weights
-    units = np.maximum(hidden @ signals + bias[:, None], 0)
-    scores = linear @ signals + output @ units
     lengths = np.array([len(it) for it in taken])
     starts = lengths.cumsum() - lengths
 
@@ -75,7 +96,19 @@ def gradients(weights: Sequence[Floats], signals: Matrix, taken: Sequence[Mask])
         totals: Floats = np.add.reduceat(values, starts)
         return np.divide(values, totals.repeat(lengths))
 
-    predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
-    error = (predicted - shares(np.concatenate(taken).astype(scores.dtype))) / len(taken)
+    def error_of(scores: Floats) -> Floats:
+        predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
+        return (predicted - shares(np.concatenate(taken).astype(scores.dtype))) / len(taken)
+
+    return backpropagated(weights, signals, error_of)[:-1]
+
+
+def backpropagated(
+    weights: Sequence[Floats], signals: Matrix, error_of: Callable[[Floats], Floats]
+) -> list[Floats]:
+    """A loss's slope for each of the weights, and last for the scores, which `error_of` gives."""
+    linear, hidden, bias, output = weights
+    units = np.maximum(hidden @ signals + bias[:, None], 0)
+    error = error_of(linear @ signals + output @ units)
     back = output[:, None] * error * (units > 0)
-    return [signals @ error, back @ signals.T, back.sum(axis=1), units @ error]
+    return [signals @ error, back @ signals.T, back.sum(axis=1), units @ error, error]

@@ -11,7 +11,7 @@ import xxhash
 
 from shortlist.build.counts import time_fields, write_counts
 from shortlist.config import Config
-from shortlist.release import CONTEXT_FILE, About, Lineage, Metric, Origin, Release
+from shortlist.release import CONTEXT_FILE, EXPOSURE_FILE, About, Lineage, Metric, Origin, Release
 from shortlist.retrieval.query import decode
 from shortlist.retrieval.tower import embed
 from shortlist.schema import Quality, Request
@@ -26,6 +26,7 @@ from shortlist_models.contents import NO_CONTENTS, contents_of
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.meanings import Meaning
 from shortlist_models.network import Network
+from shortlist_models.ranking.serving import RankerSettings, Verdict
 from shortlist_models.runtime.feeds import TowerSettings
 from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
 from shortlist_models.training.options import TrainOptions
@@ -55,7 +56,7 @@ class Model:
     """In the order of the dataset's items."""
     tower: TowerSettings | None
     files: Path
-    """A folder with the towers' files, and nothing else."""
+    """A folder with the towers' and the ranker's files, and nothing else."""
     metric: Metric = "dot"
     blend: Network | None = None
     quality: Quality | None = None
@@ -64,6 +65,8 @@ class Model:
     space: str | None = None
     """By default it is named after the vectors."""
     vectorless: Rows = field(default_factory=lambda: NO_ROWS)
+    ranker: RankerSettings | None = None
+    verdict: Verdict | None = None
 
 
 def space_of(vectors: Matrix) -> str:
@@ -98,8 +101,9 @@ def assemble(
     events = replace(dataset.events, item=rows[dataset.events.item])
     np.save(folder / "absent.npy", rows[dataset.absent])
     np.save(folder / "vectorless.npy", rows[model.vectorless])
-    if events.context is not None:
-        save_table(folder / CONTEXT_FILE, events.context)
+    for name, table in ((CONTEXT_FILE, events.context), (EXPOSURE_FILE, events.exposure)):
+        if table is not None:
+            save_table(folder / name, table)
     about = About(
         origin=model.origin,
         training=model.training,
@@ -114,6 +118,8 @@ def assemble(
         fresh_fields=time_fields(items),
         blend=model.blend,
         quality=model.quality,
+        ranker=model.ranker,
+        verdict=model.verdict,
     )
     save_json(folder / "about.json", about)
 

@@ -14,6 +14,7 @@ from shortlist.state.view import View
 from shortlist_index.arrays import Floats, is_usable
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
+from shortlist_models.runtime.feeds import TowerSettings
 from shortlist_models.runtime.session import ModelError
 
 _TOLERANCE = 1e-3
@@ -32,7 +33,7 @@ def check_tower(view: View, cases: Path | None) -> None:
         if cases:
             raise InputError("--check compares a tower with your model, but there is no --tower.")
         return
-    requests = [*sample_requests(view, _USUAL_REQUESTS), *_furthest_requests(view)]
+    requests = trying_requests(view, view.release.about.tower)
     queries = [it for it in (decode(view, it) for it in requests) if view.release.tower.knows(it)]
     _check_batch(view, queries, [_embed(view, it) for it in queries])
     for number, case in enumerate(_read_cases(cases) if cases else [], 1):
@@ -42,11 +43,13 @@ def check_tower(view: View, cases: Path | None) -> None:
             raise InputError(f"--check {cases}, case {number}: {error}") from None
 
 
-def _furthest_requests(view: View) -> list[Request]:
+def trying_requests(view: View, settings: TowerSettings) -> list[Request]:
+    return [*sample_requests(view, _USUAL_REQUESTS), *_furthest_requests(view, settings)]
+
+
+def _furthest_requests(view: View, settings: TowerSettings) -> list[Request]:
     """The last lines of the files and the highest ids find a look-up table that is too short."""
-    about = view.release.about
-    assert about.tower
-    feeds = set(about.tower.feeds.values())
+    about, feeds = view.release.about, set(settings.feeds.values())
     items = view.items.ids.ids(
         [int(view.item_lines(np.arange(len(view.items.ids), dtype=np.int32)).argmax())]
     )

@@ -13,6 +13,7 @@ from shortlist_models.cooccurrence import item_neighbours
 from shortlist_models.data.dataset import Events
 from shortlist_models.meanings import Meaning, weighed
 from shortlist_models.popularity import TIMELESS, Clock, Ordering, first_seen, popularity, trend
+from shortlist_models.ranking.impressions import Showings
 
 
 def time_fields(items: pa.Table) -> tuple[str, ...]:
@@ -42,6 +43,8 @@ def write_counts(
     save_arrays(folder / "neighbours", item_neighbours(events, count))
     save_arrays(folder / "popular", Ordering.of(popularity(events, count)))
     save_arrays(folder / "trending", Ordering.of(trend(events, count, clock)))
+    if events.is_impression().any():
+        save_arrays(folder / "showings", Showings.of(events, count))
 
     dates = [
         items[it].cast(pa.int64()).fill_null(times.NEVER).to_numpy() for it in time_fields(items)

@@ -9,10 +9,12 @@ import numpy as np
 
 from shortlist.build.assemble import Plan
 from shortlist.build.fitting import choose_holdout, trial, with_weights, without
+from shortlist.build.ranking import RankerEvaluation, evaluate_ranker
 from shortlist.build.replay import DEPTH, Case, cases_of, replay
 from shortlist.build.training import learn, learn_more
 from shortlist.schema import Source
 from shortlist.state.view import View
+from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_index.times import DAY
 from shortlist_models.data.dataset import Dataset
@@ -44,6 +46,7 @@ class Evaluation(msgspec.Struct, frozen=True):
     targets: int
     scores: dict[str, Scores]
     """For `blend`, and for each source alone."""
+    ranker: RankerEvaluation | None = None
 
 
 def evaluate_log(
@@ -57,7 +60,7 @@ def evaluate_log(
     model = learn(files, past, holdout, options, plan, final_pass=split == "time")
     counted = without(past, holdout.held) if holdout and split == "last" else past
     with trial(counted, model, plan) as view:
-        return score(view, cases, _PERIODS[split], plan)
+        return _with_ranker(score(view, cases, _PERIODS[split], plan), view, dataset, held, plan)
 
 
 def evaluate_daily(
@@ -76,7 +79,8 @@ def evaluate_daily(
         cases = cases_of(without(weighted, day > today), is_today, MOST_CASES)
         with trial(past, model, plan) as view:
             if cases:
-                results.append(score(view, cases, str(np.datetime64(today, "D")), plan))
+                result = score(view, cases, str(np.datetime64(today, "D")), plan)
+                results.append(_with_ranker(result, view, dataset, day == today, plan))
             past = without(dataset, day > today)
             if today != tested[-1]:
                 model = learn_more(files, past, view.release, is_today, options, plan)
@@ -84,15 +88,22 @@ def evaluate_daily(
 
 
 def evaluate_release(view: View, dataset: Dataset, split: Split, plan: Plan) -> Evaluation:
-    dataset = with_weights(dataset, plan)
-    cases = cases_of(dataset, hold_out(dataset.events, len(dataset.items), split), MOST_CASES)
+    weighted = with_weights(dataset, plan)
+    held = hold_out(weighted.events, len(dataset.items), split)
+    cases = cases_of(weighted, held, MOST_CASES)
     unseen = unlearned(view, _some(cases))
     if not unseen:
         raise InputError(
             f"Release {view.release.id} was built from all the events that would test it. "
             "Pass a log with newer events, or drop --release to train on the past alone."
         )
-    return score(view, unseen, _PERIODS[split], plan)
+    return _with_ranker(score(view, unseen, _PERIODS[split], plan), view, dataset, held, plan)
+
+
+def _with_ranker(
+    result: Evaluation, view: View, dataset: Dataset, held: Mask, plan: Plan
+) -> Evaluation:
+    return msgspec.structs.replace(result, ranker=evaluate_ranker(view, dataset, held, plan))
 
 
 def unlearned(view: View, cases: Sequence[Case]) -> list[Case]:

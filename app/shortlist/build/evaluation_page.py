@@ -1,6 +1,8 @@
 """An evaluation as a table, and as a page of plots."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import astuple
 
 from shortlist.build.evaluation import Evaluation
 from shortlist_load import pages
@@ -9,11 +11,22 @@ from shortlist_models.metrics import Estimate
 COLUMNS = ("", "Recall@10", "Recall@100", "Hit rate@10", "NDCG@10", "Coverage@10", "New-item R@100")
 
 
-def title(result: Evaluation) -> str:
+def tables(result: Evaluation) -> Iterator[tuple[str, Sequence[str], list[list[str]]]]:
+    """Each one's title, columns and rows."""
+    yield _title(result), COLUMNS, _rows(result)
+    if ranker := result.ranker:
+        yield (
+            f"Clicks: {ranker.clicks:,} on {ranker.impressions:,} impressions",
+            ("", "AUC", "GAUC", "LogLoss", "Normalised entropy"),
+            [[name, *map(_shown, astuple(it))] for name, it in ranker.scores.items()],
+        )
+
+
+def _title(result: Evaluation) -> str:
     return f"Tested on {result.period}: {result.cases:,} users, with 95% intervals"
 
 
-def rows(result: Evaluation) -> list[list[str]]:
+def _rows(result: Evaluation) -> list[list[str]]:
     return [
         [
             name,
@@ -31,9 +44,9 @@ def page(results: Sequence[Evaluation]) -> str:
         scores = result.scores.items()
         curves = {name: [*enumerate(it.recall_curve, 1)] for name, it in scores}
         bars = {name: (it.ndcg_at_10.mean, it.ndcg_at_10.margin) for name, it in scores}
+        for title, columns, rows in tables(result):
+            sections += [pages.heading(title), pages.table(columns, rows)]
         sections += [
-            pages.heading(title(result)),
-            pages.table(COLUMNS, rows(result)),
             pages.lines("Recall, by the length of the list", "k", curves),
             pages.bars("NDCG@10", bars),
         ]

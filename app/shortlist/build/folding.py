@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from shortlist.build.folding_items import FileValues, fold_items, with_values
 from shortlist.journal.snapshot import Snapshot
-from shortlist.release import CONTEXT_FILE, Release
+from shortlist.release import CONTEXT_FILE, EXPOSURE_FILE, Release
 from shortlist.schema import ERASED_PREFIX
 from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_table
 from shortlist_index.times import NEVER
-from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.dataset import EXPOSURE, Dataset, Events
 from shortlist_models.data.names import plain
 
 _KEYS = ["user", "item", "type", "time"]
@@ -31,7 +31,7 @@ def dataset_of(release: Release) -> Dataset:
     """A release's own items, users and events, as its build was given them."""
     offsets, item, time, type_, weight = release.histories
     lines, about = release.item_lines, release.about
-    context = release.folder / CONTEXT_FILE
+    context, exposure = release.folder / CONTEXT_FILE, release.folder / EXPOSURE_FILE
     events = Events(
         np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets)),
         lines[item],
@@ -40,6 +40,7 @@ def dataset_of(release: Release) -> Dataset:
         np.array(weight),
         about.event_types,
         load_table(context) if context.exists() else None,
+        load_table(exposure) if exposure.exists() else None,
     )
     items = release.items.table().take(np.argsort(lines))
     return Dataset(items, release.users.table(), events, about.listed_users, lines[release.absent])
@@ -186,7 +187,19 @@ def _with_events(base: Events, written: pa.Table) -> Events:
     if base.context is not None:
         context = base.context.take(pa.array(order, mask=order >= len(base)))
         events = replace(events, context=context)
+    if (exposure := _joined_exposure(base, written)) is not None:
+        events = replace(events, exposure=exposure.take(order))
     return events if base.time is not None or len(written) else replace(events, time=None)
+
+
+def _joined_exposure(base: Events, written: pa.Table) -> pa.Table | None:
+    added = pa.table([written["slot"], written["propensity"]], schema=EXPOSURE)
+    if base.exposure is not None:
+        return pa.concat_tables([base.exposure, added])
+    if all(it.null_count == len(added) for it in added.columns):
+        return None
+    unknown = pa.table([pa.nulls(len(base), it) for it in EXPOSURE.types], schema=EXPOSURE)
+    return pa.concat_tables([unknown, added])
 
 
 def _rows_in(values: pa.Array, ids: pa.Array) -> pa.Array:

@@ -1,6 +1,6 @@
 """`import`: take the user's own item vectors and tower."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,10 +40,17 @@ def import_model(
     settings = describe_tower(tower, options, dataset)
     check_width(tower, settings, matrix.shape[1])
     copy_tower(tower, folder / TOWER_FILE)
-    if metric == "cosine" and any(feed in VECTOR_FEEDS for feed in settings.feeds.values()):
-        lengths = [np.linalg.norm(chunk, axis=1).astype(np.float32) for _, chunk in _chunks(matrix)]
-        np.save(folder / ITEM_LENGTHS_FILE, np.concatenate([*lengths, _OF_A_NEW_ITEM]))
+    keep_lengths(model, settings.feeds.values())
     return replace(model, tower=settings)
+
+
+def keep_lengths(model: Model, feeds: Iterable[str]) -> None:
+    """A cosine release holds unit vectors, but its models are fed them as they were given."""
+    if model.metric == "cosine" and any(feed in VECTOR_FEEDS for feed in feeds):
+        lengths = [
+            np.linalg.norm(it, axis=1).astype(np.float32) for _, it in _chunks(model.vectors)
+        ]
+        np.save(model.files / ITEM_LENGTHS_FILE, np.concatenate([*lengths, _OF_A_NEW_ITEM]))
 
 
 def _read_vectors(path: Path, dataset: Dataset) -> Matrix:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from shortlist.build.assemble import Model
 from shortlist.build.fitting import choose_holdout, fit_blend, holdout_after
 from shortlist.build.publishing import Workshop
+from shortlist.build.ranking import fit_ranker
 from shortlist.build.training import learn, learn_more, new_to
 from shortlist.build.written_vectors import model_of, with_written_vectors
 from shortlist_index.errors import InputError
@@ -29,7 +30,9 @@ def imported(workshop: Workshop, model: Model, trained_until: int | None) -> Mod
     model = with_written_vectors(model, dataset, snapshot)
     if trained_until is None:
         return model
-    return fit_blend(dataset, holdout_after(dataset, plan, trained_until), model, plan)
+    holdout = holdout_after(dataset, plan, trained_until)
+    model = fit_blend(dataset, holdout, model, plan)
+    return model if model.ranker else fit_ranker(dataset, holdout, model, plan)
 
 
 def reindexed(workshop: Workshop) -> Model:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from shortlist.retrieval.blend import suits_learned_blend
 from shortlist.retrieval.pipeline import Stopwatch, propose, retrieve
@@ -12,7 +14,8 @@ from shortlist.retrieval.query import Query, decode
 from shortlist.retrieval.signals import gather
 from shortlist.schema import Request, Scalar, Source
 from shortlist.state.view import View
-from shortlist_index.arrays import Counts, Mask, Rows
+from shortlist_index.arrays import Counts, Mask, Offsets, Rows
+from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
 from shortlist_models.listwise import Example
 from shortlist_models.metrics import PerCase, ndcg, recall
@@ -59,7 +62,7 @@ def cases_of(dataset: Dataset, held: Mask, at_most: int) -> list[Case]:
                 user=user_ids[user].as_py() if user < len(user_ids) else None,
                 history=item_ids.take(items[past & positive]).to_pylist(),
                 exclude=item_ids.take(items[past & is_seen[own] & ~positive]).to_pylist(),
-                context=_context(events, own.start + int(np.argmax(~past & positive))),
+                context=context_of(events, own.start + int(np.argmax(~past & positive))),
                 k=DEPTH,
             )
             cases.append(Case(request, item_ids.take(targets).to_pylist()))
@@ -92,11 +95,16 @@ def examples_of(view: View, cases: Sequence[Case]) -> list[Example]:
     return examples
 
 
-def _context(events: Events, event: int) -> dict[str, Scalar] | None:
+def context_of(events: Events, event: int) -> dict[str, Scalar] | None:
     if events.context is None:
         return None
     (values,) = events.context.slice(event, 1).to_pylist()
     return {name: value for name, value in values.items() if isinstance(value, Scalar)}
+
+
+def rows_in(catalogue: Catalogue, table: pa.Table) -> Offsets:
+    rows = pc.index_in(table["id"].cast(pa.large_string()), catalogue.column("id"))
+    return rows.fill_null(-1).to_numpy().astype(np.int64)
 
 
 def _batches(

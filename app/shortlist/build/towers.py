@@ -46,8 +46,11 @@ class TowerOptions:
 
 
 def describe_tower(path: Path, options: TowerOptions, dataset: Dataset) -> TowerSettings:
+    return describe_inputs(open_session(path).get_inputs(), options, dataset)
+
+
+def describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset) -> TowerSettings:
     """Raises InputError unless every input can be fed, for every item and user."""
-    inputs = open_session(path).get_inputs()
     names = [it.name for it in inputs]
     for name in options.feeds.keys() - set(names):
         raise InputError(f"--feed names {name!r}, but the tower's inputs are: {', '.join(names)}.")

@@ -4,15 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from shortlist.build.assemble import Model, Plan
 from shortlist.build.fitting import Holdout, fit_blend, with_weights
+from shortlist.build.ranking import fit_ranker, with_ranker_of
+from shortlist.build.replay import rows_in
 from shortlist.build.towers import TowerOptions, describe_tower
 from shortlist.release import Release
-from shortlist_index.arrays import Mask, Offsets
-from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_models.circumstances import MISSING_NUMBER
 from shortlist_models.data.dataset import IMPRESSION, Dataset
@@ -33,15 +32,15 @@ def learn(
     plan.announce("Training")
     weighted = with_weights(dataset, plan)
     model = _run(Job(weighted, options, holdout.held if holdout else None), files, plan)
-    if holdout is None:
-        return model
-    model = fit_blend(dataset, holdout, model, plan)
-    if not final_pass:
+    if holdout:
+        model = fit_blend(dataset, holdout, model, plan)
+    model = fit_ranker(dataset, holdout, model, plan)
+    if not (holdout and final_pass):
         return model
     plan.announce("Learning from the held-out events")
     sequel = Sequel(files, holdout.held, in_time_order=False)
     final = _run(Job(weighted, options, sequel=sequel), files, plan)
-    return replace(final, blend=model.blend, quality=model.quality)
+    return replace(model, vectors=final.vectors, tower=final.tower)
 
 
 def learn_more(
@@ -56,7 +55,7 @@ def learn_more(
     plan.announce("Learning from the new events")
     sequel = Sequel(live.folder, new, in_time_order=True)
     model = _run(Job(with_weights(dataset, plan), options, sequel=sequel), files, plan)
-    return replace(model, blend=live.about.blend)
+    return with_ranker_of(live, replace(model, blend=live.about.blend))
 
 
 def new_to(live: Release, dataset: Dataset) -> Mask:
@@ -68,19 +67,14 @@ def new_to(live: Release, dataset: Dataset) -> Mask:
     users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
     is_action = np.array([it != IMPRESSION for it in live.about.event_types])[known.type]
     is_named = events.user < len(dataset.users)
-    user = _rows_in(live.users, dataset.users)[events.user[is_named]]
-    item = _rows_in(live.items, dataset.items)[events.item[is_named]]
+    user = rows_in(live.users, dataset.users)[events.user[is_named]]
+    item = rows_in(live.items, dataset.items)[events.item[is_named]]
     new = np.ones(len(events), np.bool_)
     if events.time is not None and live.about.clock:
         new = events.time > live.about.clock.newest
     # An unknown user or item makes a negative pair, which matches none.
     new[is_named] = ~np.isin(user << 32 | item, (users << 32 | known.item)[is_action])
     return new
-
-
-def _rows_in(catalogue: Catalogue, table: pa.Table) -> Offsets:
-    rows = pc.index_in(table["id"].cast(pa.large_string()), catalogue.column("id"))
-    return rows.fill_null(-1).to_numpy().astype(np.int64)
 
 
 def _run(job: Job, files: Path, plan: Plan) -> Model:

@@ -30,6 +30,8 @@ def model_of(release: Release, files: Path) -> Model:
         training=about.training,
         space=about.space,
         vectorless=lines[release.vectorless],
+        ranker=about.ranker,
+        verdict=about.verdict,
     )
 
 

@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 from shortlist.cli.groups import Feeding, Items, Learning, Publishing, Reading, time_option
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json, stderr, steps
+from shortlist.cli.ranking import describe_verdict
 from shortlist_index.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,6 +66,9 @@ def import_(
     feeding: Feeding,
     publishing: Publishing,
     tower: Annotated[Path | None, Option(metavar="FILE.onnx", help="The user tower.")] = None,
+    ranker: Annotated[
+        Path | None, Option(metavar="FILE.onnx", help="A click model, for scenarios with `rank`.")
+    ] = None,
     events: Annotated[
         list[str] | None, Option(metavar="FILE", help="For histories, neighbours and popularity.")
     ] = None,
@@ -82,17 +86,25 @@ def import_(
     from shortlist.build.checks import check_tower
     from shortlist.build.importing import import_model
     from shortlist.build.makers import imported
+    from shortlist.build.ranking_import import check_ranker, import_ranker, options_for
 
     cut_off, publish = time_option("--trained-until", trained_until), _publisher(home)
     given, report = reading.read(events or [], items, home)
 
     def make(workshop: "Workshop") -> "Model":
         workshop.plan.announce("Checking the model")
-        model = import_model(workshop.files, given, vectors, metric, tower, feeding.options())
+        own = options_for(tower, feeding.options(), ranker)
+        model = import_model(workshop.files, given, vectors, metric, tower, own)
+        if ranker:
+            own = options_for(ranker, feeding.options(), tower)
+            model = import_ranker(model, ranker, own, given)
         return imported(workshop, model, cut_off)
 
-    published = publish(publishing, make, given, True, lambda it: check_tower(it, check))
-    _report(published, report, json)
+    def check_models(view: "View") -> None:
+        check_tower(view, check)
+        check_ranker(view)
+
+    _report(publish(publishing, make, given, True, check_models), report, json)
 
 
 def rebuild(home: Path, name: str | None, retrain: bool) -> None:
@@ -153,7 +165,8 @@ def _report(published: "Published", report: "ReadReport | None", json: bool) -> 
     index, quality = release.index, release.about.quality
     if json:
         outcome = {"release": release.id, "live": is_live, "held_back": held_back}
-        print_json(outcome | {"index": index, "quality": quality, "read": report})
+        figures = {"index": index, "quality": quality, "ranker": release.about.verdict}
+        print_json(outcome | figures | {"read": report})
     else:
         recalls = [point.recall for point in index.efforts.get(index.kind, [])]
         reached = f", recall {min(recalls):.3f}" if recalls else ""
@@ -166,6 +179,8 @@ def _report(published: "Published", report: "ReadReport | None", json: bool) -> 
             )
         elif release.about.origin == "train":
             stderr.print("Too few events are new to hold any out, so quality is not measured.")
+        if release.about.verdict:
+            print(describe_verdict(release.about.verdict))
     if held_back:
         stderr.print(
             f"{held_back} To use it anyway: shortlist releases promote {release.id}", soft_wrap=True

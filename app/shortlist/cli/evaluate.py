@@ -78,11 +78,12 @@ def evaluate(
 
 
 def _print_table(result: "Evaluation") -> None:
-    from shortlist.build.evaluation_page import COLUMNS, rows, title
+    from shortlist.build.evaluation_page import tables
 
-    table = Table(*COLUMNS, box=None)
-    for row in rows(result):
-        table.add_row(*row)
     console = Console(width=max(Console().width, 110), highlight=False)
-    console.print(title(result))
-    console.print(table)
+    for title, columns, rows in tables(result):
+        table = Table(*columns, box=None)
+        for row in rows:
+            table.add_row(*row)
+        console.print(title)
+        console.print(table)

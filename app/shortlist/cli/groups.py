@@ -38,6 +38,8 @@ class Reading:
     type_col: Annotated[str | None, _column("How: view, purchase, impression ...")] = None
     weight_col: Annotated[str | None, _column("How much it counts. Never guessed.")] = None
     session_col: Annotated[str | None, _column("Stands in for a missing user.")] = None
+    position_col: Annotated[str | None, _column("Where on its page an impression was.")] = None
+    propensity_col: Annotated[str | None, _column("The chance that it had of being shown.")] = None
     where: Annotated[
         str | None, _in("Reading files", 'The rows to learn from: "Quantity > 0".', "SQL")
     ] = None

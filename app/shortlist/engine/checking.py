@@ -32,6 +32,7 @@ def checked_events(events: Sequence[schema.Event]) -> list[Event]:
             None if it.id is None else stored_id(it.id),
             it.request_id and stored_id(it.request_id),
             it.position,
+            it.propensity,
         )
         for at, it in enumerate(events)
     ]

@@ -23,7 +23,7 @@ TABLES = (
     """CREATE TABLE IF NOT EXISTS events (
         position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
-        event_id TEXT, request_id TEXT, slot INTEGER)""",
+        event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION)""",
     "CREATE INDEX IF NOT EXISTS events_by_user ON events (user_id, position)",
     """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id)
         WHERE event_id IS NOT NULL""",

@@ -25,6 +25,7 @@ class Event(NamedTuple):
     request_id: str | None = None
     slot: int | None = None
     """Where the item was in the answer."""
+    propensity: float | None = None
 
 
 class Exposure(NamedTuple):

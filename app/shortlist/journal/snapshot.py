@@ -20,10 +20,11 @@ EVENTS = pa.schema(
         "weight": pa.float32(),
         "request_id": pa.large_string(),
         "slot": pa.int32(),
+        "propensity": pa.float32(),
     }
 )
-_SOME_EVENTS = """SELECT position, user_id, item_id, type, time, weight, request_id, slot
-    FROM events WHERE position > ? ORDER BY position LIMIT 100000"""
+_SOME_EVENTS = """SELECT position, user_id, item_id, type, time, weight, request_id, slot,
+    propensity FROM events WHERE position > ? ORDER BY position LIMIT 100000"""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ ORIGIN_NAMES: list[list[str]] = [
 ]
 """What each value of `Ranked.origins` says: a bit for each source, or else what placed the item."""
 FILLED, PINNED, EXPLORED = (ORIGIN_NAMES.index([it]) for it in _PLACERS)
-PARTS = (*SOURCES, "base", "boost")
+PARTS = (*SOURCES, "ranker", "base", "boost")
 
 FIXED_SEARCH_WEIGHT = 3.0
 """The log-odds between the best of a search and its hundredth."""

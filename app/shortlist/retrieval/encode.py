@@ -40,7 +40,7 @@ _SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in OR
 def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
     """The answer's `items`, as a JSON array."""
     extras = _NO_EXTRAS
-    if query.recipe.fields or query.recipe.explain:
+    if query.recipe.fields or query.recipe.explain or query.propensities:
         extras = _end_to_end(list(_extras(view, query, ranked)))
     ids = _spellings(view.items.ids, ranked.rows)
     text = _write_items(*ids, ranked.scores, ranked.origins, *_SOURCE_LISTS, *extras)
@@ -58,7 +58,7 @@ def _spellings(ids: LiveIds, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
 
 
 def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
-    """Each item's `fields` and `parts`, a slice at a time so that a huge answer stops early."""
+    """Each item's optional members, a slice at a time so that a huge answer stops early."""
     names = list(dict.fromkeys(query.recipe.fields))
     size = 0
     for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
@@ -71,6 +71,9 @@ def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
             parts = [{n: x for n, x in zip(PARTS, it, strict=False) if x} for it in shares]
             members.append((b',"parts":', parts))
         columns = [[key + encode_json(value) for value in values] for key, values in members]
+        if query.propensities:
+            own = {row: b',"propensity":%g' % it for row, it in query.propensities.items()}
+            columns.append([own.get(row, b"") for row in rows.tolist()])
         texts = list(map(b"".join, zip(*columns, strict=True)))
         size += sum(map(len, texts))
         if size > MAX_ANSWER_BYTES:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from shortlist.retrieval.blend import Ranked, blend
+from shortlist.retrieval.exploration import explore
 from shortlist.retrieval.fill import fill
 from shortlist.retrieval.query import Query
+from shortlist.retrieval.ranker import rank
 from shortlist.retrieval.rules import apply_rules
 from shortlist.retrieval.sources import SOURCES, search_vectors
 from shortlist.retrieval.tower import embed
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits
 
-STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "rules", "encode")
+STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "ranker", "rules", "encode")
 
 
 class Stopwatch:
@@ -35,15 +37,19 @@ def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list
     stopwatch.lap("blend")
     for at, query in enumerate(queries):
         if query.recipe.has_later_stages:
-            answers[at] = _finish(view, query, answers[at])
+            answers[at] = _finish(view, query, answers[at], stopwatch)
             stopwatch.lap("rules")
     return answers
 
 
-def _finish(view: View, query: Query, ranked: Ranked) -> Ranked:
+def _finish(view: View, query: Query, ranked: Ranked, stopwatch: Stopwatch) -> Ranked:
     """From `depth` candidates to a page: the ranker, the rules, exploration, and the cut to k."""
+    if query.is_ranked:
+        ranked = rank(view, query, ranked)
+        stopwatch.lap("ranker")
     ranked = apply_rules(view, query, ranked, lambda deeper: _candidates(view, deeper))
-    return ranked.at(slice(query.recipe.k))
+    page = ranked.at(slice(query.recipe.k))
+    return explore(view, query, page) if query.recipe.explore else page
 
 
 def _candidates(view: View, query: Query) -> Ranked:

@@ -16,6 +16,9 @@ def cut_to_budget(query: Query, share_spent: float) -> None:
     if share_spent < HURRIED_FROM:
         return
     query.is_hurried = True
+    if query.is_ranked:
+        query.set_ranked(False)
+        query.flag("degraded")
     has_lead = len(query.history) or len(query.seeds) or query.vector is not None
     # Sources beyond the usual ones were asked for by name, and say what the answer is about.
     if has_lead and "ann" in query.sources and {*query.sources} <= {*USUAL_SOURCES}:

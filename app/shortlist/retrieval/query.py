@@ -9,6 +9,7 @@ import numpy as np
 from shortlist.config import Recipe
 from shortlist.retrieval.neighbours import Neighbourhood
 from shortlist.schema import MAX_ID_BYTES, Flag, Request, Scalar, Source
+from shortlist.state.tails import Trail
 from shortlist.state.users import NOBODY
 from shortlist.state.view import View
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
@@ -41,16 +42,27 @@ class Query:
     vector: Floats | None
     depth: int
     """How long a list the blend gives: k, or more for a later stage to choose from."""
+    trail: Trail | None
+    is_ranked: bool = False
     is_hurried: bool = False
     """Its budget is at risk, so any ranking that it can do without is skipped."""
     has_probabilities: bool = False
     """Set by the ranker: the scores are no longer log-odds, or a source's own."""
     found: Found | None = None
     neighbourhood: Neighbourhood | None = None
+    propensities: Mapping[int, float] | None = None
+    """By row, for the items that exploration placed."""
 
     def flag(self, flag: Flag) -> None:
         if flag not in self.flags:
             self.flags.append(flag)
+
+    def set_ranked(self, is_ranked: bool) -> None:
+        """Only a ranker that will run needs `rank` candidates."""
+        self.is_ranked, self.depth = (
+            is_ranked,
+            max(_depth(self.recipe), is_ranked * self.recipe.rank),
+        )
 
 
 def decode(view: View, request: Request | Recipe, stored_history: bool = True) -> Query:
@@ -88,8 +100,11 @@ def decode(view: View, request: Request | Recipe, stored_history: bool = True) -
         sources,
         [],
         None if recipe.vector is None else as_vector(recipe.vector, view.items.width),
-        _depth(recipe) if recipe.has_later_stages else recipe.k,
+        recipe.k,
+        trail,
     )
+    if recipe.has_later_stages:
+        query.set_ranked(bool(recipe.rank and view.release.ranker and len(sources) > 1))
     _check_names(view, query)
     return query
 
@@ -112,7 +127,7 @@ def as_vector(values: list[float], width: int) -> Floats:
 
 def _depth(recipe: Recipe) -> int:
     reorders = recipe.cap or recipe.boost or recipe.diversity
-    return max(recipe.k, recipe.rank, max(2 * recipe.k, _RULES_DEPTH) if reorders else 0)
+    return max(recipe.k, max(2 * recipe.k, _RULES_DEPTH) if reorders else 0)
 
 
 def _rows(view: View, ids: Sequence[str | int]) -> Rows:
@@ -126,6 +141,8 @@ def _check_names(view: View, query: Query) -> None:
         _check_rules(view, query.recipe)
     if query.context:
         view.release.tower.check(query)
+        if query.is_ranked and view.release.ranker:
+            view.release.ranker.check(query)
     if query.sources is not USUAL_SOURCES:
         if (
             "following" in query.sources

@@ -11,8 +11,9 @@ from shortlist.retrieval.blend import PINNED, Ranked
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.rules_boost import boosted
 from shortlist.retrieval.rules_choice import choose
+from shortlist.state.labels import LabelTable
 from shortlist.state.view import View
-from shortlist_index.arrays import Hits, Rows
+from shortlist_index.arrays import Counts, Hits, Rows
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.filters import MAX_VALUES
 from shortlist_index.compiled import kernel
@@ -58,18 +59,29 @@ def _chosen(view: View, query: Query, page: Ranked | None, ranked: Ranked) -> Ra
     """The page so far, and after it as many of the candidates as the caps let in."""
     recipe, placed = query.recipe, 0 if page is None else len(page.rows)
     ranked = ranked if page is None else _with_rest(view, page, ranked)
-    labels, limits = np.zeros((len(ranked.rows), 0), np.int64), list[int]()
-    for name, limit in recipe.cap.items():
-        table = view.items.attributes.labels(name).take(ranked.rows)
-        labels = np.hstack([labels, table]) if limits else table
-        limits += [limit] * table.shape[1]
     vectors = _NO_VECTORS
     if recipe.diversity and query.is_hurried:
         query.flag("degraded")
     elif recipe.diversity:
         vectors = view.items.vectors.take(ranked.rows)
-    caps = labels, np.array(limits, np.int32)
+    caps = _caps(view, query, ranked.rows)
     return ranked.at(choose(ranked.scores, placed, recipe.k, *caps, vectors, recipe.diversity))
+
+
+def within_caps(view: View, query: Query, page: Rows, more: Rows) -> Rows:
+    """The first of `more` that can all join the page."""
+    rows = np.concatenate([page, more])
+    scores, caps = np.zeros(len(rows), np.float32), _caps(view, query, rows)
+    return rows[choose(scores, len(page), len(rows), *caps, _NO_VECTORS, 0)[len(page) :]]
+
+
+def _caps(view: View, query: Query, rows: Rows) -> tuple[LabelTable, Counts]:
+    labels, limits = np.zeros((len(rows), 0), np.int64), list[int]()
+    for name, limit in query.recipe.cap.items():
+        table = view.items.attributes.labels(name).take(rows)
+        labels = np.hstack([labels, table]) if limits else table
+        limits += [limit] * table.shape[1]
+    return labels, np.array(limits, np.int32)
 
 
 def _from_deeper(

@@ -71,7 +71,7 @@ class Users:
             if len(group) == 1:  # A tombstone has no id of its own.
                 group[0].id = asked
         erased = {it.id: it.erased_position for group in self._people.values() for it in group}
-        unfinished = self.tails.absorb(update.events, erased, self._code_of)  # type: ignore[arg-type]
+        unfinished = self.tails.absorb(update.events, erased, self.code_of)  # type: ignore[arg-type]
         return unfinished | {
             asked
             for asked, group in self._people.items()
@@ -145,7 +145,11 @@ class Users:
         is_purchase = (type_weight == self._type_weights.max()) & (type_weight * trail.weight > 0)
         return trail.item[is_purchase & ~np.isin(trail.item, trail.item[type_weight == HIDE])]
 
-    def _code_of(self, name: str) -> int:
+    def shown(self, trail: Trail | None) -> Rows:
+        """The items of the impressions."""
+        return trail.item[trail.type == self._codes.get(IMPRESSION, -1)] if trail else NO_ROWS
+
+    def code_of(self, name: str) -> int:
         if name not in self._codes:
             self._add_types([name])
         return self._codes[name]

@@ -9,6 +9,7 @@ from shortlist.device.lane import Device, DeviceRelease, TowerPlace
 from shortlist.journal.reading import Question, Update
 from shortlist.release import Release
 from shortlist.schema import Placement
+from shortlist.state.exposure import Exposure
 from shortlist.state.items import Items
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
@@ -40,6 +41,7 @@ class View:
         self.items = Items(release, on_device)
         self.users = Users(release, self.absorbed, self.items.ids, config.events)
         self.trends = Trends(release, config.events)
+        self.exposure = Exposure(release, self.items, config.events) if config.explores() else None
         self.placement = self._place(on_device) if on_device else Placement("cpu", "cpu")
 
     def question(self, user_ids: Collection[str]) -> Question:
@@ -53,6 +55,8 @@ class View:
             if update.items:
                 self.items.absorb(update.items, self.absorbed)
             self.trends.absorb(update, self.position, self.items.ids)
+            if self.exposure:
+                self.exposure.absorb(update.recent)
             self.position = update.head.position
         return self.users.absorb(update)
 

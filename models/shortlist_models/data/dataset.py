@@ -12,6 +12,8 @@ from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
 DEFAULT_TYPE = "event"
 IMPRESSION = "impression"
 """The event type that means "shown". It is never a positive."""
+EXPOSURE = pa.schema({"position": pa.int32(), "propensity": pa.float32()})
+"""Where an impression was on its page, and the chance that its item had of being shown."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Events:
     type_names: tuple[str, ...]
     context: pa.Table | None = None
     """One row for each event, of the columns that --context-cols names."""
+    exposure: pa.Table | None = None
+    """One row for each event, of EXPOSURE. None if no impression has any of it."""
 
     def __len__(self) -> int:
         return len(self.user)
@@ -41,7 +45,11 @@ class Events:
             type=self.type[keep],
             weight=self.weight[keep],
             context=None if self.context is None else self.context.filter(keep),
+            exposure=None if self.exposure is None else self.exposure.filter(keep),
         )
+
+    def is_impression(self) -> Mask:
+        return np.array([name == IMPRESSION for name in self.type_names], np.bool_)[self.type]
 
     def is_positive(self) -> Mask:
         """Mark the events that show interest in their item."""

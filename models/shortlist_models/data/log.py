@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import DEFAULT_TYPE, Events
+from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, Events
+from shortlist_models.data.exposure import exposure_columns
 from shortlist_models.data.files import identifier, literal
 from shortlist_models.data.names import USUAL_NAMES, Role, day_and_clock
 from shortlist_models.data.options import ReadOptions
@@ -34,6 +35,7 @@ class Log:
         self.skipped: Counter[str] = Counter()
         self.types: Counter[str] = Counter()
         self._type_of: dict[str, str] = {}
+        sheet.optional = EXPOSURE.names
         self._load(paths)
         self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
         self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
@@ -84,7 +86,8 @@ class Log:
                     f"{file.name}: {titles['user']!r} cannot be both the user and the item. "
                     "Check --user-col and --item-col."
                 )
-            if sheet.titles and (odd := sorted(titles.keys() ^ sheet.titles.keys())):
+            odd = sorted((titles.keys() ^ sheet.titles.keys()) - {*sheet.optional})
+            if sheet.titles and odd:
                 option = "--time-col" if odd[0] == "clock" else f"--{odd[0]}-col"
                 raise InputError(
                     f"Only one of {paths[0]} and {path} has a {odd[0]} column. "
@@ -204,7 +207,7 @@ class Log:
 
     def _number_rows(self, table: str, ids: pa.ChunkedArray) -> None:
         self._db.from_arrow(
-            pa.table({"id": ids, "position": np.arange(len(ids), dtype=np.int32)})
+            pa.table({"id": ids, "line": np.arange(len(ids), dtype=np.int32)})
         ).create(table)
 
     def events(self) -> Events:
@@ -228,7 +231,15 @@ class Log:
                 start += len(batch)
         if unreadable:
             self._refuse_unreadable(unreadable[0])
-        return replace(events, context=self._context())
+        return replace(events, context=self._context(), exposure=self._exposure())
+
+    def _exposure(self) -> pa.Table | None:
+        spellings = [literal(it) for it, name in self._type_of.items() if name == IMPRESSION]
+        if not spellings or self.columns.keys().isdisjoint(EXPOSURE.names):
+            return None
+        is_impression = f"type IN ({', '.join(spellings)})"
+        columns = exposure_columns(self._sheet, is_impression, self._options)
+        return self._in_order(columns).to_arrow_table().cast(EXPOSURE)
 
     def _context(self) -> pa.Table | None:
         sheet = self._sheet
@@ -241,7 +252,7 @@ class Log:
 
     def _sorted(self, type_names: tuple[str, ...]) -> duckdb.DuckDBPyRelation:
         """The columns of `Events` that this log has."""
-        columns = {**self._sort_keys(), "item": "i.position"}
+        columns = {**self._sort_keys(), "item": "i.line"}
         if "type" in self.columns:
             codes = [type_names.index(name) for name in self._type_of.values()]
             spellings = f"ENUM ({', '.join(map(literal, self._type_of))})"
@@ -251,9 +262,9 @@ class Log:
         return self._in_order(columns)
 
     def _sort_keys(self) -> dict[str, str]:
-        keys = {"user": "u.position"}
+        keys = {"user": "u.line"}
         if "session" in self.columns:
-            keys["user"] = "coalesce(u.position, (SELECT count(*) FROM user_rows) + s.n - 1)"
+            keys["user"] = "coalesce(u.line, (SELECT count(*) FROM user_rows) + s.n - 1)"
         if "time" in self.columns:
             keys["time"] = f"epoch_us({self._values['time']})"
         return keys

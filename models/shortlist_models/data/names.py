@@ -31,6 +31,8 @@ USUAL_NAMES = {
              {"type", "event", "action", "interaction", "behavior", "behaviour"}),
     "session": ({"sessionid", "usersession"}, {"session"}),
     "weight": (set(), set()),
+    "position": ({"position"}, {"slot"}),
+    "propensity": ({"propensity"}, {"propensityscore"}),
 }  # fmt: skip
 
 

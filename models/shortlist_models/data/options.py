@@ -16,6 +16,8 @@ class ReadOptions:
     type_col: str | None = None
     weight_col: str | None = None
     session_col: str | None = None
+    position_col: str | None = None
+    propensity_col: str | None = None
     where: str | None = None
     item_fields: tuple[str, ...] = ()
     context_cols: tuple[str, ...] = ()

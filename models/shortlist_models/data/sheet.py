@@ -1,7 +1,7 @@
 """Files loaded into one DuckDB table of trimmed text, whose rows can be traced to their lines."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class Sheet:
         self.table = table
         self.titles: dict[str, str] = {}
         """What the first file calls each of our columns."""
+        self.optional: Collection[str] = ()
+        """The columns that some of the files may lack."""
         self.rows = 0
         self._scratch = scratch
         self._parts: list[_Part] = []
@@ -50,6 +52,9 @@ class Sheet:
             self.titles = dict(titles)
             columns = ", ".join(f"{column} VARCHAR" for column in titles)
             self.db.execute(f"CREATE TABLE {self.table} ({columns})")
+        for column in sorted(titles.keys() - self.titles.keys()):
+            self.titles[column] = titles[column]
+            self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN {column} VARCHAR")
         with _reading(file.name):
             try:
                 added = self._insert(file, titles)
@@ -98,7 +103,8 @@ class Sheet:
     @property
     def is_header_row(self) -> str:
         """True where files were joined end to end, each with its header."""
-        return " AND ".join(f"{name} = {literal(title)}" for name, title in self.titles.items())
+        titles = {name: it for name, it in self.titles.items() if name not in self.optional}
+        return " AND ".join(f"{name} = {literal(title)}" for name, title in titles.items())
 
     @property
     def files(self) -> list[File]:

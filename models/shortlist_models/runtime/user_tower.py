@@ -54,26 +54,19 @@ class MeanTower:
         return np.array(means, np.float32)
 
 
-class OnnxTower:
+class FedModel:
+    """An ONNX model whose inputs are fed by name."""
+
     def __init__(self, path: Path, settings: TowerSettings) -> None:
         self.history_length = settings.history_length
         self._pads_left = settings.padding_side == "left"
         self._session = open_session(path)
         self._output = [self._session.get_outputs()[0].name]
-        described = self._session.get_inputs()
         lengths_file = path.with_name(ITEM_LENGTHS_FILE)
-        lengths = load_array(lengths_file) if lengths_file.exists() else None
-        self._inputs = [
-            Input(
-                it.name, settings.feeds[it.name], numpy_type(it), len(it.shape), settings, lengths
-            )
-            for it in described
-        ]
-        self._takes_batches = all(it.shape[0] != 1 for it in described)
-        feeds = settings.feeds.values()
-        self._takes_seed = any(feed.startswith("seed") for feed in feeds)
-        self._takes_user = any(feed.startswith("user") for feed in feeds)
-        self._takes_user_id = "user_id" in feeds
+        self._lengths = load_array(lengths_file) if lengths_file.exists() else None
+        self._inputs = self._inputs_for(settings)
+        self._takes_batches = all(it.shape[0] != 1 for it in self._session.get_inputs())
+        self._takes_seed = any(feed.startswith("seed") for feed in settings.feeds.values())
         self._context = {
             it.feed.removeprefix("context."): it
             for it in self._inputs
@@ -86,9 +79,39 @@ class OnnxTower:
                 self._context[name].cast(person.context[name])
             except (ValueError, OverflowError):
                 raise InputError(
-                    f"`context.{name}` is {person.context[name]!r}, but the tower takes "
+                    f"`context.{name}` is {person.context[name]!r}, but the model takes "
                     f"{self._context[name].dtype} there."
                 ) from None
+
+    def call_for(self, people: Sequence[Person], tables: Tables) -> tuple[list[str], Inputs]:
+        """The arguments of the session's `run`, for as many of them as it takes at once."""
+        people = people if self._takes_batches else people[:1]
+        batch = Batch(people, self._padded_histories(people), tables)
+        return self._output, {it.name: it.fill(batch) for it in self._inputs}
+
+    def _inputs_for(self, settings: TowerSettings) -> list[Input]:
+        return [
+            Input(it.name, feed, numpy_type(it), len(it.shape), settings, self._lengths)
+            for it in self._session.get_inputs()
+            if (feed := settings.feeds.get(it.name))
+        ]
+
+    def _padded_histories(self, people: Sequence[Person]) -> Rows:
+        length = self.history_length
+        padded = np.full((len(people), length), PADDING, np.int32)
+        for at, person in enumerate(people):
+            rows = (person.history if self._takes_seed else _then_seeds(person))[-length:]
+            start = length - len(rows) if self._pads_left else 0
+            padded[at, start : start + len(rows)] = rows
+        return padded
+
+
+class OnnxTower(FedModel):
+    def __init__(self, path: Path, settings: TowerSettings) -> None:
+        super().__init__(path, settings)
+        feeds = settings.feeds.values()
+        self._takes_user = any(feed.startswith("user") for feed in feeds)
+        self._takes_user_id = "user_id" in feeds
 
     def knows(self, person: Person) -> bool:
         return (
@@ -108,24 +131,9 @@ class OnnxTower:
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise ModelError(f"The user tower failed: {error}") from error
 
-    def call_for(self, people: Sequence[Person], tables: Tables) -> tuple[list[str], Inputs]:
-        """The arguments of the session's `run`, for as many of them as it takes at once."""
-        people = people if self._takes_batches else people[:1]
-        batch = Batch(people, self._padded_histories(people), tables)
-        return self._output, {it.name: it.fill(batch) for it in self._inputs}
-
     def run_on(self, session: Session) -> None:
         """Use the same model, loaded elsewhere."""
         self._session = session
-
-    def _padded_histories(self, people: Sequence[Person]) -> Rows:
-        length = self.history_length
-        padded = np.full((len(people), length), PADDING, np.int32)
-        for at, person in enumerate(people):
-            rows = (person.history if self._takes_seed else _then_seeds(person))[-length:]
-            start = length - len(rows) if self._pads_left else 0
-            padded[at, start : start + len(rows)] = rows
-        return padded
 
 
 def _then_seeds(person: Person) -> Rows:

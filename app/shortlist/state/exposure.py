@@ -1,0 +1,65 @@
+"""How often items have been shown and clicked: the release's counts, and the journal's since.
+
+Only a View that explores keeps these. It starts from the journal's latest events, and adds all
+that it reads from then on.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from cachetools import FIFOCache
+
+from shortlist.journal.database import Row
+from shortlist.release import Release
+from shortlist.state.growing import grown
+from shortlist.state.items import Items
+from shortlist.state.orders import Order
+from shortlist_index.arrays import Floats, Rows, values_at
+from shortlist_models.data.dataset import IMPRESSION
+from shortlist_models.meanings import Meaning, type_weights
+from shortlist_models.popularity import Ordering
+from shortlist_models.ranking.impressions import CLICK_WINDOW, usual_rate
+from shortlist_models.ranking.thompson import promise
+
+_AWAITED_CLICKS = 50_000
+_EDGE_OF_THE_NEW = 0.5
+
+
+class Exposure:
+    def __init__(self, release: Release, items: Items, meanings: Mapping[str, Meaning]) -> None:
+        self._items, self._meanings, self._size = items, meanings, len(items.ids)
+        self._shown, self._clicks = (grown(it, self._size) for it in release.showings)
+        self._all_shown, self._all_clicks = (float(it.sum()) for it in release.showings)
+        self._awaited: FIFOCache[tuple[str, int], int] = FIFOCache(_AWAITED_CLICKS)
+        """By user and row: when it was shown."""
+        self.promising = Order(Ordering.of(self._promise(np.arange(self._size, dtype=np.int32))))
+        """The little-shown items, by how good they may yet prove."""
+
+    def counts(self, rows: Rows) -> tuple[Floats, Floats]:
+        """The clicks of each, and those that its impressions would usually have brought."""
+        return self._clicks[rows], self._shown[rows] * usual_rate(self._all_clicks, self._all_shown)
+
+    def absorb(self, recent: Sequence[Row]) -> None:
+        """Call it after the items have taken in their changes."""
+        touched, self._size = {*range(self._size, len(self._items.ids))}, len(self._items.ids)
+        self._shown, self._clicks = grown(self._shown, self._size), grown(self._clicks, self._size)
+        names = [*{it[3] for it in recent}]
+        meaning = dict(zip(names, type_weights(names, self._meanings).tolist(), strict=True))
+        rows = self._items.ids.rows([it[2] for it in recent]).tolist()
+        for (_, user, _, name, time, weight), row in zip(recent, rows, strict=True):
+            if row >= 0 and name == IMPRESSION:
+                self._awaited[user, row] = time
+                self._shown[row] += 1
+                self._all_shown += 1
+                touched.add(row)
+            elif meaning[name] > 0 and weight > 0 and (user, row) in self._awaited:
+                is_click = 0 <= time - self._awaited.pop((user, row)) <= CLICK_WINDOW
+                self._clicks[row] += is_click
+                self._all_clicks += is_click
+                touched.add(row)
+        changed = np.fromiter(touched, np.int32, len(touched))
+        self.promising.set(changed, self._promise(changed))
+
+    def _promise(self, rows: Rows) -> Floats:
+        newness = np.minimum(values_at(self._items.fresh(None).by_row, rows), 1)
+        return np.multiply(promise(*self.counts(rows)), 1 + _EDGE_OF_THE_NEW * newness)

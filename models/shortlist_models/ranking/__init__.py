@@ -1,0 +1,1 @@
+"""The ranker and exploration: what is learned from impressions and their clicks."""
