@@ -19,7 +19,7 @@ _random = np.random.default_rng()
 
 
 def explore(view: View, query: Query, page: Ranked) -> Ranked:
-    """The page keeps its length, pins and caps. Its other items move down, and the last drop out."""
+    """The page keeps its length, pins and caps. Other items move down, and the last drop out."""
     if view.exposure is None or query.sources in (("again",), ("following",)):
         return page
     free = np.flatnonzero(page.origins != PINNED)

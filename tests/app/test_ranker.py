@@ -1,0 +1,204 @@
+"""The ranker, from a log of simulated users or from an ONNX file, to answers."""
+
+import json
+import shutil
+from time import perf_counter
+
+import numpy as np
+import onnx
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from shortlist.build.assemble import Plan
+from shortlist.build.folding import dataset_of
+from shortlist.build.ranking_pages import Replay
+from shortlist.engine import Engine
+from shortlist.engine.answering import Job
+from shortlist.retrieval.pipeline import Stopwatch, retrieve
+from shortlist.retrieval.query import decode
+from shortlist.retrieval.ranker import features_of
+from shortlist.schema import Request
+from shortlist_index.arrays import Hits
+from shortlist_index.times import DAY
+from shortlist_load.bench.ranker_world import ATTENTION, World
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.read import read_dataset
+from tests.conftest import run_cli
+from tests.shops import fan, ids, import_release, post
+
+CONFIG = "[scenarios.ranked]\nrank = 50\n[scenarios.few]\nrank = 3"
+
+
+def opened(home):
+    (home / "shortlist.toml").write_text(CONFIG)
+    return Engine.open(home)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A release of all but the log's last three days."""
+    folder, world = tmp_path_factory.mktemp("world"), World(users=1500, items=150, seed=1)
+    world.write(folder, 18_000)
+    log = pq.read_table(folder / "events.parquet")
+    past = log.filter(pc.field("time") < (world.start + 27 * DAY) // 10**6)
+    pq.write_table(past, folder / "past.parquet")
+    options = "--epochs", 1, "--dim", 8, "--layers", 16, "--home", folder / "home", "--name", "v1"
+    result = run_cli("train", folder / "past.parquet", *options)
+    assert "The ranker beat the blend" in result.out, result
+    return folder, world
+
+
+def test_a_trained_ranker_gives_better_pages_and_true_chances(trained):
+    folder, world = trained
+    engine, users = opened(folder / "home"), np.arange(200)
+    attention = [*engine.view.release.about.verdict.attention.values()]
+    assert attention == pytest.approx(ATTENTION, abs=0.15)
+
+    def asked(**request):
+        items = [it for user in users for it in engine.retrieve(user=f"u{user}", **request).items]
+        pages = np.array([int(it.id[1:]) for it in items]).reshape(len(users), -1)
+        return world.appeal(users, pages).mean(), np.mean([it.score for it in items])
+
+    (appeal, score), (blended, _) = asked(scenario="ranked"), asked()
+    assert appeal > blended
+    assert score == pytest.approx(appeal, rel=0.25)
+
+
+def test_evaluate_measures_the_ranker_on_later_impressions(trained, cli):
+    folder, _ = trained
+    command = "evaluate", folder / "events.parquet", "--release", "v1", "--home", folder / "home"
+    page = folder / "page.html"
+    (result,) = json.loads(cli(*command, "--json", "--report", page).out)
+    ours, blend = result["ranker"]["scores"].values()
+    assert ours["auc"]["mean"] > 0.65 and ours["gauc"]["mean"] > 0.65
+    assert ours["normalised_entropy"]["mean"] < blend["normalised_entropy"]["mean"] < 1
+    assert "Normalised entropy" in page.read_text()
+
+
+def test_training_sees_what_serving_saw_before_the_impression(trained, tmp_path):
+    engine = opened(shutil.copytree(trained[0] / "home", tmp_path / "home"))
+    earlier = [("i1", "click", 0), ("i2", "impression", 60), ("i3", "click", 120)]
+    post(engine, *({"user": "new", "item": i, "type": t, "time": 1.7e9 + s} for i, t, s in earlier))
+    with engine.current(["new"]) as view:
+        query = decode(view, Request(user="new", k=148))
+        (ranked,) = retrieve(view, [query], Stopwatch())
+        hits = Hits(ranked.rows[:30], ranked.scores[:30])
+        served = features_of(view, query, hits, hits.scores[0])
+        shown = view.items.ids.ids(hits.rows.tolist())
+        page = [(shown[0], "click", 600), *((it, "impression", 600) for it in shown)]
+        lines = [f"new,{i},{t},{1_700_000_000 + s}" for i, t, s in [*earlier, *page]]
+        (tmp_path / "log.csv").write_text("\n".join(["user,item,type,time", *lines]))
+        dataset, _ = read_dataset([str(tmp_path / "log.csv")], None, None, ReadOptions())
+        (replayed,) = Replay(view, dataset, np.arange(len(lines)) > 2, Plan()).pages()
+    for ours, theirs in zip(replayed.features, served, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_rebuild_keeps_the_ranker_and_every_position_and_propensity(trained, tmp_path, cli):
+    engine = opened(shutil.copytree(trained[0] / "home", tmp_path / "home"))
+    before = dataset_of(engine.view.release).events.exposure
+    post(
+        engine,
+        {"user": "u1", "item": "i1", "type": "impression", "position": 77, "propensity": 0.5},
+    )
+    for _ in range(2):
+        assert cli("releases", "reindex", "--home", engine.home).status == 0
+    engine.refresh()
+    after = dataset_of(engine.view.release).events.exposure
+    assert after.filter(pc.field("position") == 77)["propensity"].to_pylist() == [0.5]
+    assert after.filter(pc.field("position") != 77) == before.filter(
+        pc.field("position").is_valid()
+    )
+    assert engine.view.release.id != "v1" and engine.view.release.ranker
+
+
+def test_a_ranker_that_does_not_beat_the_blend_is_left_out(tmp_path):
+    random, events = np.random.default_rng(0), []
+    for visit in range(1500):
+        user, time = f"u{visit % 100}", 1_700_000_000 + 3600 * visit
+        shown = [f"i{it}" for it in random.choice(200, 4, replace=False)]
+        events += [(user, it, "impression", time) for it in shown] + [(user, shown[0], "buy", time)]
+    items = [f"i{it}" for it in range(200)]
+    home = import_release(
+        tmp_path / "home", items, fan(200), events, "--trained-until", "2024-01-01"
+    )
+    release = opened(home).view.release
+    assert (release.about.verdict.outcome, release.ranker) == ("no better", None)
+
+
+def own_ranker(path, table, last="Sigmoid", name="candidate_rows"):
+    """It looks each candidate up in a table, and multiplies that by the context's `sign`."""
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, [1, "n"]),
+        helper.make_tensor_value_info("context.sign", TensorProto.FLOAT, [1]),
+    ]
+    nodes = [
+        helper.make_node("Gather", ["table", name], ["value"]),
+        helper.make_node("Mul", ["value", "context.sign"], ["signed"]),
+        helper.make_node(last, ["signed"], ["out"]),
+    ]
+    output = helper.make_tensor_value_info("out", TensorProto.FLOAT, [1, "n"])
+    stored = [numpy_helper.from_array(np.float32(table), "table")]
+    graph = helper.make_graph(nodes, "own", inputs, [output], stored)
+    onnx.save(
+        helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)]), path
+    )
+    return path
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    """The blend gives b, c, d, e, f for the history a, and the ranker likes the later better."""
+    folder = tmp_path_factory.mktemp("own")
+    ranker = own_ranker(folder / "own.onnx", range(6), name="item")
+    options = "--ranker", ranker, "--feed", "item=candidate_rows", "--default", "context.sign=1"
+    return opened(import_release(folder / "home", "abcdef", fan(6), (), *options))
+
+
+def test_an_imported_ranker_orders_the_first_candidates(imported):
+    def order(**request):
+        answer = imported.retrieve(history=["a"], **request)
+        scores = [it.score for it in answer.items]
+        assert scores == sorted(scores, reverse=True)
+        return "".join(ids(answer))
+
+    assert order() == order(scenario="ranked", sources=["ann"]) == "bcdef"
+    assert order(scenario="ranked", context={"sign": -1}) == "bcdef"
+    assert (order(scenario="ranked", k=2), order(scenario="few")) == ("fe", "dcbef")
+    best = imported.retrieve(history=["a"], scenario="ranked", explain=True).items[0]
+    assert best.score == pytest.approx(1 / (1 + np.exp(-5)), abs=1e-5)
+    assert sum(best.parts.values()) == pytest.approx(best.score, abs=1e-4)
+
+
+def test_the_ranker_is_cut_under_pressure(imported):
+    request = Request(history=["a"], scenario="ranked", sources=["ann", "related"], k=2)
+    (outcome,) = imported.answer([Job(request, perf_counter() - 1, may_degrade=True)], Stopwatch())
+    answer = json.loads(outcome)
+    assert ([it["id"] for it in answer["items"]], answer["flags"]) == (["b", "c"], ["degraded"])
+
+
+def test_rank_costs_nothing_without_a_ranker(tmp_path):
+    engine = opened(import_release(tmp_path / "home", "abcdef", fan(6)))
+    assert decode(engine.view, Request(scenario="ranked", k=2)).depth == 2
+    assert (
+        engine.retrieve(history=["a"], scenario="ranked").items
+        == engine.retrieve(history=["a"]).items
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"table": range(6), "last": "Identity"}, "not probabilities"),
+        ({"table": [np.nan] * 6}, "not probabilities"),
+        ({"table": range(5)}, "The ranker failed"),
+        ({"table": range(6), "name": "item"}, "'item' has no feed"),
+    ],
+)
+def test_a_faulty_ranker_is_refused_before_it_is_published(model, message, tmp_path):
+    options = "--ranker", own_ranker(tmp_path / "own.onnx", **model), "--default", "context.sign=1"
+    with pytest.raises(AssertionError, match=message):
+        import_release(tmp_path / "home", "abcdef", fan(6), (), *options)
+    assert not any((tmp_path / "home").glob("releases/*/about.json"))
