@@ -22,5 +22,7 @@ def exposure_columns(sheet: Sheet, is_impression: str, options: ReadOptions) -> 
                 f"rowid IN (SELECT place FROM kept WHERE {is_impression} AND {is_wrong})",
                 f"is not {expected}. Fix it, or ignore the column with --{name}-col ''.",
             )
-            columns[name] = f"CASE WHEN {is_impression} AND NOT means_missing({name}) THEN {value} END"
+            columns[name] = (
+                f"CASE WHEN {is_impression} AND NOT means_missing({name}) THEN {value} END"
+            )
     return columns
