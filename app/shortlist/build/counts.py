@@ -53,6 +53,7 @@ def write_counts(
     for at, scores in enumerate(freshness):
         save_arrays(folder / f"fresh.{at}", Ordering.of(scores))
     trends = [trend(events, count, clock, slower) for slower in (1 / 3, 6)]
-    priors = [it / it.max(initial=1e-30) for it in (*trends, freshness[-1])]
-    np.save(folder / "priors.npy", np.stack(priors, axis=1).astype(np.float32) ** 0.25)
+    stacked = np.stack([*trends, freshness[-1]], axis=1)
+    priors = stacked / stacked.max(axis=0, initial=1e-30)
+    np.save(folder / "priors.npy", priors.astype(np.float32) ** 0.25)
     return measured
