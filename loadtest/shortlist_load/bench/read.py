@@ -20,11 +20,12 @@ LOAD = "CREATE TABLE log AS FROM read_csv($path)"
 
 def generate(path: Path, rows: int) -> None:
     """A year of events in no order: 20 a user and 50 an item, of which a few are far ahead."""
-    duckdb.sql(f"""SELECT 'u' || hash(range, 1) % {rows // 20} AS user_id,
+    events = f"""SELECT 'u' || hash(range, 1) % {rows // 20} AS user_id,
         'sku-' || ((hash(range, 2) / 2^64)^3 * {rows // 50})::INTEGER AS item_id,
         TIMESTAMP '2024-01-01' + to_seconds(hash(range, 3) % 31_536_000) AS timestamp,
         ['view', 'view', 'cart', 'purchase'][range % 4 + 1] AS event_type
-        FROM range({rows})""").write_csv(str(path))
+        FROM range({rows})"""
+    bare(f"COPY ({events}) TO $path", path)
 
 
 def bare(sql: str, path: Path) -> None:

@@ -76,7 +76,7 @@ class Log:
                     for index, title in enumerate(file.header)
                     if _mentions(options.where or "", title)
                 ]
-            found = day_and_clock(time, file.header, file.name) or {}
+            found = day_and_clock(time, file.header, file.name)
             found |= {
                 it.name: it.find(file.header, file.name) for it in roles if it.name not in found
             }

@@ -77,15 +77,15 @@ class Role:
         raise InputError(f"{file} has no {missing}. Its columns are: {listed}. {advice}")
 
 
-def day_and_clock(time: Role, header: Sequence[str], file: str) -> dict[str, str] | None:
+def day_and_clock(time: Role, header: Sequence[str], file: str) -> dict[str, str | None]:
     """Find a time that is in two columns: `Date` and `Time`, or `order_date` and `order_time`."""
     found = time.candidates(header)
     if not found and "," in (time.given or ""):
         roles = zip(("time", "clock"), str(time.given).split(",", 1), strict=True)
-        return {n: str(Role(n, time.option, given).find(header, file)) for n, given in roles}
+        return {n: Role(n, time.option, given).find(header, file) for n, given in roles}
     for day in header if time.given is None else ():
         stem = plain(day).removesuffix("date")
         for clock in header if stem != plain(day) else ():
             if plain(clock) in (f"{stem}time", "time") and found and {*found} <= {day, clock}:
                 return {"time": day, "clock": clock}
-    return None
+    return {}
