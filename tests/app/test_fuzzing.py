@@ -7,8 +7,9 @@ from time import perf_counter
 from urllib.parse import urlencode
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from xxhash import xxh3_128_hexdigest
 
 from shortlist.config import CONFIG_FILE, Scenario
 from shortlist.engine import Engine, Job
@@ -134,9 +135,13 @@ def test_no_config_stops_a_server_from_answering(engine, text):
 
 @fuzz
 @given(objects(["format", "id", "created", "checksums"], values, 1) | st.binary(max_size=20))
+@example({"checksums": {"a\0b": "1"}})
+@example({"checksums": {"../outside": xxh3_128_hexdigest(b"1")}})
+@example(b'{"unknown":' + b"[" * 100_000)
 def test_any_manifest_is_read_or_called_damaged(tmp_path_factory, change):
     folder = tmp_path_factory.mktemp("release")
-    (folder / "vectors.npy").write_bytes(b"1")
+    for path in (folder / "vectors.npy", folder.with_name("outside")):
+        path.write_bytes(b"1")
     seal(folder, "v1")
     if isinstance(change, dict):
         change = json.dumps(json.loads((folder / MANIFEST).read_bytes()) | change).encode()

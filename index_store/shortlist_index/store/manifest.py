@@ -3,6 +3,7 @@
 import hashlib
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import xxhash
@@ -13,6 +14,8 @@ from shortlist_index.store.files import load_json, save_json
 FORMAT = 1
 MANIFEST = "manifest.json"
 
+_PathInside = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(.*/)?\.\.(/|$))[^\x00-\x1f]+\Z")]
+
 
 class _Versioned(msgspec.Struct, frozen=True):
     format: int
@@ -21,7 +24,7 @@ class _Versioned(msgspec.Struct, frozen=True):
 class Manifest(_Versioned, frozen=True):
     id: str
     created: datetime
-    checksums: dict[str, str]
+    checksums: dict[_PathInside, str]
     """XXH3-128 of each file, by its path in the release."""
 
 
@@ -42,7 +45,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"up to {FORMAT}. Upgrade Shortlist."
             )
         return load_json(folder / MANIFEST, Manifest)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from error
 
 

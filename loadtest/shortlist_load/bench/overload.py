@@ -68,6 +68,7 @@ class Overload(NamedTuple):
 
     def cells(self) -> list[str]:
         answered, refused = self.answered, self.calls.where(self.calls.outcome == 503)
+        watched_s = self.calls.due_s[-1] - 1 - self.seconds
         return [
             f"{self.capacity:,.0f}",
             str(self.seconds),
@@ -78,7 +79,7 @@ class Overload(NamedTuple):
             f"{answered.quantile_ms(0.99):,.1f}",
             f"{self.reported_p99_ms:,.1f}" if self.reported_p99_ms else "",
             f"{refused.quantile_ms(0.99):,.1f}" if len(refused.due_s) else "",
-            f"{self.recovery_s:.1f}",
+            f"{self.recovery_s:.1f}" if self.recovery_s < np.inf else f"over {watched_s:.0f}",
         ]
 
     def checks(self) -> Checks:
