@@ -65,7 +65,7 @@ class Tally:
         return self
 
     def count(self, counter: int, amount: float = 1) -> None:
-        self._now[_FIRST_COUNTER + counter] += amount  # type: ignore[call-overload]
+        self._now[_FIRST_COUNTER + counter] += amount
         self._ever[_FIRST_COUNTER + counter] += amount
 
     def time(self, seconds: float, times: int = 1) -> None:

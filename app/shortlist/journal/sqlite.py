@@ -1,6 +1,7 @@
 """The journal in a file of the home folder: nothing to start, and shared by all workers."""
 
 import fcntl
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ class Sqlite:
         self.column_types = {"position_key": "INTEGER PRIMARY KEY", "bytes": "BLOB"}
         self._path = path
         try:
+            # SQLite would open it for reading only, and every later write would fail.
+            if path.exists() and not os.access(path, os.W_OK):
+                raise PermissionError("it is read-only")
             self._lock = path.with_suffix(".lock").open("a")
             self._connection = sqlite3.connect(
                 path, timeout=10, isolation_level=None, check_same_thread=False

@@ -109,7 +109,7 @@ def overload(api: Api, capacity: float, seconds: int, is_ours: bool) -> Overload
     with ThreadPoolExecutor() as thread:
         reported = thread.submit(ask_status) if is_ours else None
         calls = offer(api.url, due_s, K)
-    return Overload(capacity, seconds, calls, reported and reported.result())
+    return Overload(capacity, seconds, calls, reported.result() if reported else None)
 
 
 def kill_a_worker(server: Server, rate: float) -> Checks:
