@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("SHORTLIST_")]:
     del os.environ[name]
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime for themselves.
 
 
 class Result(NamedTuple):

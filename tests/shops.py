@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shortlist.schema import Events, ItemChanges, UserChanges, encode_json, parse
 from tests.conftest import run_cli
 
 
@@ -40,12 +39,12 @@ def post(engine, *events):
     """Each is a dict, or (user, item) and perhaps a type."""
     names = ("user", "item", "type")
     rows = [it if isinstance(it, dict) else dict(zip(names, it, strict=False)) for it in events]
-    engine.add_events(parse(encode_json({"events": rows}), Events))
+    engine.add_events(rows)
 
 
 def put_items(engine, *items):
-    engine.put_items(parse(encode_json({"items": items}), ItemChanges))
+    engine.put_items(items)
 
 
 def put_users(engine, *users):
-    engine.put_users(parse(encode_json({"users": users}), UserChanges))
+    engine.put_users(users)

@@ -1,1 +1,71 @@
-"""Shortlist: low-latency candidate retrieval."""
+"""Shortlist: low-latency candidate retrieval.
+
+Each name is imported on first use, so a program that needs only `Client` loads no search library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shortlist_index.errors import (
+    AccessError,
+    InputError,
+    NotFoundError,
+    ReleaseError,
+    ShortlistError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from shortlist.build.jobs import Built, Progress, ReleaseOptions, import_vectors, train
+    from shortlist.build.towers import TowerOptions
+    from shortlist.client import AsyncClient, Client
+    from shortlist.engine import Engine
+    from shortlist.http.mounting import create_app
+    from shortlist.schema import Answer, Item
+    from shortlist_models.data.options import ReadOptions
+    from shortlist_models.training.options import TrainOptions
+
+__all__ = [
+    "AccessError",
+    "Answer",
+    "AsyncClient",
+    "Built",
+    "Client",
+    "Engine",
+    "InputError",
+    "Item",
+    "NotFoundError",
+    "Progress",
+    "ReadOptions",
+    "ReleaseError",
+    "ReleaseOptions",
+    "ShortlistError",
+    "TowerOptions",
+    "TrainOptions",
+    "UnavailableError",
+    "create_app",
+    "import_vectors",
+    "train",
+]
+
+_NAMES_BY_MODULE = {
+    "shortlist.build.jobs": ("Built", "Progress", "ReleaseOptions", "import_vectors", "train"),
+    "shortlist.build.towers": ("TowerOptions",),
+    "shortlist.client": ("AsyncClient", "Client"),
+    "shortlist.engine": ("Engine",),
+    "shortlist.http.mounting": ("create_app",),
+    "shortlist.schema": ("Answer", "Item"),
+    "shortlist_models.data.options": ("ReadOptions",),
+    "shortlist_models.training.options": ("TrainOptions",),
+}
+
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

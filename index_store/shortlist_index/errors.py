@@ -4,6 +4,15 @@
 class ShortlistError(Exception):
     """Base of them all. The command line prints the message and exits with status 2."""
 
+    status: int | None = None
+    """The HTTP status, if a server sent this error."""
+    request_id: str | None = None
+    """What that server's log knows it by."""
+
+    @property
+    def detail(self) -> str:
+        return str(self)
+
 
 class InputError(ShortlistError):
     """A file, an option or a request cannot be used as given."""
@@ -15,6 +24,10 @@ class ReleaseError(ShortlistError):
 
 class NotFoundError(ShortlistError):
     """There is no item or user with that id."""
+
+
+class AccessError(ShortlistError):
+    """The server needs a key, or another key, for this call."""
 
 
 class UnavailableError(ShortlistError):

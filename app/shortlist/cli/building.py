@@ -1,9 +1,7 @@
 """`train` and `import`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -13,14 +11,11 @@ from shortlist.cli.groups import Feeding, Items, Learning, Publishing, Reading, 
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json, stderr, steps
 from shortlist.cli.ranking import describe_verdict
-from shortlist_index.errors import InputError
+from shortlist.cli.understood import print_understood
 
 if TYPE_CHECKING:
-    from shortlist.build.assemble import Model, Plan
-    from shortlist.build.publishing import Published, Workshop
-    from shortlist.state.view import View
-    from shortlist_models.data.dataset import Dataset
-    from shortlist_models.data.report import ReadReport
+    from shortlist.build.assemble import Plan
+    from shortlist.build.jobs import Built, Progress
 
 
 @with_option_groups
@@ -45,17 +40,27 @@ def train(
     json: Json = False,
 ) -> None:
     """Learn from event logs and from what the API was sent, and publish the result."""
-    options, given, report, publish = learning.options(), None, None, _publisher(home)
-    if events or items or reading.users or dry_run:
-        given, report = reading.read(events or [], items, home)
+    training = learning.options()
     if dry_run:
+        _, report = reading.read(events or [], items, home)
         if json:
             print_json({"read": report})
         return
-    from shortlist.build.makers import trained
+    from shortlist.build import jobs
 
-    make = partial(trained, options=options, incremental=incremental)
-    _report(publish(publishing, make, given, items is not None), report, json)
+    with _shown() as progress:
+        built = jobs.train(
+            events or None,
+            items,
+            reading.users,
+            home=home,
+            incremental=incremental,
+            reading=reading.options(),
+            training=training,
+            release=publishing.options(),
+            progress=progress,
+        )
+    _report(built, home, json)
 
 
 @with_option_groups
@@ -83,106 +88,72 @@ def import_(
     json: Json = False,
 ) -> None:
     """Publish your own item vectors and ONNX user tower."""
-    from shortlist.build.checks import check_tower
-    from shortlist.build.importing import import_model
-    from shortlist.build.makers import imported
-    from shortlist.build.ranking_import import check_ranker, import_ranker, options_for
+    from shortlist.build import jobs
 
-    cut_off, publish = time_option("--trained-until", trained_until), _publisher(home)
-    given, report = reading.read(events or [], items, home)
-
-    def make(workshop: "Workshop") -> "Model":
-        workshop.plan.announce("Checking the model")
-        own = options_for(tower, feeding.options(), ranker)
-        model = import_model(workshop.files, given, vectors, metric, tower, own)
-        if ranker:
-            own = options_for(ranker, feeding.options(), tower)
-            model = import_ranker(model, ranker, own, given)
-        return imported(workshop, model, cut_off)
-
-    def check_models(view: "View") -> None:
-        check_tower(view, check)
-        check_ranker(view)
-
-    _report(publish(publishing, make, given, True, check_models), report, json)
+    with _shown() as progress:
+        built = jobs.import_vectors(
+            items,
+            vectors,
+            home=home,
+            tower=tower,
+            ranker=ranker,
+            events=events,
+            users=reading.users,
+            metric=metric,
+            check=check,
+            trained_until=time_option("--trained-until", trained_until),
+            reading=reading.options(),
+            feeding=feeding.options(),
+            release=publishing.options(),
+            progress=progress,
+        )
+    _report(built, home, json)
 
 
 def rebuild(home: Path, name: str | None, retrain: bool) -> None:
-    """From the live release's own data and settings, and the journal."""
-    from shortlist.build.makers import reindexed, trained
-    from shortlist.release import read_about
-    from shortlist_index.store.releases import ReleaseStore
+    from shortlist.build import jobs
 
-    publish, about = _publisher(home), read_about(ReleaseStore(home).live_folder())
-    make: Callable[[Workshop], Model] = reindexed
-    if retrain and about.origin != "import":
-        make = partial(trained, options=about.training or Learning().options(), incremental=False)
-    kind, recall = about.lineage.index, about.lineage.recall
-    _report(publish(Publishing(kind, recall, name), make, None, False), None, False)
+    with _shown() as progress:
+        built = jobs.rebuild(home, name, retrain, progress)
+    _report(built, home, json=False)
 
 
 @contextmanager
 def planned(home: Path) -> Iterator["Plan"]:
     """A build's plan, which shows its progress."""
-    from shortlist.build.assemble import Plan
-    from shortlist.config import read_config
+    from shortlist.build.jobs import plan_for
 
-    meanings = read_config(home).events
-    with steps() as progress:
-        yield Plan(meanings, announce=progress.announce, advance=progress.advance)
+    with _shown() as progress:
+        yield plan_for(home, progress)
 
 
-def _publisher(home: Path) -> "Callable[..., Published]":
-    """Notes what is live as the command starts, since reading the files may take minutes."""
-    from shortlist_index.store.releases import ReleaseStore
+@contextmanager
+def _shown() -> Iterator["Progress"]:
+    from shortlist.build.jobs import Progress
 
-    return partial(_publish, home, ReleaseStore(home).promoted())
-
-
-def _publish(
-    home: Path,
-    promoted: list[str],
-    publishing: Publishing,
-    make: "Callable[[Workshop], Model]",
-    given: "Dataset | None",
-    has_items_file: bool,
-    check: "Callable[[View], None]" = lambda _: None,
-) -> "Published":
-    from shortlist.build.publishing import Build, publish
-
-    as_of = time_option("--as-of", publishing.as_of)
-    if as_of is not None and not has_items_file:
-        raise InputError("--as-of dates an items file, but there is no --items.")
-    with planned(home) as plan:
-        plan = replace(plan, index=publishing.index, recall=publishing.recall)
-        promote = not publishing.no_promote
-        build = Build(home, plan, given, has_items_file, as_of, publishing.name, promote, promoted)
-        return publish(build, make, check)
+    with steps() as bars:
+        yield Progress(lambda it: print_understood(it, stderr), bars.announce, bars.advance)
 
 
-def _report(published: "Published", report: "ReadReport | None", json: bool) -> None:
-    release, is_live, held_back = published
-    index, quality = release.index, release.about.quality
+def _report(built: "Built", home: Path, json: bool) -> None:
+    index, quality = built.index, built.quality
     if json:
-        outcome = {"release": release.id, "live": is_live, "held_back": held_back}
-        figures = {"index": index, "quality": quality, "ranker": release.about.verdict}
-        print_json(outcome | figures | {"read": report})
+        print_json(built)
     else:
         recalls = [point.recall for point in index.efforts.get(index.kind, [])]
         reached = f", recall {min(recalls):.3f}" if recalls else ""
-        state, home = "live" if is_live else "kept, and not live,", release.folder.parents[1]
-        print(f"Release {release.id} is {state} in {home} ({index.kind} index{reached}).")
+        state = "live" if built.live else "kept, and not live,"
+        print(f"Release {built.release} is {state} in {home} ({index.kind} index{reached}).")
         if quality:
             print(
                 f"On {quality.cases:,} held-out users: Recall@100 {quality.recall_at_100:.3f}, "
                 f"NDCG@10 {quality.ndcg_at_10:.4f} (popularity: {quality.popular_ndcg_at_10:.4f})."
             )
-        elif release.about.origin == "train":
+        elif built.origin == "train":
             stderr.print("Too few events are new to hold any out, so quality is not measured.")
-        if release.about.verdict:
-            print(describe_verdict(release.about.verdict))
-    if held_back:
-        stderr.print(
-            f"{held_back} To use it anyway: shortlist releases promote {release.id}", soft_wrap=True
-        )
+        if built.ranker:
+            print(describe_verdict(built.ranker))
+    if built.held_back:
+        advice = f"To use it anyway: shortlist releases promote {built.release}"
+        stderr.print(f"{built.held_back} {advice}", soft_wrap=True)
         raise Exit(1)

@@ -1,19 +1,21 @@
 """The groups of options that describe files, towers and releases."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from shortlist.cli.output import stderr
-from shortlist.cli.understood import advice_on_serving, print_understood
+from shortlist.cli.understood import print_understood
 from shortlist_index import times
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.training.options import TrainOptions
 
 if TYPE_CHECKING:
+    from shortlist.build.jobs import ReleaseOptions
     from shortlist.build.towers import TowerOptions
     from shortlist_models.data.dataset import Dataset
     from shortlist_models.data.report import ReadReport
@@ -62,19 +64,14 @@ class Reading:
     def read(
         self, events: list[str], items: Path | None, home: Path
     ) -> "tuple[Dataset, ReadReport]":
-        from shortlist.config import read_config
-        from shortlist_models.data.read import read_dataset
+        from shortlist.build.inputs import read
 
-        config = read_config(home)
         with stderr.status("Reading"):
-            dataset, report = read_dataset(
-                events, items, self.users, self._options(), config.events
-            )
-        report.advice.extend(advice_on_serving(report, config))
+            dataset, report = read(events, items, self.users, self.options(), home)
         print_understood(report, stderr)
         return dataset, report
 
-    def _options(self) -> ReadOptions:
+    def options(self) -> ReadOptions:
         given = asdict(self)
         del given["users"]
         for name in ("item_fields", "context_cols", "text_cols"):
@@ -104,7 +101,7 @@ class Learning:
             raise InputError(
                 f"--layers takes one to four sizes up to 4096, as in 1024,512, not {self.layers!r}."
             )
-        return replace(TrainOptions(**asdict(self)), layers=tuple(map(int, sizes)))
+        return TrainOptions(**asdict(self) | {"layers": tuple(map(int, sizes))})
 
 
 @dataclass
@@ -127,6 +124,12 @@ class Publishing:
         str | None,
         _in("The release", "The items file is newer than API writes before this.", "TIME"),
     ] = None
+
+    def options(self) -> "ReleaseOptions":
+        from shortlist.build.jobs import ReleaseOptions
+
+        as_of = time_option("--as-of", self.as_of)
+        return ReleaseOptions(self.index, self.recall, self.name, not self.no_promote, as_of)
 
 
 @dataclass
@@ -165,9 +168,11 @@ class Feeding:
         )
 
 
-def time_option(option: str, given: str | None) -> int | None:
+def time_option(option: str, given: str | None) -> datetime | None:
+    if given is None:
+        return None
     try:
-        return None if given is None else times.now() if given == "now" else times.parse_time(given)
+        return datetime.now(UTC) if given == "now" else datetime.fromisoformat(given)
     except ValueError:
         raise InputError(f"{option} takes ISO 8601 or now, not {given!r}.") from None
 

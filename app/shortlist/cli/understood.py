@@ -10,21 +10,10 @@ from rich.text import Text
 from shortlist.cli.output import printable
 
 if TYPE_CHECKING:
-    from shortlist.config import Config
     from shortlist_models.data.report import ReadReport, TableReport
     from shortlist_models.meanings import Meaning
 
 MOST_LISTED = 12
-MANY_REPEATS = 0.2
-
-
-def advice_on_serving(report: "ReadReport", config: "Config") -> Iterator[str]:
-    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen is True:
-        yield (
-            "Users often come back to an item, but answers leave out what a user has seen. To "
-            "offer it again, set exclude_seen = false under [defaults] in shortlist.toml, or ask "
-            'for the source "again".'
-        )
 
 
 def print_understood(report: "ReadReport", console: Console) -> None:

@@ -2,17 +2,20 @@
 
 import atexit
 import logging
+import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Self
+from typing import Self, Unpack
 
 import msgspec
 
-from shortlist import schema
+from shortlist import arguments, schema
+from shortlist.arguments import Id, to_json
+from shortlist.device.choice import DeviceName, named_device
 from shortlist.device.lane import Device
 from shortlist.engine import answering, checking, records
 from shortlist.engine.answering import Job, Outcome
@@ -25,13 +28,15 @@ from shortlist.journal.opening import Journal
 from shortlist.journal.reading import read
 from shortlist.journal.writer import Writer
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, Answer, Request, encode_json, parse
+from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, Answer, Request, parse
 from shortlist.state.view import View
-from shortlist_index.errors import InputError
+from shortlist_index.errors import InputError, ShortlistError
 
 logger = logging.getLogger(__name__)
 
 _FOLLOW_SECONDS = 0.2
+_BATCH_SIZE = 64
+"""Other threads get their turn between batches."""
 _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
@@ -48,24 +53,77 @@ class Engine:
         self._aside: tuple[View, Journal] | None = None
         self._exposures, self._closed = ExposureLog(self._writer), threading.Event()
         weakref.finalize(self, self._closed.set)
-        arguments = weakref.ref(self), self._writer, self._exposures, self._closed
-        threading.Thread(target=_follow, args=arguments, daemon=True).start()
+        followed = weakref.ref(self), self._writer, self._exposures, self._closed
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=_follow, args=followed, daemon=True)
+        self._thread.start()
 
     @classmethod
     def open(
-        cls, home: str | Path, budget_ms: float = DEFAULT_BUDGET_MS, device: Device | None = None
+        cls,
+        home: str | Path,
+        budget_ms: float = DEFAULT_BUDGET_MS,
+        device: DeviceName | Device | None = "cpu",
     ) -> Self:
-        """Load the live release of a home folder."""
-        return cls(Path(home), budget_ms, device)
+        """Load the live release of a home folder. The device `auto` is a GPU if there is one."""
+        device = named_device(device) if isinstance(device, str) else device
+        return cls(Path(home).absolute(), budget_ms, device)
 
-    def retrieve(self, **fields: Any) -> Answer:
-        """Takes the fields of POST /v1/retrieve."""
-        job, outcome = Job(parse(encode_json(fields), Request), perf_counter()), None
-        while outcome is None:
-            (outcome,) = self.answer([job], Stopwatch())
-        if isinstance(outcome, InputError):
-            raise outcome
-        return _decode_answer(outcome)
+    def close(self) -> None:
+        """Stop following the home folder, and let go of its journal and release."""
+        if self._closed.is_set() or self._process != os.getpid():
+            return
+        self._closed.set()
+        self._thread.join()
+        with self._reading, self._reading_aside:
+            self._journal.db.close()
+            if self._aside:
+                self._aside[1].db.close()
+            del self.view, self._aside
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def check_usable(self) -> None:
+        if self._closed.is_set():
+            raise ShortlistError("This Engine is closed. Open another.")
+        if self._process != os.getpid():
+            raise ShortlistError(
+                "This Engine was opened before the process forked, and its threads and locks "
+                "stayed behind. Open it, or first use the mounted app, in each worker."
+            )
+
+    def retrieve(self, **request: Unpack[arguments.Request]) -> Answer:
+        """The best k items. It takes the fields of POST /v1/retrieve."""
+        (answer,) = self._retrieve([Job(parse(to_json(request), Request), perf_counter())])
+        if isinstance(answer, InputError):
+            raise answer
+        return answer
+
+    def retrieve_batch(self, requests: Iterable[arguments.Request]) -> list[Answer]:
+        """What `retrieve` gives for each, in order, for less work. A bad request raises."""
+        checked, answers = list[Request](), list[Answer]()
+        try:
+            checked.extend(parse(to_json(it), Request) for it in requests)
+        except InputError as error:
+            raise InputError(f"In `requests[{len(checked)}]`: {error}") from None
+        for start in range(0, len(checked), _BATCH_SIZE):
+            jobs = [Job(it, perf_counter()) for it in checked[start : start + _BATCH_SIZE]]
+            for answer in self._retrieve(jobs):
+                if isinstance(answer, InputError):
+                    raise InputError(f"In `requests[{len(answers)}]`: {answer}")
+                answers.append(answer)
+        return answers
+
+    def _retrieve(self, jobs: list[Job]) -> Iterator[Answer | InputError]:
+        self.check_usable()
+        for job, outcome in zip(jobs, self.answer(jobs, Stopwatch()), strict=True):
+            while outcome is None:
+                (outcome,) = self.answer([job], Stopwatch())
+            yield outcome if isinstance(outcome, InputError) else _decode_answer(outcome)
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         with self._reading:
@@ -97,25 +155,44 @@ class Engine:
         twin.beside = {name: self._twin(it, journal) for name, it in view.beside.items()}
         return twin
 
-    def add_events(self, body: schema.Events) -> Accepted:
-        events = checking.checked_events(body.events)
-        self._writer.write(lambda it: it.add_events(events))
-        return Accepted(len(events))
+    def add_events(self, events: Iterable[arguments.Event]) -> Accepted:
+        """Record what users did. It counts from the next request."""
+        return self.write(parse(to_json({"events": [*events]}), schema.Events))
 
-    def put_items(self, body: schema.ItemChanges) -> Accepted:
+    def put_items(self, items: Iterable[arguments.ItemChange]) -> Accepted:
+        """Add items, or change their fields or vectors."""
+        return self.write(parse(to_json({"items": [*items]}), schema.ItemChanges))
+
+    def put_users(self, users: Iterable[arguments.UserChange]) -> Accepted:
+        """Change users' fields, follows and aliases."""
+        return self.write(parse(to_json({"users": [*users]}), schema.UserChanges))
+
+    def write(self, body: schema.Events | schema.ItemChanges | schema.UserChanges) -> Accepted:
+        """Any of those three, from a body that has been parsed already."""
+        self.check_usable()
+        if isinstance(body, schema.Events):
+            events = checking.checked_events(body.events)
+            self._writer.write(lambda it: it.add_events(events))
+            return Accepted(len(events))
+        if isinstance(body, schema.UserChanges):
+            users = checking.checked_users(body.users, dict(self.view.users.catalogue.fields))
+            self._exposures.flush()  # They decide which variant a login keeps.
+            self._writer.write(lambda it: it.put_people(users))
+            return Accepted(len(users))
         with self.current() as view:
             kinds = dict(view.items.attributes.fields)
-        writes = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
-        self._writer.write(lambda it: it.put_items(writes))
+        items = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
+        self._writer.write(lambda it: it.put_items(items))
         with suppress(JournalError), self.current():  # So that an idle server re-indexes too.
             pass
-        return Accepted(len(writes))
+        return Accepted(len(items))
 
-    def get_item(self, item_id: str) -> schema.ItemRecord:
+    def get_item(self, item_id: Id) -> schema.ItemRecord:
+        """An item's fields. Raises NotFoundError."""
         with self.current() as view:
-            return records.item_record(view, item_id)
+            return records.item_record(view, str(item_id))
 
-    def delete_item(self, item_id: str) -> Accepted:
+    def delete_item(self, item_id: Id) -> Accepted:
         """Its fields go too, so that a later put starts afresh."""
         with self.current() as view:
             cleared = {name: (None, kind) for name, kind in view.items.attributes.fields.items()}
@@ -124,35 +201,38 @@ class Engine:
         self._writer.write(lambda it: it.put_items([write]))
         return Accepted(1)
 
-    def put_users(self, body: schema.UserChanges) -> Accepted:
-        writes = checking.checked_users(body.users, dict(self.view.users.catalogue.fields))
-        self._exposures.flush()  # They decide which variant a login keeps.
-        self._writer.write(lambda it: it.put_people(writes))
-        return Accepted(len(writes))
+    def get_user(self, user_id: Id) -> schema.UserRecord:
+        """A user's fields and history. Raises NotFoundError."""
+        with self.current([str(user_id)]) as view:
+            return records.user_record(view, str(user_id))
 
-    def get_user(self, user_id: str) -> schema.UserRecord:
-        with self.current([user_id]) as view:
-            return records.user_record(view, user_id)
-
-    def erase_user(self, user_id: str) -> Accepted:
-        user_id = checking.stored_id(user_id)
-        self._writer.write(lambda it: it.erase(user_id))
+    def erase_user(self, user_id: Id) -> Accepted:
+        """Erase a user's past, and keep it out of every release."""
+        self.check_usable()
+        stored = checking.stored_id(user_id)
+        self._writer.write(lambda it: it.erase(stored))
         self._writer.purge()
         return Accepted(1)
 
-    def status(self, latency: schema.Latency) -> schema.Status:
+    def status(self, latency: schema.Latency | None = None) -> schema.Status:
+        """What is being served. Latency is a server's to measure, so by default it counts none."""
         with suppress(JournalError), self.current():
             pass
+        latency = latency or records.unmeasured(self.budget_ms)
         with self._reading:
             return records.status(self.view, self._follower.error, latency)
 
     def experiments(self) -> schema.ExperimentReports:
         """A report on each experiment of shortlist.toml."""
+        self.check_usable()
         self._exposures.flush()
         return schema.ExperimentReports(reports(self.home, self.view.config.experiments.values()))
 
-    def sample(self, count: int) -> schema.Sample:
+    def sample(self, count: int = 10) -> schema.Sample:
         """Ids of the release that have not been deleted or erased since."""
+        self.check_usable()
+        if not 1 <= count <= schema.MAX_LIST:
+            raise InputError(f"`count` takes 1 to {schema.MAX_LIST:,}, not {count}.")
         users = self.view.users.ids
         user_ids = users.ids(records.some_rows(len(users), count))
         with self._reading:
@@ -163,6 +243,7 @@ class Engine:
     @contextmanager
     def current(self, user_ids: Sequence[str] = ()) -> Iterator[View]:
         """The View, up to date for these users, and for this thread alone."""
+        self.check_usable()
         question = {*user_ids}
         while True:
             with self._reading:  # Let go between slices, so that others are answered meanwhile.

@@ -1,8 +1,11 @@
 """What a View knows of one item, of one user, and of itself."""
 
 import random
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from shortlist.schema import (
@@ -25,8 +28,7 @@ def item_record(view: View, item_id: str) -> ItemRecord:
     if not view.items.is_present(rows.item()):
         raise NotFoundError(f"There is no item {item_id!r}.")
     (values,) = view.items.attributes.values(rows, [*view.items.attributes.fields])
-    fields = {name: it for name, it in values.items() if name != "id" and it is not None}
-    return ItemRecord(item_id, fields, rows.item() not in view.items.vectors.waiting)
+    return ItemRecord(item_id, _fields(values), rows.item() not in view.items.vectors.waiting)
 
 
 def user_record(view: View, user_id: str) -> UserRecord:
@@ -49,12 +51,22 @@ def user_record(view: View, user_id: str) -> UserRecord:
             )
             for row, time, code in zip(items.tolist(), times.tolist(), types.tolist(), strict=True)
         ]
-    fields = {name: value for name, value in values.items() if value is not None}
-    return UserRecord(user.id or user_id, fields, [*user.follows], [*user.aliases], history)
+    return UserRecord(
+        user.id or user_id, _fields(values), [*user.follows], [*user.aliases], history
+    )
+
+
+def _fields(values: Mapping[str, object]) -> dict[str, Any]:
+    """As JSON has them, so that a time is the same text in process as over HTTP."""
+    return msgspec.to_builtins({n: it for n, it in values.items() if n != "id" and it is not None})
 
 
 def some_rows(size: int, count: int) -> list[int]:
     return random.sample(range(size), min(count, size))
+
+
+def unmeasured(budget_ms: float) -> Latency:
+    return Latency(0, None, None, budget_ms, True, None, 0, 0, None, {}, {}, {})
 
 
 def status(view: View, load_error: str | None, latency: Latency) -> Status:

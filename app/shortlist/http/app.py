@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shortlist.engine import Engine
 from shortlist.engine.answering import new_request_id
-from shortlist.http import logs, openapi, retrieve
+from shortlist.http import logs, openapi, retrieve, swagger
 from shortlist.http.guard import Guard
 from shortlist.http.problems import problem
 from shortlist.http.routes import reporting_routes
@@ -21,12 +21,13 @@ from shortlist_index.errors import InputError, OverloadError, ShortlistError
 
 
 class App(FastAPI):
-    def __init__(self, engine: Engine, shared_folder: Path) -> None:
+    def __init__(self, engine: Engine, shared_folder: Path, is_mounted: bool = False) -> None:
         """All the workers of one server are given the same `shared_folder`."""
         super().__init__(
             title="Shortlist",
             summary="Low-latency candidate retrieval",
             version=version("shortlist"),
+            docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
             telemetry={"tracing": False, "metrics": False, "logs": False},
@@ -35,10 +36,11 @@ class App(FastAPI):
             ),
         )
         self._measures = Telemetry(shared_folder)
-        self._guard = Guard()
+        self._guard = Guard(is_mounted)
         self.retriever = retrieve.Retriever(engine, self._measures)
         self.include_router(reporting_routes(engine, self._measures))
         self.include_router(writing_routes(engine))
+        self.include_router(swagger.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -15,7 +15,9 @@ READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
 
 _ALSO_ALLOWED = {"/v1/retrieve": READ_KEY, "/v1/events": EVENTS_KEY}
 _PROBES = frozenset({"/healthz", "/readyz"})
-_STATIC = frozenset({"/docs", "/openapi.json"})
+_STATIC = frozenset(
+    {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
+)
 """The same on every server, and a browser cannot send a key for them."""
 _FORWARDING = frozenset({b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip"})
 
@@ -26,17 +28,22 @@ def keys() -> dict[str, bytes]:
 
 
 class Guard:
-    def __init__(self) -> None:
-        self._keys = keys()
+    def __init__(self, is_mounted: bool = False) -> None:
+        """A mounted app is as public as its backend, whatever a request's headers say."""
+        self._keys, self._is_mounted = keys(), is_mounted
 
     def check(self, path: str, scope: Scope) -> None:
         """Raises HTTPException to refuse."""
         if path in _PROBES:
             return
-        if not self._keys:
+        if self._keys:
+            if path not in _STATIC:
+                self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
+        elif not self._is_mounted:
             _check_local(scope["headers"])
-        elif path not in _STATIC:
-            self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
+        elif path != "/v1/retrieve":
+            detail = f"With no key, a mounted app only retrieves. Set {ADMIN_KEY} in its backend."
+            raise HTTPException(403, detail)
 
     def _check_key(self, path: str, authorization: bytes) -> None:
         scheme, _, given = authorization.partition(b" ")

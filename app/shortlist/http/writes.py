@@ -61,13 +61,13 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def add_events(request: Request) -> Response:
         """Record what users did. It counts from the next request."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.add_events(parse(body, Events)))
+        return await background(lambda: engine.write(parse(body, Events)))
 
     @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
     async def put_items(request: Request) -> Response:
         """Add items, or change their fields or vectors."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.put_items(parse(body, ItemChanges)))
+        return await background(lambda: engine.write(parse(body, ItemChanges)))
 
     @router.get("/v1/items/{id:any_text}", openapi_extra=documented(ItemRecord))
     async def get_item(id: str) -> Response:
@@ -83,7 +83,7 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def put_users(request: Request) -> Response:
         """Change users' fields, follows and aliases."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.put_users(parse(body, UserChanges)))
+        return await background(lambda: engine.write(parse(body, UserChanges)))
 
     @router.get("/v1/users/{id:any_text}", openapi_extra=documented(UserRecord))
     async def get_user(id: str) -> Response:

@@ -104,6 +104,11 @@ APPROXIMATE: dict[IndexKind, type[ApproximateIndex]] = {
 def _search(
     index: faiss.Index, query: Floats, count: int, settings: faiss.SearchParameters
 ) -> Rows:
-    faiss.omp_set_num_threads(1)  # Set for each thread. One query gains nothing from more.
-    rows = index.search(query[None], count, params=settings)[1][0].astype(np.int32)
+    # One query gains nothing from more threads. The setting is the calling thread's, so restore it.
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        rows = index.search(query[None], count, params=settings)[1][0].astype(np.int32)
+    finally:
+        faiss.omp_set_num_threads(threads)
     return rows[rows >= 0]  # Faiss pads with -1, the last row to NumPy.

@@ -4,6 +4,7 @@ The PyTorch and Faiss wheels each bring an OpenMP runtime, and the two can crash
 `multiprocessing` would not keep them apart: its child imports the caller's main module again.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -62,6 +63,7 @@ def train_towers(job: Job, folder: Path, progress: Progress) -> Floats:
         [sys.executable, "-P", "-m", "shortlist_models.training.worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        env={"ORT_DISABLE_TELEMETRY": "1"} | os.environ,  # PyTorch's exporter may import it.
         start_new_session=True,  # Ctrl-C is the caller's to handle.
     ) as worker:
         assert worker.stdin and worker.stdout

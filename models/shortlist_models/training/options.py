@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shortlist_index.errors import InputError
+
 
 @dataclass(frozen=True)
 class TrainOptions:
@@ -16,3 +18,9 @@ class TrainOptions:
     uniform_negatives: int = 512
     logq: bool = True
     device: Literal["cpu", "cuda"] = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.dim < 2 or min(self.layers, default=0) < 1:
+            raise InputError("`dim` takes 2 or more, and `layers` one or more positive sizes.")
+        if min(self.seed, self.uniform_negatives) < 0 or (self.epochs or 0) < 0:
+            raise InputError("`seed`, `uniform_negatives` and `epochs` cannot be negative.")

@@ -1,0 +1,88 @@
+"""What `Client`, `AsyncClient` and `Engine` take: the bodies of schema.py, as plain dicts."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Protocol, Required, TypedDict
+
+import msgspec
+
+from shortlist.schema import Scalar, Source
+from shortlist_index.errors import InputError
+
+Id = str | int
+
+
+class Array(Protocol):
+    """Such as NumPy's or PyTorch's."""
+
+    def tolist(self) -> Any: ...
+
+
+Ids = Sequence[Id] | Array
+Vector = Sequence[float] | Array
+Fields = Mapping[str, Scalar | datetime | Sequence[str] | None]
+
+
+class Request(TypedDict, total=False):
+    user: Id | None
+    history: Ids | None
+    seed: Id | Ids | None
+    vector: Vector | None
+    context: Mapping[str, Scalar] | None
+    k: int | None
+    filter: Mapping[str, Any] | None
+    exclude: Ids | None
+    exclude_seen: bool | Sequence[str] | Mapping[str, bool | str] | None
+    sources: Sequence[Source] | None
+    scenario: str | None
+    fields: Sequence[str] | None
+    budget_ms: float | None
+    explain: bool | None
+
+
+class Event(TypedDict, total=False):
+    user: Required[Id]
+    item: Required[Id]
+    type: str
+    time: datetime | str | float | None
+    weight: float
+    id: Id | None
+    request_id: str | None
+    position: int | None
+    propensity: float | None
+
+
+class ItemChange(TypedDict, total=False):
+    id: Required[Id]
+    fields: Fields
+    vector: Vector | None
+
+
+class UserChange(TypedDict, total=False):
+    id: Required[Id]
+    fields: Fields
+    follow: Ids
+    unfollow: Ids
+    aliases: Ids
+
+
+def to_json(arguments: object) -> bytes:
+    try:
+        return _encode(arguments)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InputError(f"The arguments cannot be written as JSON: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):  # A subclass, such as pandas's.
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} is no text, number, time, list or dict")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode

@@ -1,0 +1,72 @@
+"""Files or data frames in, a Dataset out. A frame is saved as Parquet, for the one reader."""
+
+from collections.abc import Iterator, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from shortlist.config import Config, read_config
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.read import ReadReport, read_dataset
+
+MANY_REPEATS = 0.2
+_UNNAMED_INDEX = "__index_level_"
+"""How Arrow names the row numbers that pandas keeps from before a filter."""
+
+
+class Frame(Protocol):
+    """A table of pandas, Polars, Arrow or DuckDB."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Place = str | PathLike[str]
+Table = Place | Frame
+Log = Table | Sequence[Table]
+
+
+def read(
+    events: Log | None, items: Table | None, users: Table | None, options: ReadOptions, home: Path
+) -> tuple[Dataset, ReadReport]:
+    config = read_config(home)
+    logs = [] if events is None else events if isinstance(events, list | tuple) else [events]
+    with TemporaryDirectory(prefix="shortlist-") as scratch:
+        dataset, report = read_dataset(
+            [str(_file(it, Path(scratch, f"events-{at}"))) for at, it in enumerate(logs)],
+            None if items is None else _file(items, Path(scratch, "items")),
+            None if users is None else _file(users, Path(scratch, "users")),
+            options,
+            config.events,
+        )
+    report.advice.extend(_advice_on_serving(report, config))
+    return dataset, report
+
+
+def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:
+    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen is True:
+        yield (
+            "Users often come back to an item, but answers leave out what a user has seen. To "
+            "offer it again, set exclude_seen = false under [defaults] in shortlist.toml, or ask "
+            'for the source "again".'
+        )
+
+
+def _file(given: object, copy: Path) -> Path:
+    if isinstance(given, str | PathLike):
+        return Path(fspath(given))
+    try:
+        table = pa.table(given)
+        names = [it for it in table.column_names if not it.startswith(_UNNAMED_INDEX)]
+        pyarrow.parquet.write_table(table.select(names), copy)
+    except (pa.ArrowException, TypeError, ValueError, KeyError) as error:
+        raise InputError(
+            f"The {copy.name.partition('-')[0]} cannot be read as a table: {error}. "
+            "Pass a path, or a data frame whose columns each have one name and one type."
+        ) from None
+    return copy

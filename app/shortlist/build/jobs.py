@@ -1,0 +1,219 @@
+"""`train`, `import` and rebuilding, for Python and for the command line alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shortlist.build import inputs, makers
+from shortlist.build.assemble import Announce, Model, Plan
+from shortlist.build.checks import check_tower
+from shortlist.build.importing import import_model
+from shortlist.build.inputs import Log, Place, Table
+from shortlist.build.publishing import Build, Workshop, publish
+from shortlist.build.ranking_import import check_ranker, import_ranker, options_for
+from shortlist.build.towers import TowerOptions
+from shortlist.config import read_config
+from shortlist.release import Metric, Origin, read_about
+from shortlist.schema import Quality
+from shortlist.state.view import View
+from shortlist_index import times
+from shortlist_index.errors import InputError
+from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.vectors.approximate import IndexKind
+from shortlist_index.vectors.effort import IndexSettings
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.report import ReadReport
+from shortlist_models.ranking.serving import Verdict
+from shortlist_models.training.options import TrainOptions
+
+
+def _check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
+    if given not in choices:
+        raise InputError(f"`{name}` takes one of {', '.join(choices)}, not {given!r}.")
+
+
+@dataclass(frozen=True)
+class ReleaseOptions:
+    index: IndexKind | Literal["auto"] = "auto"
+    recall: float = 0.95
+    """What the search is tuned to."""
+    name: str | None = None
+    """The release's id. By default, the time."""
+    promote: bool = True
+    as_of: datetime | None = None
+    """The items are newer than the API's writes before this."""
+
+    def __post_init__(self) -> None:
+        _check_choice("index", self.index, ("auto", *get_args(IndexKind)))
+        if not 0.5 <= self.recall <= 0.999:
+            raise InputError(f"`recall` takes 0.5 to 0.999, not {self.recall}.")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Whom a build tells what it is doing."""
+
+    understood: Callable[[ReadReport], None] = lambda _: None
+    announce: Announce = lambda _: None
+    advance: Callable[[int, int, float | None], None] = lambda *_: None
+    """Told the steps done, the steps in all, and any loss."""
+
+
+@dataclass(frozen=True)
+class Built:
+    release: str
+    origin: Origin
+    live: bool
+    held_back: str | None
+    """Why it was not promoted, although that was asked for."""
+    index: IndexSettings
+    quality: Quality | None
+    ranker: Verdict | None
+    read: ReadReport | None
+    """How the tables were understood, with each skipped row counted."""
+
+
+def train(
+    events: Log | None = None,
+    items: Table | None = None,
+    users: Table | None = None,
+    *,
+    home: Place,
+    incremental: bool = False,
+    reading: ReadOptions = ReadOptions(),
+    training: TrainOptions = TrainOptions(),
+    release: ReleaseOptions = ReleaseOptions(),
+    progress: Progress = Progress(),
+) -> Built:
+    """Learn from paths, globs or data frames, and from what the API was sent, and publish it.
+
+    With no tables, the live release's own stand in for them.
+    """
+    job = _Job(Path(home), release, progress)
+    if any(it is not None for it in (events, items, users)):
+        job.read(events, items, users, reading)
+    return job.publish(partial(makers.trained, options=training, incremental=incremental))
+
+
+def import_vectors(
+    items: Table,
+    vectors: Place | ArrayLike,
+    *,
+    home: Place,
+    tower: Place | None = None,
+    ranker: Place | None = None,
+    events: Log | None = None,
+    users: Table | None = None,
+    metric: Metric = "dot",
+    check: Place | None = None,
+    trained_until: datetime | None = None,
+    reading: ReadOptions = ReadOptions(),
+    feeding: TowerOptions = TowerOptions(),
+    release: ReleaseOptions = ReleaseOptions(),
+    progress: Progress = Progress(),
+) -> Built:
+    """Publish your own vectors, a row for each row of `items`, and any ONNX tower and ranker."""
+    _check_choice("metric", metric, get_args(Metric))
+    job = _Job(Path(home), release, progress)
+    given = job.read(events, items, users, reading)
+    tower_file, ranker_file = _path(tower), _path(ranker)
+    with TemporaryDirectory(prefix="shortlist-") as scratch:
+        if isinstance(vectors, str | PathLike):
+            saved = Path(vectors)
+        else:
+            np.save(saved := Path(scratch, "vectors.npy"), vectors)
+
+        def make(workshop: Workshop) -> Model:
+            workshop.plan.announce("Checking the model")
+            own = options_for(tower_file, feeding, ranker_file)
+            model = import_model(workshop.files, given, saved, metric, tower_file, own)
+            if ranker_file:
+                own = options_for(ranker_file, feeding, tower_file)
+                model = import_ranker(model, ranker_file, own, given)
+            return makers.imported(workshop, model, _microseconds(trained_until))
+
+        def check_models(view: View) -> None:
+            check_tower(view, _path(check))
+            check_ranker(view)
+
+        return job.publish(make, check_models)
+
+
+def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> Built:
+    """From the live release's own data and settings, and the journal."""
+    store = ReleaseStore(home)
+    promoted, about = store.promoted(), read_about(store.live_folder())
+    release = ReleaseOptions(about.lineage.index, about.lineage.recall, name)
+    make: Callable[[Workshop], Model] = makers.reindexed
+    if retrain and about.origin != "import":
+        make = partial(makers.trained, options=about.training or TrainOptions(), incremental=False)
+    return _Job(home, release, progress, promoted).publish(make)
+
+
+def plan_for(home: Path, progress: Progress) -> Plan:
+    return Plan(read_config(home).events, announce=progress.announce, advance=progress.advance)
+
+
+class _Job:
+    def __init__(
+        self,
+        home: Path,
+        release: ReleaseOptions,
+        progress: Progress,
+        promoted: list[str] | None = None,
+    ) -> None:
+        """It notes what is live at the start, since reading the files may take minutes."""
+        self._build = Build(
+            home,
+            replace(plan_for(home, progress), index=release.index, recall=release.recall),
+            as_of=_microseconds(release.as_of),
+            name=release.name,
+            promote=release.promote,
+            promoted=promoted or ReleaseStore(home).promoted(),
+        )
+        self._progress = progress
+        self._report: ReadReport | None = None
+
+    def read(
+        self, events: Log | None, items: Table | None, users: Table | None, options: ReadOptions
+    ) -> Dataset:
+        self._progress.announce("Reading")
+        given, self._report = inputs.read(events, items, users, options, self._build.home)
+        self._progress.understood(self._report)
+        self._build = replace(self._build, given=given, has_items_file=items is not None)
+        return given
+
+    def publish(
+        self, make: Callable[[Workshop], Model], check: Callable[[View], None] = lambda _: None
+    ) -> Built:
+        if self._build.as_of is not None and not self._build.has_items_file:
+            raise InputError("--as-of dates an items file, but there is no --items.")
+        release, is_live, held_back = publish(self._build, make, check)
+        about = release.about
+        return Built(
+            release.id,
+            about.origin,
+            is_live,
+            held_back,
+            release.index,
+            about.quality,
+            about.verdict,
+            self._report,
+        )
+
+
+def _path(given: Place | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
+def _microseconds(moment: datetime | None) -> int | None:
+    return None if moment is None else times.from_datetime(moment)

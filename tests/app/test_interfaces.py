@@ -1,0 +1,207 @@
+"""HTTP, the two clients, the Engine and the mounted app: one behaviour, five ways in."""
+
+import asyncio
+import inspect
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import get_type_hints
+
+import httpx
+import msgspec
+import numpy as np
+import pytest
+from fastapi import FastAPI
+
+import shortlist
+from shortlist import AsyncClient, Client, Engine, arguments, create_app, schema
+from shortlist.client.calls import Calls, Operation
+from shortlist_index.errors import DeviceError, InputError, NotFoundError, ShortlistError
+from shortlist_index.store.releases import ReleaseStore
+from tests.servers import demo_home, serving
+from tests.shops import fan, ids, import_release
+
+KEY = "open sesame"
+ODD_IDS = ["a/b", "/", ".", "..", "../x", "a//b/", "100%", "%2F", "a b+c", "q?x=1#y", "é☃", "a\t"]
+CALLS = [name for name, it in vars(Calls).items() if isinstance(it, Operation)]
+
+
+class Awaited:
+    """An AsyncClient, called as the others are."""
+
+    def __init__(self, client, runner):
+        self.client, self.runner = client, runner
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: self.runner.run(getattr(self.client, name)(*args, **kwargs))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = demo_home(tmp_path_factory.mktemp("interfaces"))
+    with serving(home, SHORTLIST_ADMIN_KEY=KEY, SHORTLIST_READ_KEY="reader") as server:
+        server.home, server.headers["Authorization"] = home, f"Bearer {KEY}"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ways(server):
+    backend, recs = FastAPI(), create_app(server.home, 60_000)
+    backend.mount("/recs", recs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHORTLIST_ADMIN_KEY", KEY)
+        assert recs.engine
+    remote = AsyncClient(server.url, KEY)
+    mounted = AsyncClient("http://shop.test/recs/", KEY, transport=httpx.ASGITransport(backend))
+    with asyncio.Runner() as loop, Client(server.url, KEY) as client:
+        with Engine.open(server.home, 60_000) as engine:
+            yield {
+                "client": client,
+                "async": Awaited(remote, loop),
+                "engine": engine,
+                "mounted": Awaited(mounted, loop),
+            }
+        loop.run(remote.aclose())
+    recs.close()
+
+
+@pytest.fixture(params=["client", "async", "engine", "mounted"])
+def way(request, ways):
+    return ways[request.param]
+
+
+def some_requests(count):
+    dice = random.Random(0)
+    skus = [f"sku-{it:04}" for it in range(1, 300)]
+    choices = {
+        "user": lambda: f"u{dice.randint(0, 400)}",
+        "history": lambda: dice.sample(skus, 3),
+        "seed": lambda: dice.choice(skus),
+        "k": lambda: dice.choice([1, 7, 100, 2000]),
+        "filter": lambda: {"price": {"$lt": dice.randint(5, 90)}},
+        "exclude": lambda: dice.sample(skus, 40),
+        "exclude_seen": lambda: dice.choice([False, ["purchase"]]),
+        "sources": lambda: dice.sample(["ann", "related", "popular"], dice.randint(1, 3)),
+        "fields": lambda: ["title", "tags", "added"],
+    }
+    return [{n: it() for n, it in choices.items() if dice.random() < 0.5} for _ in range(count)]
+
+
+def lasting(answer):
+    return msgspec.structs.replace(answer, request_id="", took_ms=0)
+
+
+def test_every_way_in_gives_the_same_answer(server, ways):
+    for request in some_requests(40):
+        sent = schema.parse(server.post("/v1/retrieve", json=request).content, schema.Answer)
+        for name, way in ways.items():
+            assert lasting(way.retrieve(**request)) == lasting(sent), (name, request)
+
+
+def test_a_batch_and_many_threads_answer_as_single_requests_do(ways):
+    engine, requests = ways["engine"], some_requests(150)
+    alone = [engine.retrieve(**it) for it in requests]
+    with ThreadPoolExecutor(8) as pool:
+        assert [*pool.map(lambda it: ids(engine.retrieve(**it)), requests)] == [*map(ids, alone)]
+    for together, answer in zip(engine.retrieve_batch(iter(requests)), alone, strict=True):
+        # A matrix product rounds its last digit by the size of the batch.
+        scores = [it.score for it in answer.items]
+        assert [it.score for it in together.items] == pytest.approx(scores, abs=1e-4)
+        assert (together.flags, ids(together)[:3]) == (answer.flags, ids(answer)[:3])
+    for bad in ({"k": 0}, {"filter": {"colour": "red"}}):
+        with pytest.raises(InputError, match=r"requests\[70\]"):
+            engine.retrieve_batch([*requests[:70], bad])
+
+
+def test_writes_come_back_under_any_id(way):
+    moment = datetime(2026, 1, 2, tzinfo=UTC)
+    way.put_items({"id": it, "fields": {"title": it, "added": moment}} for it in ODD_IDS)
+    way.put_users([{"id": it, "fields": {"nick": it}} for it in [*ODD_IDS, "7"]])
+    assert way.add_events({"user": it, "item": it, "time": moment} for it in ODD_IDS).accepted == 12
+    assert way.get_user(7).id == "7"
+    for name in ODD_IDS:
+        item = schema.ItemRecord(name, {"title": name, "added": "2026-01-02T00:00:00Z"}, True)
+        assert way.get_item(name) == item
+        assert way.get_user(name).history == [schema.PastEvent(name, "event", moment)]
+        way.delete_item(name), way.erase_user(name)
+        for get in (way.get_item, way.get_user):
+            with pytest.raises(NotFoundError):
+                get(name)
+
+
+def test_arrays_are_taken_for_lists(server, way):
+    vector = np.load(server.home / "releases/demo/vectors.npy")[0]
+    seen = np.array(["sku-0001", "sku-0002"])
+    plain = way.retrieve(vector=vector.tolist(), exclude=seen.tolist(), k=5)
+    assert way.retrieve(vector=vector, exclude=seen, k=np.int64(5)).items == plain.items
+    assert way.status().release == "demo" and len(way.sample(3).users) == 3
+
+
+@pytest.mark.parametrize("bad", [{"k": 0}, {"usr": 1}, {"filter": {"x": 1}}, {"user": object()}])
+def test_every_way_in_gives_the_same_error(ways, bad):
+    details = set()
+    for way in ways.values():
+        with pytest.raises(InputError) as raised:
+            way.retrieve(**bad)
+        details.add(raised.value.detail)
+    assert len(details) == 1
+
+
+def test_an_error_carries_what_the_server_said(server):
+    with Client(server.url, "reader\n") as reader, Client(server.url) as stranger:
+        for call, kind, status, words in [
+            (lambda: reader.retrieve(k=0), InputError, 422, "`k`"),
+            (reader.status, shortlist.AccessError, 403, "SHORTLIST_ADMIN_KEY"),
+            (stranger.retrieve, shortlist.AccessError, 401, "SHORTLIST_READ_KEY"),
+        ]:
+            with pytest.raises(kind) as raised:
+                call()
+            error = raised.value
+            assert error.status == status and words in error.detail and error.request_id
+
+
+@pytest.mark.parametrize("name", ["Request", "Event", "ItemChange", "UserChange"])
+def test_the_typed_arguments_keep_in_step_with_the_schema(name):
+    typed, fields = getattr(arguments, name), msgspec.structs.fields(getattr(schema, name))
+    assert [*get_type_hints(typed)] == [it.name for it in fields]
+    assert typed.__required_keys__ == {it.name for it in fields if it.required}
+
+
+@pytest.mark.parametrize("name", sorted(set(CALLS) - {"status"}))
+def test_the_engine_takes_what_the_client_takes(name):
+    ours, theirs = (inspect.signature(getattr(it, name)).parameters for it in (Engine, Client))
+    assert ours == theirs
+
+
+def test_a_closed_engine_says_so_and_lets_its_release_go(tmp_path):
+    home = import_release(tmp_path / "home", "abc", fan(3), (), "--name", "first")
+    store = ReleaseStore(home)
+    with Engine.open(home) as engine:
+        assert ids(engine.retrieve(seed="a")) == ["b", "c"]
+    for name in ("second", "third"):
+        import_release(home, "abc", fan(3), (), "--name", name)
+    assert store.prune(["first"]) == ["first"]
+    engine.close()
+    for call in (engine.retrieve, engine.status, lambda: engine.add_events([])):
+        with pytest.raises(ShortlistError, match="closed"):
+            call()
+
+
+def test_a_device_that_is_missing_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(DeviceError, match="install-gpu"):
+        Engine.open(tmp_path, device="cuda")
+    with pytest.raises(InputError, match="auto, cpu or cuda"):
+        Engine.open(tmp_path, device="gpu")
+    with Engine.open(demo_home(tmp_path), device="auto") as engine:
+        assert engine.status().device == "cpu"
+
+
+def test_the_client_loads_no_search_library_and_every_export_is_there():
+    script = "import sys; from shortlist import AsyncClient, Client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "httpx" in loaded
+    assert not {"numpy", "faiss", "onnxruntime", "fastapi", "pyarrow"} & {*loaded}
+    assert [getattr(shortlist, it).__name__ for it in shortlist.__all__] == shortlist.__all__
