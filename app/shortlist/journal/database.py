@@ -24,7 +24,9 @@ TABLES = (
         position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
         event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION)""",
-    "CREATE INDEX IF NOT EXISTS events_by_user ON events (user_id, position)",
+    # It holds all that a request reads, so a history is a page or two, and not a page an event.
+    """CREATE INDEX IF NOT EXISTS events_by_user
+        ON events (user_id, position, item_id, type, time, weight)""",
     """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id)
         WHERE event_id IS NOT NULL""",
     # Recent events that an erasure took, and that workers may be counting as trends.

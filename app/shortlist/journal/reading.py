@@ -11,7 +11,7 @@ from shortlist.journal.opening import Journal
 
 RECENT_EVENTS = 20_000
 """How many of the latest positions count towards live trends."""
-EVENTS_A_READ = 1000
+EVENTS_A_READ = 500
 """For one user. A longer history comes in slices, so that it holds up nobody else."""
 
 _ITEMS = "SELECT state FROM items WHERE position > ? ORDER BY position"

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from shortlist.journal.database import Row
 from shortlist.journal.reading import EVENTS_A_READ
 from shortlist.state.attributes import LiveIds
+from shortlist.state.growing import grown
 from shortlist_index.arrays import Floats, Rows, Times, Types
 
-_CACHE_BYTES = 128 << 20
+_CACHE_BYTES = 32 << 20
 _KEPT_FROM_EVENTS = 20
-_BYTES_AN_EVENT, _BYTES_AN_ID, _BYTES_A_TAIL = 22, 150, 8000
+_BYTES_AN_EVENT, _BYTES_AN_ID, _BYTES_A_TAIL = 23, 150, 2000
 
 
 class Trail(NamedTuple):
@@ -31,8 +32,11 @@ class Trail(NamedTuple):
             return trails[0]
         return Trail(*map(np.concatenate, zip(*trails, strict=True)))
 
-    def at(self, places: NDArray[Any]) -> "Trail":
+    def at(self, places: NDArray[Any] | slice) -> "Trail":
         return Trail(self.item[places], self.time[places], self.type[places], self.weight[places])
+
+
+_NO_EVENTS = Trail(*(np.empty(0, it) for it in (np.int32, np.int64, np.uint16, np.float32)))
 
 
 class Tail:
@@ -42,20 +46,24 @@ class Tail:
         self.first_position = self.last_position = first_position
         self.unknown: dict[int, str] = {}
         """The ids of the items that have no row, by the event's place."""
-        self._pieces: list[Trail] = []
+        self._columns = _NO_EVENTS
+        """With room to grow, so that one more event does not copy them all."""
         self._length = self._items_known = 0
 
     def extend(self, events: Sequence[Row], ids: LiveIds, type_of: Callable[[str], int]) -> None:
         _, positions, items, types, times, weights = zip(*events, strict=True)
         rows = ids.rows(items)
         self.unknown |= {self._length + at: items[at] for at in (rows < 0).nonzero()[0].tolist()}
-        codes = np.array([*map(type_of, types)], np.uint16)
-        self._pieces.append(Trail(rows, np.array(times), codes, np.array(weights, np.float32)))
-        self._length += len(events)
+        codes = {name: type_of(name) for name in {*types}}
+        start, self._length = self._length, self._length + len(events)
+        self._columns = Trail(*(grown(it, self._length) for it in self._columns))
+        added = rows, times, [*map(codes.__getitem__, types)], weights
+        for column, values in zip(self._columns, added, strict=True):
+            column[start : self._length] = values
         self.last_position = max(positions)
 
     def trail(self, ids: LiveIds) -> Trail:
-        (trail,) = self._pieces = [Trail.joined(self._pieces)]
+        trail = self._columns.at(slice(self._length))
         if self.unknown and self._items_known != len(ids):  # An item may follow its first event.
             self._items_known = len(ids)
             trail.item[[*self.unknown]] = ids.rows([*self.unknown.values()])

@@ -135,7 +135,14 @@ class Users:
 
     def past(self, trail: Trail | None, exclude_seen: ExcludeSeen) -> Past:
         seen_since = self._seen_by_default if exclude_seen is True else self._since(exclude_seen)
-        return Past(*_split(*trail, self._type_weights, seen_since)) if trail else NO_PAST
+        if not trail:
+            return NO_PAST
+        history, seen = _split(*trail, self._type_weights, seen_since)
+        if len(seen) > len(self._items):  # A crawler's are mostly repeats, and slow to hash.
+            is_seen = np.zeros(len(self._items), np.bool_)
+            is_seen[seen] = True
+            seen = np.flatnonzero(is_seen).astype(np.int32)
+        return Past(history, seen)
 
     def bought(self, trail: Trail | None) -> Rows:
         """The items of the weightiest type of event, oldest first, less any that are hidden."""

@@ -12,6 +12,7 @@ JOURNAL = "journal.sqlite"
 HEAVY_USER = "heavy"
 HEAVY_ONE_IN = 20
 
+_BY_USER = "SELECT sql FROM sqlite_master WHERE name = 'events_by_user'"
 _FILL = f"""
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < :count)
     INSERT INTO events (position, user_id, item_id, type, time, weight)
@@ -26,8 +27,10 @@ _FILL = f"""
 def fill(empty: Path, folder: Path, count: int, items: int) -> None:
     """Users take turns, so that each one's events lie all over the file."""
     with closing(_copy(empty, folder / JOURNAL)) as journal:
-        journal.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -1000000")
+        (index,) = journal.execute(_BY_USER).fetchone()
+        journal.executescript("PRAGMA journal_mode = OFF; DROP INDEX events_by_user")
         journal.execute(_FILL, {"count": count, "items": items, "now": time_ns() // 1000})
+        journal.execute(index)
         journal.execute("UPDATE head SET position = ?", (count,))
         journal.execute("PRAGMA journal_mode = WAL")
 
