@@ -126,8 +126,8 @@ class Batcher:
         for entry, answer in zip(batch, answers, strict=True):
             if entry.future.cancelled():
                 continue
-            if answer is None:
-                self._enqueue(entry)
+            if answer is None:  # Others go first, between the slices of a long history.
+                entry.future.get_loop().call_later(0.001, self._enqueue, entry)
             elif isinstance(answer, bytes):
                 entry.future.set_result(answer)
             else:

@@ -72,7 +72,7 @@ class Tail:
 
     def size(self) -> int:
         size = _BYTES_A_TAIL + _BYTES_AN_EVENT * self._length + _BYTES_AN_ID * len(self.unknown)
-        return min(size, _CACHE_BYTES // 2)
+        return min(size, _CACHE_BYTES // 4)
 
     def is_long(self) -> bool:
         return self._length >= _KEPT_FROM_EVENTS

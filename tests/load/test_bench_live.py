@@ -1,0 +1,13 @@
+from shortlist.engine import Engine
+from shortlist_load.bench.live_journal import HEAVY_USER, JOURNAL, fill
+from tests.shops import fan, import_release, post
+
+
+def test_a_filled_journal_is_one_that_shortlist_reads_and_adds_to(tmp_path):
+    empty, home = (import_release(tmp_path / it, ["item-0", "item-1"], fan(2)) for it in "ab")
+    Engine.open(empty)
+    fill(empty / JOURNAL, home, count=2000, items=2)
+    engine = Engine.open(home)
+    post(engine, (HEAVY_USER, "item-0"))
+    assert len(engine.get_user(HEAVY_USER).history) == 101
+    assert engine.retrieve(user=HEAVY_USER).items == []
