@@ -27,9 +27,20 @@ class Example(NamedTuple):
 class Fit:
     """A network's weights as they are fitted, for signals that are scaled to a spread of 1."""
 
-    def __init__(self, sample: Matrix, prior: Sequence[float], random: np.random.Generator) -> None:
-        """It starts from the linear weights `prior`."""
+    def __init__(
+        self,
+        sample: Matrix,
+        prior: Sequence[float],
+        random: np.random.Generator,
+        least_spread: Floats | float = 0,
+    ) -> None:
+        """It starts from the linear weights `prior`.
+
+        A signal that hardly varies in the sample could get a huge weight, and then rule on the
+        day that it does vary. `least_spread` prevents that.
+        """
         self.centre, spread = sample.mean(axis=1), sample.std(axis=1)
+        spread = np.where(spread > 1e-6, np.maximum(spread, least_spread), spread)
         self._scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6)
         count = len(spread)
         shapes = (count,), (_HIDDEN_UNITS, count), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,)
@@ -73,10 +84,15 @@ class Fit:
         )
 
 
-def fit_network(examples: Sequence[Example], prior: Sequence[float], seed: int = 0) -> Network:
+def fit_network(
+    examples: Sequence[Example],
+    prior: Sequence[float],
+    seed: int = 0,
+    least_spread: Floats | float = 0,
+) -> Network:
     """It starts from the linear weights `prior`, and strays less the fewer the examples."""
     random = np.random.default_rng(seed)
-    fit = Fit(np.hstack([it.signals for it in examples[:500]]), prior, random)
+    fit = Fit(np.hstack([it.signals for it in examples[:500]]), prior, random, least_spread)
 
     def slopes() -> list[Floats]:
         batch = [examples[at] for at in random.integers(len(examples), size=_LISTS_A_STEP)]

@@ -10,6 +10,7 @@ from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
+from shortlist_models.listwise import Example, fit_network
 from shortlist_models.ranking import metrics, thompson
 from shortlist_models.ranking.clicks import fit_clicks, probability
 from shortlist_models.ranking.graph import ranker_graph
@@ -147,3 +148,16 @@ def test_a_position_matters_only_on_an_impression(tmp_path):
     with pytest.raises(InputError, match=r"'1\.5' is not a whole number.*--position-col"):
         read(tmp_path, log)
     assert read(tmp_path, log, position_col="").exposure is None
+
+
+def test_a_feature_far_beyond_what_fitting_saw_does_not_rule():
+    random = np.random.default_rng(0)
+    signals = np.float32(random.normal([[0], [0.4]], [[1], [0.001]], (2, 2000)))
+    taken, slot = signals[0] + 300 * (signals[1] - 0.4) > 1, np.ones(2000, np.int32)
+    good_and_old, poor_and_new = np.float32([[[2], [0.4]], [[-1], [1]]])
+    model = fit_clicks(signals, slot, taken, np.ones(2000, np.float32))
+    assert model.chances(good_and_old, slot[:1]) > 0.5 > model.chances(poor_and_new, slot[:1])
+    lists = zip(np.split(signals, 100, axis=1), np.split(taken, 100), strict=True)
+    examples = [Example(*it) for it in lists if it[1].any()]
+    network = fit_network(examples, [], least_spread=0.1)
+    assert network.score(good_and_old) > network.score(poor_and_new)

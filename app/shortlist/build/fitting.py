@@ -14,12 +14,13 @@ import numpy as np
 from shortlist.build.assemble import Model, Plan, assemble, draft_view
 from shortlist.build.replay import Case, Outcome, cases_of, examples_of, replay
 from shortlist.retrieval.blend import FIXED
+from shortlist.retrieval.signals import SIGNALS
 from shortlist.schema import Quality
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.listwise import fit_network
+from shortlist_models.listwise import Example, fit_network
 from shortlist_models.meanings import weighed
 from shortlist_models.metrics import Z_95, Estimate
 from shortlist_models.network import Network
@@ -34,6 +35,8 @@ _FOLDS = 3
 _MOST_SCANNED_ITEMS = 300_000
 _PRIOR = FIXED.linear[:2]
 """The fixed weights of the search and of the neighbours."""
+_LEAST_SPREAD = np.array([0.1 * it.startswith("fresh.") for it in SIGNALS], np.float32)
+"""In a log whose items are all as old as it is, a new item is far beyond what fitting saw."""
 
 
 class Holdout(NamedTuple):
@@ -105,14 +108,18 @@ def fit_blend(dataset: Dataset, holdout: Holdout, model: Model, plan: Plan) -> M
         if min(map(len, examples)) >= _LEAST_EXAMPLES / _FOLDS:
             outcomes = []
             for at, own in enumerate(measured):
-                _use(view, fit_network([*chain(*examples[:at], *examples[at + 1 :])], _PRIOR))
+                _use(view, _fitted([*examples[:at], *examples[at + 1 :]]))
                 outcomes.append(replay(view, own))
             learned = Outcome(*map(np.concatenate, zip(*outcomes, strict=True)))
             if not _is_worse(learned, served):
-                served, blend = learned, fit_network([*chain(*examples)], _PRIOR)
+                served, blend = learned, _fitted(examples)
     figures = served.recall_at_100(), served.ndcg_at_10(), popular.ndcg_at_10()
     quality = Quality(holdout.split, len(cases), *(round(float(it.mean()), 4) for it in figures))
     return replace(model, blend=blend, quality=quality)
+
+
+def _fitted(folds: list[list[Example]]) -> Network:
+    return fit_network([*chain(*folds)], _PRIOR, least_spread=_LEAST_SPREAD)
 
 
 def _use(view: View, blend: Network) -> None:

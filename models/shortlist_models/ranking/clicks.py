@@ -12,6 +12,7 @@ from shortlist_models.ranking.impressions import SLOTS, usual_rate
 
 _BATCH = 1024
 _STEPS = 1200
+_LEAST_SPREAD = 0.1
 _NEARLY_NEVER = np.float32(1e-7)
 
 
@@ -21,9 +22,13 @@ class ClickModel(NamedTuple):
     """With the network's score, the log-odds of a click in the first slot."""
     offsets: Floats
     """The position tower: what each slot adds to that."""
+    lowest: Floats
+    highest: Floats
+    """Features are held within what fitting saw, since the model knows nothing beyond."""
 
     def chances(self, features: Matrix, slot: Rows) -> Floats:
-        scores = self.network.score(np.ascontiguousarray(features))
+        within = np.clip(features, self.lowest[:, None], self.highest[:, None])
+        scores = self.network.score(np.ascontiguousarray(within))
         return probability(scores + self.base + self.offsets[slot])
 
 
@@ -39,7 +44,7 @@ def log_odds(chances: Floats) -> Floats:
 def fit_clicks(features: Matrix, slot: Rows, clicked: Mask, weight: Floats) -> ClickModel:
     """By weighted log loss. `features` is [features, impressions]."""
     random = np.random.default_rng(0)
-    fit = Fit(features, [], random)
+    fit = Fit(features, [], random, _LEAST_SPREAD)
     rate = usual_rate(clicked.sum(), len(clicked))
     shared = fit.add(log_odds(np.array([rate], np.float32)))
     offsets = fit.add(np.zeros(SLOTS, np.float32))
@@ -60,4 +65,5 @@ def fit_clicks(features: Matrix, slot: Rows, clicked: Mask, weight: Floats) -> C
     first = offsets[np.argmax(counts >= counts.max() / 10)]  # Not one that strays were put in.
     # The network's linear part takes the features as they are, and no longer centred.
     base = shared[0] + first - np.dot(network.linear, fit.centre)
-    return ClickModel(network, float(base), np.where(counts > 0, offsets - first, np.float32(0)))
+    offsets = np.where(counts > 0, offsets - first, np.float32(0))
+    return ClickModel(network, float(base), offsets, features.min(axis=1), features.max(axis=1))
