@@ -94,14 +94,14 @@ def test_any_query_string_is_answered_or_refused(engine, fields, noise):
     st.none() | vectors,
 )
 def test_no_accepted_write_breaks_a_later_read(engine, event, name, fields, vector):
-    for write, kind, body in [
-        (engine.add_events, Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
-        (engine.put_items, ItemChanges, {"items": [{"id": name, "fields": fields}]}),
-        (engine.put_items, ItemChanges, {"items": [{"id": name, "vector": vector}]}),
-        (engine.put_users, UserChanges, {"users": [{"id": name, "fields": fields}]}),
+    for kind, body in [
+        (Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
+        (ItemChanges, {"items": [{"id": name, "fields": fields}]}),
+        (ItemChanges, {"items": [{"id": name, "vector": vector}]}),
+        (UserChanges, {"users": [{"id": name, "fields": fields}]}),
     ]:
         with suppress(InputError):
-            write(parse(json.dumps(body).encode(), kind))
+            engine.write(parse(json.dumps(body).encode(), kind))
     assert len(engine.retrieve(user="u1", k=2000, fields=FIELDS[1:]).items) > 100
     assert engine.get_user("u1").history
 
