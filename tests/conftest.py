@@ -40,3 +40,19 @@ def run_cli(*arguments):
 def cli():
     """Run the command line in this process."""
     return run_cli
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.services import postgres_server
+
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.services import s3_server
+
+    with s3_server() as environment, mock.patch.dict(os.environ, environment):
+        yield

@@ -4,7 +4,16 @@ import sys
 
 import typer
 
-from shortlist.cli import building, evaluate, experiments, load, recommend, releases, serving
+from shortlist.cli import (
+    building,
+    evaluate,
+    experiments,
+    journal,
+    load,
+    recommend,
+    releases,
+    serving,
+)
 from shortlist_index.errors import ShortlistError
 
 app = typer.Typer(
@@ -20,6 +29,7 @@ app.command("import")(building.import_)
 app.command()(evaluate.evaluate)
 app.command()(serving.serve)
 app.add_typer(releases.app, name="releases")
+app.add_typer(journal.app, name="journal")
 app.command()(recommend.recommend)
 app.command()(load.load)
 app.add_typer(experiments.app, name="experiments")

@@ -24,7 +24,7 @@ from shortlist.experiments.log import ExposureLog
 from shortlist.experiments.report import reports
 from shortlist.journal.database import JournalError
 from shortlist.journal.entries import ItemWrite
-from shortlist.journal.opening import Journal
+from shortlist.journal.opening import READ_PATIENCE_SECONDS, WRITE_PATIENCE_SECONDS, Journal
 from shortlist.journal.reading import read
 from shortlist.journal.writer import Writer
 from shortlist.retrieval.pipeline import Stopwatch
@@ -47,7 +47,10 @@ class Engine:
         self.home, self.budget_ms = home, budget_ms
         self._follower = Follower(home, device)
         self.view = self._follower.first()
-        self._journal, self._writer = Journal(home), Writer(Journal(home))
+        self._journal = Journal(home, READ_PATIENCE_SECONDS)
+        self._writer = Writer(Journal(home, WRITE_PATIENCE_SECONDS))
+        self.waits_for_network = self._journal.db.is_remote
+        """If so, no method may be called on an event loop."""
         self._reading, self._following = threading.Lock(), threading.Lock()
         self._device, self._reading_aside = device, threading.Lock()
         self._aside: tuple[View, Journal] | None = None
@@ -141,7 +144,7 @@ class Engine:
         """For a costly request. It reads a second View, so it holds up no call to `answer`."""
         with self._reading_aside:
             if self._aside is None:
-                journal = Journal(self.home)
+                journal = Journal(self.home, READ_PATIENCE_SECONDS)
                 self._aside = self._twin(self.view, journal), journal
             (view, journal), outcome = self._aside, None
             while outcome is None:

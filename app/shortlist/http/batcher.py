@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import NamedTuple
 
@@ -34,6 +35,12 @@ class _Waiting(NamedTuple):
     future: asyncio.Future[bytes]
 
 
+class _Answered(NamedTuple):
+    batch: list[_Waiting]
+    answers: list[bytes | Exception | None]
+    stopwatch: Stopwatch
+
+
 class Batcher:
     def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
         self._engine, self._telemetry = engine, telemetry
@@ -46,6 +53,8 @@ class Batcher:
         self._is_behind = False
         self._last_batch = 0.0, 0.0
         """When it started and finished."""
+        self._thread = ThreadPoolExecutor(1) if engine.waits_for_network else None
+        self._is_on_thread = False
 
     def sheds(self, arrived: float) -> bool:
         """Whether to refuse a request, unread, since the queue would use up the server's budget."""
@@ -83,7 +92,7 @@ class Batcher:
         return True
 
     def _enqueue(self, entry: _Waiting) -> None:
-        if not self._waiting:
+        if not self._waiting and not self._is_on_thread:
             entry.future.get_loop().call_soon(self._run)
         self._waiting.append(entry)
         self._work_waiting += entry.work
@@ -96,9 +105,18 @@ class Batcher:
             batch.append(self._waiting.popleft())
             work += batch[-1].work
         self._work_waiting -= work
-        self._is_behind = bool(self._waiting)
+        if self._thread:
+            self._is_on_thread = True
+            done = asyncio.get_running_loop().run_in_executor(self._thread, self._answer, batch)
+            done.add_done_callback(lambda it: self._finish(it.result(), started, work))
+        else:
+            self._finish(self._answer(batch), started, work)
+
+    def _finish(self, parts: list[_Answered], started: float, work: int) -> None:
+        self._is_on_thread, self._is_behind = False, bool(self._waiting)
         try:
-            self._answer(batch)
+            for part in parts:
+                self._deliver(*part)
         finally:
             if self._is_behind:  # Only now, so that these answers leave before the next batch.
                 asyncio.get_running_loop().call_soon(self._run)
@@ -107,9 +125,9 @@ class Batcher:
         self._last_batch = started, finished
         pace = min((finished - started) / work, 3 * self._seconds_a_work)
         self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
-        self._usual_work = work / len(batch)
+        self._usual_work = work / sum(len(part.batch) for part in parts)
 
-    def _answer(self, batch: list[_Waiting]) -> None:
+    def _answer(self, batch: list[_Waiting]) -> list[_Answered]:
         jobs, stopwatch = [entry.job for entry in batch], Stopwatch()
         answers: list[bytes | Exception | None]
         try:
@@ -118,11 +136,14 @@ class Batcher:
             answers = [error] * len(batch)
         except Exception as fault:  # A fault of ours: keep it to the request that meets it.
             if len(batch) > 1:
-                for entry in batch:
-                    self._answer([entry])
-                return
+                return [part for entry in batch for part in self._answer([entry])]
             answers = [fault]
-        self._telemetry.record(jobs, stopwatch.seconds)
+        return [_Answered(batch, answers, stopwatch)]
+
+    def _deliver(
+        self, batch: list[_Waiting], answers: list[bytes | Exception | None], stopwatch: Stopwatch
+    ) -> None:
+        self._telemetry.record([entry.job for entry in batch], stopwatch.seconds)
         for entry, answer in zip(batch, answers, strict=True):
             if entry.future.cancelled():
                 continue

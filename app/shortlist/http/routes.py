@@ -42,7 +42,7 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     @router.get("/v1/sample", openapi_extra=documented(Sample))
     async def sample(count: Annotated[int, Query(ge=1, le=MAX_LIST)] = 10) -> Response:
         """Some users and items, to try requests with."""
-        return json_response(engine.sample(count))
+        return json_response(await asyncio.to_thread(engine.sample, count))
 
     @router.get("/v1/experiments", openapi_extra=documented(ExperimentReports))
     async def experiments() -> Response:

@@ -49,16 +49,28 @@ TABLES = (
         PRIMARY KEY (design, user_id))""",
     "CREATE INDEX IF NOT EXISTS exposures_by_user ON exposures (user_id)",
 )
+KEYS = {
+    "head": ["only_row"],
+    "events": ["position"],
+    "retracted": ["event"],
+    "event_types": ["name"],
+    "items": ["id"],
+    "people": ["digest"],
+    "exposures": ["design", "user_id"],
+}
+"""The primary key of every table."""
 
 
 class JournalError(UnavailableError):
-    """The journal cannot be read or written just now. Nothing of the failed write was applied."""
+    """The journal cannot be read or written just now. A failed write is never applied in part."""
 
 
 class Database(Protocol):
     """One connection, for one thread at a time. Each method raises JournalError."""
 
     column_types: dict[str, str]
+    is_remote: bool
+    """Whether each call is a round trip over a network."""
 
     def is_set_up(self) -> bool:
         """Whether the table `head` exists."""

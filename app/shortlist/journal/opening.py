@@ -1,8 +1,11 @@
 """Finding a home's journal, and making its tables."""
 
 import hashlib
+import os
 import secrets
 from collections.abc import Sequence
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 from shortlist.journal.database import FORMAT, TABLES, Database, marks
@@ -11,18 +14,26 @@ from shortlist.journal.sqlite import JOURNAL_FILE, Sqlite
 from shortlist.schema import ERASED_PREFIX
 from shortlist_index.errors import InputError
 
-_HEAD = "SELECT position, item_position, person_position FROM head"
+JOURNAL_URL = "SHORTLIST_JOURNAL"
+HEAD = "SELECT position, item_position, person_position FROM head"
+
+READ_PATIENCE_SECONDS = 0.5
+WRITE_PATIENCE_SECONDS = 5
+"""How long a request waits for a remote database that is silent. A write also waits its turn."""
+_BUILD_PATIENCE_SECONDS = 60
 
 
 class Journal:
     """One connection to it."""
 
-    def __init__(self, home: Path) -> None:
-        self.db: Database = Sqlite(home / JOURNAL_FILE)
+    def __init__(self, home: Path, patience: float = _BUILD_PATIENCE_SECONDS) -> None:
+        url = _shared_url()
+        self.db: Database = connect(url, patience) if url else Sqlite(home / JOURNAL_FILE)
         if not self.db.is_set_up():
+            if url:
+                _refuse_to_abandon(home / JOURNAL_FILE)
             with self.db.writing():
-                for table in TABLES:
-                    self.db.run(table.format(**self.db.column_types))
+                create_tables(self.db)
                 first = "INSERT INTO head VALUES (1, ?, ?, 0, 0, 0, 0) ON CONFLICT DO NOTHING"
                 self.db.run(first, (FORMAT, secrets.token_hex(16)))
         ((found, self.identity),) = self.db.run("SELECT format, identity FROM head")
@@ -34,10 +45,10 @@ class Journal:
 
     @staticmethod
     def exists(home: Path) -> bool:
-        return (home / JOURNAL_FILE).exists()
+        return bool(_shared_url()) or (home / JOURNAL_FILE).exists()
 
     def head(self) -> Head:
-        return Head(*self.db.run(_HEAD)[0])
+        return Head(*self.db.run(HEAD)[0])
 
     def not_erased(self, user_ids: Sequence[str], since: int) -> list[str]:
         """Those with no tombstone after that position."""
@@ -58,6 +69,36 @@ class Journal:
 
     def digest(self, user_id: str) -> str:
         return digest(self.identity, user_id)
+
+
+def connect(url: str, patience: float = _BUILD_PATIENCE_SECONDS) -> Database:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise InputError(f"The journal's URL, as in {JOURNAL_URL}, must start with postgresql://.")
+    if not find_spec("psycopg"):
+        raise InputError("A journal on PostgreSQL needs psycopg: pip install '.[postgres]'.")
+    from shortlist.journal.postgres import Postgres
+
+    return Postgres(url, patience)
+
+
+def create_tables(db: Database) -> None:
+    for table in TABLES:
+        db.run(table.format(**db.column_types))
+
+
+def _shared_url() -> str:
+    return os.environ.get(JOURNAL_URL, "").strip()
+
+
+def _refuse_to_abandon(file: Path) -> None:
+    """A new journal would silently drop the home's writes, and bring back erased users."""
+    if file.exists():
+        with closing(Sqlite(file)) as local:
+            if local.is_set_up() and Head(*local.run(HEAD)[0]).position:
+                raise InputError(
+                    f"{JOURNAL_URL} names an empty database, and {file} holds writes. Unset it, "
+                    "and run `shortlist journal copy URL` first."
+                )
 
 
 def digest(identity: str, user_id: str) -> str:

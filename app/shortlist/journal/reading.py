@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shortlist.journal.database import Row, Statement, marks
 from shortlist.journal.entries import Head, ItemState, PersonState, unpack_item, unpack_person
-from shortlist.journal.opening import Journal
+from shortlist.journal.opening import HEAD, Journal
 
 RECENT_EVENTS = 20_000
 """How many of the latest positions count towards live trends."""
@@ -17,6 +17,9 @@ EVENTS_A_READ = 500
 _ITEMS = "SELECT state FROM items WHERE position > ? ORDER BY position"
 _RECENT = """SELECT position, user_id, item_id, type, time, weight FROM events
     WHERE position > ? AND position <= ? ORDER BY position"""
+_RECENT_TO_HEAD = f"""SELECT position, user_id, item_id, type, time, weight FROM events
+    WHERE position > ? AND position > (SELECT position - {RECENT_EVENTS} FROM head)
+    ORDER BY position"""
 _RETRACTED = "SELECT event FROM retracted WHERE position > ?"
 _OWN = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight FROM events
     WHERE user_id = ? AND position > ? ORDER BY position LIMIT {EVENTS_A_READ}) AS own"""
@@ -47,6 +50,8 @@ class Update(NamedTuple):
 
 
 def read(journal: Journal, question: Question) -> Update:
+    if journal.db.is_remote:
+        return _read_at_once(journal, question)
     absorbed, known, users, known_of = question
     head = journal.head()
     if head.position == known == absorbed and not head.person_position:
@@ -62,8 +67,29 @@ def read(journal: Journal, question: Question) -> Update:
         _people(digests) if digests else None,
     ]
     answers = iter(journal.db.read([*filter(None, wanted), *_events(users, known_of)]))
-    items, recent, retracted, members = (next(answers) if it else [] for it in wanted)
-    results = [*answers]
+    results = [next(answers) if it else [] for it in wanted]
+    return _update(journal, question, head, digests, [*results, *answers])
+
+
+def _read_at_once(journal: Journal, question: Question) -> Update:
+    """Asking what has changed first would spare a few look-ups, and cost a second round trip."""
+    digests = {journal.digest(it): it for it in question.users}
+    since = [(sql, (question.known,)) for sql in (_ITEMS, _RECENT_TO_HEAD, _RETRACTED)]
+    own = _events(question.users, question.known_of)
+    (head,), *results = journal.db.read([(HEAD, ()), *since, _people(digests or [""]), *own])
+    return _update(journal, question, Head(*head), digests, results)
+
+
+def _update(
+    journal: Journal,
+    question: Question,
+    head: Head,
+    digests: Mapping[str, str],
+    answers: list[list[Row]],
+) -> Update:
+    """Users with aliases take one more read, for those aliases' events."""
+    _, _, users, known_of = question
+    items, recent, retracted, members, *results = answers
     people = defaultdict(list)
     for digest, state in members:
         people[digests[digest]].append(unpack_person(state))

@@ -14,6 +14,8 @@ JOURNAL_FILE = "journal.sqlite"
 
 
 class Sqlite:
+    is_remote = False
+
     def __init__(self, path: Path) -> None:
         self.column_types = {"position_key": "INTEGER PRIMARY KEY", "bytes": "BLOB"}
         self._path = path

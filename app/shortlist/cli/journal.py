@@ -1,0 +1,30 @@
+"""`journal`: what was written through the API."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from shortlist.cli.options import DEFAULT_HOME, Home, Json
+from shortlist.cli.output import print_json
+
+app = typer.Typer(help="Move the journal to PostgreSQL.", no_args_is_help=True)
+
+
+@app.command()
+def copy(
+    url: Annotated[str, Argument(help="An empty database: postgresql://user@host/database.")],
+    home: Home = DEFAULT_HOME,
+    json: Json = False,
+) -> None:
+    """Copy the whole journal, for several machines to share. Stop its servers first."""
+    from shortlist.journal.copying import copy_journal
+
+    counts = copy_journal(home, url)
+    if json:
+        print_json(counts)
+    else:
+        print(
+            f"Copied {counts['events']:,} events, {counts['items']:,} items and "
+            f"{counts['people']:,} users. Now set SHORTLIST_JOURNAL to that URL."
+        )
