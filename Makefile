@@ -10,7 +10,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
 	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
 
-.PHONY: help demo install install-gpu test-gpu test lint format demo-release fixture-home
+.PHONY: help bench demo install install-gpu test-gpu test lint format demo-release fixture-home
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -55,6 +55,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that later versions must open
 	$(BIN)/python -m tests.stored_home
 
+bench: bench-features ## Time every feature through each interface
 bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
 	$(BIN)/python -m shortlist_load.bench.$* $(ARGS)

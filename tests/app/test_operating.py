@@ -32,8 +32,8 @@ def connect(server):
     return socket.create_connection((server.base_url.host, server.base_url.port), timeout=30)
 
 
-def read_answer(connection):
-    reader = connection.makefile("rb")
+def read_answer(connection, reader=None):
+    reader = reader or connection.makefile("rb")
     status = int(reader.readline().split()[1])
     headers = dict(line.decode().strip().split(": ", 1) for line in iter(reader.readline, b"\r\n"))
     return status, headers, json.loads(reader.read(int(headers["content-length"])))
@@ -85,7 +85,7 @@ def test_new_connections_that_waited_are_accepted_together_and_so_meet_the_queue
         assert {read_answer(connection)[0] for connection in connections} == {200, 503}
 
 
-def test_requests_that_fail_after_admission_give_their_places_back(server):
+def test_refused_requests_hold_no_place_in_the_queue(server):
     for _ in range(200):
         with connect(server) as connection:
             connection.sendall(GET.replace(b"u1", b"u" * 66_000))
@@ -187,6 +187,17 @@ def test_limits_are_refused_by_name(server):
             connection.sendall(head)
             found, headers, _ = read_answer(connection)
             assert (found, headers["content-type"]) == (status, "application/problem+json")
+
+
+def test_pipelined_requests_are_answered_in_order(server):
+    paths = [b"/v1/retrieve?k=3", b"/readyz", b"/v1/retrieve?k=0", b"/v1/retrieve?k=2"]
+    with connect(server) as connection:
+        for _ in range(2):
+            connection.sendall(b"".join(b"GET %s HTTP/1.1\r\n\r\n" % it for it in paths))
+            reader = connection.makefile("rb")
+            answers = [read_answer(connection, reader) for _ in paths]
+            found = [(status, len(body.get("items", ()))) for status, _, body in answers]
+            assert found == [(200, 3), (200, 0), (422, 0), (200, 2)]
 
 
 def test_a_body_that_stalls_is_given_up_on(server):

@@ -36,7 +36,7 @@ class App(FastAPI):
             ),
         )
         self._measures = Telemetry(shared_folder)
-        self._guard = Guard(is_mounted)
+        self.guard = Guard(is_mounted)
         self.retriever = retrieve.Retriever(engine, self._measures)
         self.include_router(reporting_routes(engine, self._measures))
         self.include_router(writing_routes(engine))
@@ -47,12 +47,12 @@ class App(FastAPI):
             return await super().__call__(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            self._guard.check(path, scope)
+            self.guard.check(path, scope)
             if path == retrieve.PATH:
                 return await self.retriever(scope, receive, send)
             return await super().__call__(scope, receive, send)
         except Exception as error:
-            return await self._problem(error)(scope, receive, send)
+            return await self.problem(error)(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         """Without the outermost layer, which would answer a fault in plain text."""
@@ -66,9 +66,9 @@ class App(FastAPI):
             error = InputError(
                 " ".join(f"`{it['loc'][-1]}`: {it['msg']}." for it in error.errors())
             )
-        return self._problem(error)
+        return self.problem(error)
 
-    def _problem(self, error: Exception) -> Response:
+    def problem(self, error: Exception) -> Response:
         request_id = new_request_id()
         response = problem(error, request_id)
         if not isinstance(error, OverloadError):  # That is counted where it is decided.

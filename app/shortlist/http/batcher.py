@@ -11,7 +11,7 @@ from shortlist.engine import Engine, Job
 from shortlist.http.telemetry import Telemetry
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.schema import Request
-from shortlist_index.errors import OverloadError, UnavailableError
+from shortlist_index.errors import UnavailableError
 
 COSTLY_WORK = 8000
 """Work is counted in items asked for. This much takes a millisecond or two."""
@@ -46,10 +46,7 @@ class Batcher:
         self._engine, self._telemetry = engine, telemetry
         self._waiting: deque[_Waiting] = deque()
         self._work_waiting = 0
-        self._admitted = 0
-        """Let in by `sheds`, and not yet queued. A whole burst is read before any of it is."""
         self._seconds_a_work = 2e-7
-        self._usual_work = float(_WORK_A_REQUEST)
         self._is_behind = False
         self._last_batch = 0.0, 0.0
         """When it started and finished."""
@@ -58,38 +55,23 @@ class Batcher:
 
     def sheds(self, arrived: float) -> bool:
         """Whether to refuse a request, unread, since the queue would use up the server's budget."""
-        if self._is_full(arrived):
-            return True
-        if not self._admitted:
-            asyncio.get_running_loop().call_soon(self._forget_admitted)
-        self._admitted += 1
-        return False
+        ahead, budget = self._work_waiting * self._seconds_a_work, self._engine.budget_ms / 1000
+        if len(self._waiting) < _SHORT_QUEUE and ahead < budget:
+            return False
+        if perf_counter() - arrived + ahead <= _ADMITTED_SHARE_OF_BUDGET * budget:
+            return False
+        self._telemetry.count("shed")
+        return True
 
     def busy_seconds(self, now: float) -> float:
         """How long a request read now may have waited for the last batch."""
         started, finished = self._last_batch
         return now - started if now - finished < finished - started else 0
 
-    def _forget_admitted(self) -> None:
-        """By the next turn of the loop, each request of a burst is queued or fails."""
-        self._admitted = 0
-
-    def submit(self, job: Job, work: int, is_admitted: bool) -> asyncio.Future[bytes]:
-        if not is_admitted and self._is_full(job.arrived):
-            raise OverloadError
+    def submit(self, job: Job, work: int) -> asyncio.Future[bytes]:
         future = asyncio.get_running_loop().create_future()
         self._enqueue(_Waiting(job, work, future))
         return future
-
-    def _is_full(self, arrived: float) -> bool:
-        ahead = (self._work_waiting + self._admitted * self._usual_work) * self._seconds_a_work
-        budget = self._engine.budget_ms / 1000
-        if len(self._waiting) + self._admitted < _SHORT_QUEUE and ahead < budget:
-            return False
-        if perf_counter() - arrived + ahead <= _ADMITTED_SHARE_OF_BUDGET * budget:
-            return False
-        self._telemetry.count("shed")
-        return True
 
     def _enqueue(self, entry: _Waiting) -> None:
         if not self._waiting and not self._is_on_thread:
@@ -125,7 +107,6 @@ class Batcher:
         self._last_batch = started, finished
         pace = min((finished - started) / work, 3 * self._seconds_a_work)
         self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
-        self._usual_work = work / sum(len(part.batch) for part in parts)
 
     def _answer(self, batch: list[_Waiting]) -> list[_Answered]:
         jobs, stopwatch = [entry.job for entry in batch], Stopwatch()

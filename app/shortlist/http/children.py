@@ -104,7 +104,7 @@ def work(
     app = App(engine, shared)
     config = uvicorn.Config(
         app,
-        http=partial(Protocol, app.retriever.batcher),  # type: ignore[arg-type]
+        http=partial(Protocol, app),  # type: ignore[arg-type]
         log_config=None,
         log_level="error",
         access_log=False,

@@ -1,7 +1,8 @@
 """uvicorn's HTTP protocol, with what only the connection can do.
 
-It tells when a request's bytes arrived, refuses a request that there is no time for before any
-work is spent on it, and holds heads and bodies to limits of size and time.
+It tells when a request's bytes arrived, and holds heads and bodies to limits of size and time. It
+also hands an ordinary retrieve request straight to the app's `Retriever`: ASGI's task, messages and
+timers would take a quarter of such a request's time, and most of a refusal's.
 """
 
 import asyncio
@@ -9,15 +10,17 @@ import socket
 import struct
 import sys
 import time
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from shortlist.http.batcher import Batcher
+from shortlist.http.app import App
 from shortlist.http.problems import problem
-from shortlist.http.retrieve import ARRIVED, PATH
+from shortlist.http.retrieve import ARRIVED, CHEAP_BYTES, PATH
 from shortlist_index.errors import OverloadError
 
 MAX_HEAD_BYTES = 65_000
@@ -26,63 +29,46 @@ PATIENCE_SECONDS = 10
 """For a whole request to arrive, and for a caller to read its answer."""
 
 _PATH = PATH.encode()
+_WITH_QUERY = _PATH + b"?"
+_UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
 _LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info.
 _COARSE_CLOCK = 6
 _TICK_SECONDS = time.clock_getres(_COARSE_CLOCK) if sys.platform == "linux" else None
 
 
-def _on_the_wire(error: Exception, is_last: bool) -> bytes:
-    response = problem(error)
+def _on_the_wire(response: Response, is_last: bool = False) -> bytes:
     headers = [*response.raw_headers, *[(b"connection", b"close")] * is_last]
     head = b"".join(b"%s: %s\r\n" % it for it in headers)
     return STATUS_LINE[response.status_code] + head + b"\r\n" + bytes(response.body)
 
 
-_OVERLOADED = _on_the_wire(OverloadError(), is_last=False)
+_OVERLOADED = _on_the_wire(problem(OverloadError()))
+_ANSWER_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 
 
-class _Joining:
-    """Sends an answer's head together with its body, where uvicorn would make two system calls."""
+class _DirectCycle:
+    """Takes the place of uvicorn's record of a request, so that pipelining and draining work."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
-        self.is_closing = transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        elif data.startswith(b"HTTP/1.1 200") and data.endswith(b"\r\n\r\n"):
-            self._head = data
-        else:
-            self._transport.write(data)
-
-    def flush(self) -> None:
-        if self._head:
-            self.write(b"")
-
-    def close(self) -> None:
-        self.flush()
-        self._transport.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+    message_event = asyncio.Event()
+    response_complete = response_started = disconnected = False
+    keep_alive = True
 
 
 class Protocol(HttpToolsProtocol):
-    def __init__(self, batcher: Batcher, **arguments: Any) -> None:
+    def __init__(self, app: App, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._batcher = batcher
-        self._is_shed = False
+        self._app, self._batcher = app, app.retriever.batcher
+        self._direct_body: bytes | None = None
+        """None for a request that goes through ASGI."""
+        self._arrived = 0.0
         self._head_bytes: int | None = 0
         """None once the head has ended."""
         self._waiting_since: float | None = perf_counter()
         """Since when it has been the caller's turn, in the middle of a request or an answer."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._joining = _Joining(transport)
         self._socket_option = transport.get_extra_info("socket").getsockopt
-        super().connection_made(self._joining)  # type: ignore[arg-type]
+        super().connection_made(transport)
         if len(self.connections) > MAX_CONNECTIONS:
             self._end_with(OverloadError())
 
@@ -103,37 +89,75 @@ class Protocol(HttpToolsProtocol):
                 if waited < 1.5 * _TICK_SECONDS:
                     waited = min(waited, self._batcher.busy_seconds(arrived))
                 arrived -= waited
-        self.scope[ARRIVED] = arrived  # type: ignore[literal-required]
+        self._arrived = self.scope[ARRIVED] = arrived  # type: ignore[literal-required]
         self._head_bytes = 0
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._is_shed = (
-            self.url.startswith(_PATH)
-            and (self.cycle is None or self.cycle.response_complete)
-            and not self.expect_100_continue
-            and self._batcher.sheds(self.scope[ARRIVED])  # type: ignore[literal-required]
-        )
-        if not self._is_shed:
+        if self._is_ordinary_retrieve():
+            self._direct_body, self.cycle = b"", _DirectCycle()  # type: ignore[assignment]
+        else:
+            self._direct_body = None
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if not self._is_shed:
+        if self._direct_body is None:
             super().on_body(body)
+        else:
+            self._direct_body += body
 
     def on_message_complete(self) -> None:
         self._waiting_since = None
-        if not self._is_shed:
+        if self._direct_body is None:
             super().on_message_complete()
-        elif self.parser.should_keep_alive():
-            self.transport.write(_OVERLOADED)
-            super().on_response_complete()
+        elif self._batcher.sheds(self._arrived):
+            self._reply(self.cycle, _OVERLOADED)
         else:
-            self._end_with(OverloadError())
+            is_body = self.url == _PATH
+            text = self._direct_body if is_body else self.url[len(_PATH) + 1 :]
+            try:
+                self._app.guard.check(PATH, self.scope)  # type: ignore[arg-type]
+                answer = self._app.retriever.submit(text, is_body, self._arrived)
+            except Exception as error:
+                self._reply(self.cycle, _on_the_wire(self._app.problem(error)))
+            else:
+                self._answer = answer  # The loop holds a task only weakly.
+                answer.add_done_callback(partial(self._on_answer, self.cycle))
 
-    def on_response_complete(self) -> None:
-        self._joining.flush()
-        super().on_response_complete()
+    def _is_ordinary_retrieve(self) -> bool:
+        """A short POST or a GET, on a connection that is idle and will stay open."""
+        if not self.url.startswith(_PATH) or (self.cycle and not self.cycle.response_complete):
+            return False
+        parser, headers = self.parser, dict(self.headers)
+        is_post = self.url == _PATH and parser.get_method() == b"POST"
+        return (
+            (is_post or (self.url.startswith(_WITH_QUERY) and parser.get_method() == b"GET"))
+            and len(self.url) + int(headers.get(b"content-length", 0)) <= CHEAP_BYTES
+            and _UNUSUAL_HEADERS.isdisjoint(headers)
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+            and not self.flow.write_paused
+        )
+
+    def _on_answer(self, cycle: Any, answer: asyncio.Future[bytes]) -> None:
+        try:
+            body = answer.result()
+        except Exception as error:
+            self._reply(cycle, _on_the_wire(self._app.problem(error)))
+        else:
+            self._reply(cycle, _ANSWER_HEAD % len(body) + body)
+
+    def _reply(self, cycle: Any, response: bytes) -> None:
+        cycle.response_complete = True
+        if self.transport.is_closing():
+            return
+        if not cycle.keep_alive:
+            self.transport.write(response.replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
+            self.transport.close()
+            return
+        self.transport.write(response)
+        if self.pipeline:
+            self.on_response_complete()
 
     def pause_writing(self) -> None:
         self._waiting_since = perf_counter()
@@ -156,10 +180,12 @@ class Protocol(HttpToolsProtocol):
             else:
                 detail = f"The request took past the limit of {PATIENCE_SECONDS} s to arrive."
                 self._end_with(HTTPException(408, detail))
+        elif isinstance(self.cycle, _DirectCycle) and now - self._arrived > self.timeout_keep_alive:
+            self.shutdown()
 
     def _end_with(self, error: Exception) -> None:
         if not self.transport.is_closing():
-            self.transport.write(_on_the_wire(error, is_last=True))
+            self.transport.write(_on_the_wire(problem(error), is_last=True))
             self.transport.close()
 
 

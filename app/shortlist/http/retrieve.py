@@ -20,7 +20,8 @@ ARRIVED = "shortlist.arrived"
 """In the scope of a request that came through our own protocol."""
 
 _JSON = (b"content-type", b"application/json")
-_CHEAP_BYTES, _CHEAP_KEYS = 32_000, 48
+CHEAP_BYTES = 32_000
+_CHEAP_KEYS = 48
 _MOST_COSTLY_WAITING = 16
 
 
@@ -35,28 +36,29 @@ class Retriever:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = scope.get(ARRIVED) or perf_counter()
-        if scope["method"] == "POST":
-            if scope["query_string"]:
-                raise InputError("A POST takes its fields in the body, not in the query string.")
-            text, parse = await read_body(scope, receive), request_from_body
-            keys = text.count(b":")
-        elif scope["method"] == "GET":
-            text, parse = scope["query_string"], request_from_query
-            keys = text.count(b":") + text.upper().count(b"%3A")
-        else:
+        if scope["method"] not in ("GET", "POST"):
             raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
-
-        # Each key of a filter may be a pass over the catalogue.
-        if len(text) > _CHEAP_BYTES or keys > _CHEAP_KEYS:
-            body = await self._aside(lambda: Job(parse(text), arrived))
-        elif (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
-            body = await self._aside(lambda: Job(request, arrived))
-        else:
-            job = Job(request, arrived, may_degrade=True)
-            body = await self.batcher.submit(job, work, is_admitted=ARRIVED in scope)
+        is_post = scope["method"] == "POST"
+        if is_post and scope["query_string"]:
+            raise InputError("A POST takes its fields in the body, not in the query string.")
+        text = await read_body(scope, receive) if is_post else scope["query_string"]
+        if self.batcher.sheds(arrived):
+            raise OverloadError
+        body = await self.submit(text, is_post, arrived)
         headers = [_JSON, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
+
+    def submit(self, text: bytes, is_body: bool, arrived: float) -> asyncio.Future[bytes]:
+        """Start on a request, given as a JSON body or else as a query string."""
+        parse = request_from_body if is_body else request_from_query
+        # Each key of a filter may be a pass over the catalogue.
+        keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
+        if len(text) > CHEAP_BYTES or keys > _CHEAP_KEYS:
+            return asyncio.create_task(self._aside(lambda: Job(parse(text), arrived)))
+        if (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
+            return asyncio.create_task(self._aside(lambda: Job(request, arrived)))
+        return self.batcher.submit(Job(request, arrived, may_degrade=True), work)
 
     async def _aside(self, make_job: Callable[[], Job]) -> bytes:
         if self._costly_waiting >= _MOST_COSTLY_WAITING:

@@ -131,7 +131,10 @@ def _depth(recipe: Recipe) -> int:
 
 
 def _rows(view: View, ids: Sequence[str | int]) -> Rows:
-    return view.items.ids.known_rows([as_id(it) for it in ids])
+    texts = [*map(str, ids)]
+    if max(map(len, texts), default=0) > MAX_ID_BYTES // 4:
+        texts = [*map(as_id, texts)]
+    return view.items.ids.known_rows(texts)
 
 
 def _check_names(view: View, query: Query) -> None:

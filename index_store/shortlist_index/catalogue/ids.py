@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist_index.arrays import NO_ROWS, Bytes, Offsets, Rows
-from shortlist_index.compiled import kernel
+from shortlist_index.compiled import kernel, prefetch
 
 UNKNOWN = -1
 
@@ -101,17 +101,24 @@ def _spells(text: Bytes, offsets: Offsets, row: int, joined: Bytes, start: int, 
 
 @kernel
 def _find(text: Bytes, offsets: Offsets, slots: Rows, joined: Bytes, count: int) -> Rows:
-    rows = np.empty(count, np.int32)
-    start = 0
+    """A look-up is three dependent loads. Each is started for every id before any is awaited."""
+    rows, starts = np.empty(count, np.int32), np.zeros(count + 1, np.int64)
     for position in range(count):
-        end = start
+        end = starts[position]
         while end < len(joined) and joined[end] != 0xFF:
             end += 1
-        slot = _home_slot(joined, start, end, len(slots))
+        starts[position + 1] = end + 1
+        rows[position] = _home_slot(joined, starts[position], end, len(slots))
+        prefetch(slots, rows[position])
+    for slot in rows:
+        prefetch(offsets, slots[slot] + 1)
+    for slot in rows:
+        prefetch(text, offsets[max(slots[slot], 0)])
+    for position in range(count):
+        slot, start, end = np.int64(rows[position]), starts[position], starts[position + 1] - 1
         while slots[slot] != UNKNOWN:
             if _spells(text, offsets, slots[slot], joined, start, end):
                 break
             slot = (slot + 1) & (len(slots) - 1)
         rows[position] = slots[slot]
-        start = end + 1
     return rows

@@ -115,7 +115,8 @@ def benchmark(data: Path, items: int, seed: int, seconds: int, reuse: bool) -> l
     cached_folder(home, partial(import_release, workload=workload))
 
     theirs = python("shortlist_load.bench.baseline", workload.folder, indexes)
-    ours = python("shortlist", "serve", "--home", home, "--workers", "1")
+    # wrk cannot tell a degraded answer, which is cheaper, so the budget is one that cuts nothing.
+    ours = python("shortlist", "serve", "--home", home, "--workers", "1", "--budget-ms", "5000")
     with (
         serving(pinned(server_core, theirs)) as baseline,
         serving(pinned(server_core, ours)) as shortlist,
