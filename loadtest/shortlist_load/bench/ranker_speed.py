@@ -10,17 +10,19 @@ from shortlist_load.bench import workload
 from shortlist_load.bench.output import print_table
 from shortlist_load.bench.ranker_served import ask, served, shortlist
 
-_RULES = """cap = { category = 200 }
-boost = [{ filter = { price = { "$lte" = 20 } }, by = 1.5 }]
+_BOOST_AND_PIN = """boost = [{ filter = { price = { "$lte" = 20 } }, by = 1.5 }]
 pin = [{ id = "item-1", position = 1 }]
 """
+_RULES = _BOOST_AND_PIN + "cap = { price = 2 }\n"
 _SCENARIOS = {
     "off": "",
     "ranker": "rank = 500",
     "rules": _RULES,
-    "ranker-rules": f"{_RULES}rank = 500",
-    "ranker-rules-diversity": f"{_RULES}rank = 500\ndiversity = 0.2",
-    "ranker-rules-explore": f"{_RULES}rank = 500\nexplore = 0.05",
+    "ranker-rules": _RULES + "rank = 500",
+    "ranker-rules-diversity": _RULES + "rank = 500\ndiversity = 0.2",
+    "ranker-rules-explore": _RULES + "rank = 500\nexplore = 0.05",
+    # Most of a user's candidates share a category, so this cap has to search again.
+    "ranker-rules-tight-cap": _BOOST_AND_PIN + "rank = 500\ncap = { category = 200 }",
 }
 _USERS, _REQUESTS, _TURNS = 10_000, 400, 4
 
