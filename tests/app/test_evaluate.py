@@ -87,7 +87,7 @@ def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path
 def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch):
     """Every user walks through the items in order, and fitting ranks neighbours last."""
     backwards = Network.linear_only([0.0, -1.0])
-    monkeypatch.setattr("shortlist.build.fitting.fit_network", lambda *_: backwards)
+    monkeypatch.setattr("shortlist.build.fitting.fit_network", lambda *_, **__: backwards)
     items = [f"i{row}" for row in range(300)]
     events = [
         (f"u{n}", items[(n + at) % 300], "view", day(at)) for n in range(300) for at in range(4)
