@@ -129,7 +129,7 @@ class Release:
         self.tower: UserTower = MeanTower()
         if self.about.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, self.about.tower)
-        self.ranker = self.about.ranker and Ranker(folder / RANKER_FILE, self.about.ranker)
+        self.ranker = Ranker(folder / RANKER_FILE, self.about.ranker) if self.about.ranker else None
         has_showings = (folder / "showings.shown.npy").exists()
         self.showings = load_arrays(folder / "showings", Showings) if has_showings else NO_SHOWINGS
         self.click_rate = usual_rate(self.showings.clicks.sum(), self.showings.shown.sum())
