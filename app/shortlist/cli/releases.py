@@ -67,11 +67,7 @@ def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
 @app.command()
 def promote(id: Annotated[str, Argument(help="A release.")], home: Home = DEFAULT_HOME) -> None:
     """Make a release live, once it has passed its checksums."""
-    from shortlist_index.store import manifest
-
-    store = _store(home)
-    manifest.verify(store.folder(id))
-    store.promote(id)
+    _store(home).promote_verified(id)
     print(f"Release {id} is live.")
 
 

@@ -21,7 +21,9 @@ Budget = Annotated[float, Option(min=0.01, help="What p99 is held to.")]
 
 _DEMO_HOME = Path(__file__).parents[1] / "demo" / "home"
 _DEMO_ADVICE = """\
-The demo shop is at {url}. Ask what u1, a runner, would like:
+The demo shop's console is at {url}/ for your browser.
+
+Or ask what u1, a runner, would like:
 
   curl '{url}/v1/retrieve?user=u1&k=5&fields=title,price'
 
@@ -89,5 +91,6 @@ def demo(
     stderr.print("Starting. The first run also compiles the search for this processor.")
     with tempfile.TemporaryDirectory() as scratch:
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
+        shutil.copy(_DEMO_HOME.with_name("shortlist.toml"), home)
         settings = Settings(home, "127.0.0.1", port, 1, budget_ms)
         server.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

@@ -35,6 +35,8 @@ class Job:
     arrived: float
     """By `perf_counter`."""
     may_degrade: bool = False
+    is_preview: bool = False
+    """Its user never sees the answer, so no experiment counts it."""
 
     # Set as it is answered, for telemetry.
     budget_ms: float = 0
@@ -139,7 +141,7 @@ def _encode(view: View, job: Job, query: Query, ranked: Ranked, why: Explanation
 def note_exposures(log: ExposureLog, jobs: Sequence[Job]) -> None:
     now = perf_counter()
     for job in jobs:
-        if job.enrolment and job.view and job.query and job.ranked:
+        if job.enrolment and job.view and job.query and job.ranked and not job.is_preview:
             took_ms = 1000 * (now - job.arrived)
             is_slow = took_ms > job.budget_ms or "degraded" in job.query.flags
             log.note(job.enrolment, job.view, job.ranked.rows, took_ms, is_slow)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from shortlist.engine import Engine
 from shortlist.engine.answering import new_request_id
 from shortlist.http import logs, openapi, retrieve, swagger
+from shortlist.http.console import console_routes
 from shortlist.http.guard import Guard
 from shortlist.http.problems import problem
 from shortlist.http.routes import reporting_routes
@@ -38,6 +39,7 @@ class App(FastAPI):
         self._measures = Telemetry(shared_folder)
         self.guard = Guard(is_mounted)
         self.retriever = retrieve.Retriever(engine, self._measures)
+        self.include_router(console_routes(engine, self._measures))
         self.include_router(reporting_routes(engine, self._measures))
         self.include_router(writing_routes(engine))
         self.include_router(swagger.router)

@@ -37,7 +37,7 @@ class Guard:
         if path in _PROBES:
             return
         if self._keys:
-            if path not in _STATIC:
+            if not _is_static(path):
                 self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
         elif not self._is_mounted:
             _check_local(scope["headers"])
@@ -54,6 +54,10 @@ class Guard:
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
         if needed not in held and ADMIN_KEY not in held:
             raise HTTPException(403, f"This call needs {needed}, and that key is {held[0]}.")
+
+
+def _is_static(path: str) -> bool:
+    return path in _STATIC or path == "/" or path.startswith("/console/")
 
 
 def is_loopback(host: str) -> bool:

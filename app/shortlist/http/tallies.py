@@ -75,6 +75,15 @@ class Tally:
         self._ever[_TOTAL_SECONDS] += seconds * times
 
 
+def read_seconds(folder: Path, prefix: str) -> list[Sum]:
+    """Each whole second of the window, oldest first, over the tallies whose names start so."""
+    now = int(time.time())
+    paths = folder.glob(f"{prefix.encode().hex()}*.tally")
+    windows = [np.memmap(it, np.float64, "r", shape=_SHAPE)[:-1] for it in paths]
+    lines = np.concatenate([np.zeros((0, _SHAPE[1])), *windows])
+    return [Sum.of(lines[lines[:, _SECOND] == it]) for it in range(now - WINDOW_SECONDS + 1, now)]
+
+
 def read_tallies(folder: Path, seconds: int | None) -> dict[str, Sum]:
     """By name, over all workers: the last so many seconds, or else all time."""
     found: dict[str, list[NDArray[np.float64]]] = defaultdict(list)

@@ -11,7 +11,7 @@ import numpy as np
 from shortlist.engine import Job
 from shortlist.engine.auditing import Auditor
 from shortlist.http import logs
-from shortlist.http.tallies import WINDOW_SECONDS, Sum, Tally, read_tallies
+from shortlist.http.tallies import WINDOW_SECONDS, Sum, Tally, read_seconds, read_tallies
 from shortlist.retrieval.blend import ORIGIN_NAMES, ORIGINS
 from shortlist.retrieval.pipeline import STAGES
 from shortlist.schema import Latency, Percentiles
@@ -89,6 +89,10 @@ class Telemetry:
             stages={stage: _percentiles(sums[STAGE + stage]) for stage in STAGES},
             scenarios={name: _percentiles(it) for name, it in scenarios.items()},
         )
+
+    def timeline(self) -> list[Percentiles]:
+        """The answers of each second of the last minute, oldest first."""
+        return [_percentiles(it) for it in read_seconds(self.folder, SCENARIO)]
 
     def _add_scenario(self, name: str | None) -> Tally:
         tally = self._scenarios[name] = Tally(self.folder, SCENARIO + (name or NO_SCENARIO))

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
-from shortlist_index.store.manifest import seal
+from shortlist_index.store.manifest import seal, verify
 
 
 class ReleaseStore:
@@ -93,6 +93,11 @@ class ReleaseStore:
             others = [it for it in promoted if it != release_id]
             self._point_at([self.folder(release_id).name, *others])
         return True
+
+    def promote_verified(self, release_id: str) -> None:
+        """For one that was built some time ago, and may have been damaged since."""
+        verify(self.folder(release_id))
+        self.promote(release_id)
 
     def rollback(self, check: Callable[[Path], object]) -> str:
         """Return to the release that was live before, once `check` has passed it."""

@@ -1,0 +1,110 @@
+// Charts in SVG. Positions are percentages, so they fit any width and their text keeps its size.
+
+import { html, svg } from "./dom.js";
+import * as format from "./format.js";
+
+const at = (share) => `${100 * share}%`;
+const chart = (kind, label, ...marks) => svg(`svg.chart.${kind}`, { role: "img", "aria-label": label }, marks);
+const across = (kind, y) => svg(`line.${kind}`, { x1: 0, x2: "100%", y1: at(y), y2: at(y) });
+const upright = (kind, x) => svg(`line.${kind}`, { x1: at(x), x2: at(x), y1: 0, y2: "100%" });
+const level = (y, label) => [across("grid", y), svg("text.end", { x: -8, y: at(y), dy: 4 }, label)];
+const span = (from, to, attributes) =>
+  svg("rect", { x: at(Math.min(from, to)), width: at(Math.abs(to - from)), height: "100%", ...attributes });
+
+/** p50 and p99 for each second, on a logarithmic scale that holds the budget too. */
+export function latencyChart(seconds, budget) {
+  const times = [budget, ...seconds.flatMap((it) => (it.count ? [it.p50_ms, it.p99_ms] : []))];
+  const low = Math.floor(Math.log10(Math.min(...times)));
+  const high = Math.ceil(Math.log10(1.5 * Math.max(...times)));
+  const x = (place) => (place + 0.5) / seconds.length;
+  const y = (ms) => (high - Math.log10(ms)) / (high - low);
+  const decades = Array.from({ length: high - low + 1 }, (_, step) => 10 ** (low + step));
+
+  const line = (name) => {
+    const points = seconds.map((it, place) => it.count && `${x(place)} ${y(it[`${name}_ms`])}`);
+    // A quiet second breaks the line, and `h0` leaves a dot where one stands alone.
+    const steps = points.map((it, place) => (it ? (points[place - 1] ? `L${it}` : `M${it}h0`) : ""));
+    return svg("path", { d: steps.join(""), "data-series": name });
+  };
+  const hint = (it, place) => {
+    const text = `${format.plural(it.count, "answer")}, p50 ${format.ms(it.p50_ms)}, p99 ${format.ms(it.p99_ms)}`;
+    const column = span(place / seconds.length, (place + 1) / seconds.length, { class: "hint" });
+    column.append(svg("title", text));
+    return column;
+  };
+  return chart(
+    "latency",
+    `p50 and p99 over the last minute, against a budget of ${format.ms(budget)}`,
+    decades.map((ms) => level(y(ms), format.ms(ms))),
+    across("budget", y(budget)),
+    svg("text.budget.end", { x: "100%", y: at(y(budget)), dy: -6 }, `Budget ${format.ms(budget)}`),
+    svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, line("p99"), line("p50")),
+    seconds.map(hint),
+  );
+}
+
+/** The answers of each second. It sits under the latency chart, and carries the time axis of both. */
+export function rateChart(seconds) {
+  const most = Math.max(...seconds.map((it) => it.count), 1);
+  const column = ({ count }, place) =>
+    span((place + 0.15) / seconds.length, (place + 0.85) / seconds.length, {
+      y: at(1 - count / most),
+      height: at(count / most),
+      rx: 1,
+    });
+  const time = (kind, x, label) => svg(`text.${kind}`, { x, y: "100%", dy: 18 }, label);
+  return chart(
+    "rate",
+    `Answers in each second, at most ${most}`,
+    level(0, `${format.count(most)}/s`),
+    level(1, "0"),
+    seconds.map(column),
+    [time("start", 0, "1 min ago"), time("middle", "50%", "30 s"), time("end", "100%", "now")],
+  );
+}
+
+/** Bars from zero, as {series: share of the width}, drawn in turn; and perhaps a mark to beat. */
+export const meter = (label, shares, mark) =>
+  chart(
+    "meter",
+    label,
+    span(0, 1, { class: "track", rx: 3 }),
+    Object.entries(shares).map(([name, share]) => span(0, share || 0, { "data-series": name, rx: 3 })),
+    mark >= 0 && upright("mark", mark),
+  );
+
+/** Returns what draws any of these scores on one scale: gains right of zero, and losses left. */
+export function scoreBars(scores) {
+  const total = (parts, side) => Object.values(parts).reduce((sum, it) => sum + side(it, 0), 0);
+  const low = Math.min(0, ...scores.map((it) => total(it, Math.min)));
+  const high = Math.max(0, ...scores.map((it) => total(it, Math.max)));
+  const x = (score) => (score - low) / (high - low || 1);
+  return (parts) => {
+    const reached = { gains: 0, losses: 0 };
+    const pieces = Object.entries(parts).map(([name, value]) => {
+      const side = value < 0 ? "losses" : "gains";
+      return span(x(reached[side]), x((reached[side] += value)), { "data-series": name });
+    });
+    return chart("meter", "The parts of the score", span(0, 1, { class: "track" }), pieces, upright("mark", x(0)));
+  };
+}
+
+/** Returns what draws any of these estimates on one scale, with a line at `reference` if given. */
+export function intervals(estimates, describe, reference) {
+  const ends = [...estimates.flatMap((it) => (it ? [it.low, it.high] : [])), reference ?? []].flat();
+  const low = Math.min(...ends);
+  const x = (value) => 0.03 + (0.94 * (value - low)) / (Math.max(...ends) - low || 1);
+  return (estimate, tone = "plain") => {
+    if (!estimate) return html("span.note", "No data yet");
+    const [value, range] = [describe(estimate.value), `${describe(estimate.low)} to ${describe(estimate.high)}`];
+    const drawing = chart(
+      `interval.${tone}`,
+      `${value}, from ${range}`,
+      across("grid", 0.5),
+      reference != null && upright("mark", x(reference)),
+      svg("line.range", { x1: at(x(estimate.low)), x2: at(x(estimate.high)), y1: "50%", y2: "50%" }),
+      svg("circle", { cx: at(x(estimate.value)), cy: "50%", r: 4.5 }),
+    );
+    return html("div", html("p.figure", html("b", value), html("span.note", range)), drawing);
+  };
+}

@@ -1,0 +1,71 @@
+// Experiments: each variant's intervals, and what may be concluded from them.
+
+import { get } from "./api.js";
+import { intervals } from "./charts.js";
+import { html } from "./dom.js";
+import * as format from "./format.js";
+import { alert, badge, empty, heading, note, panel, prose, table } from "./parts.js";
+
+const TONES = { better: "good", worse: "bad", invalid: "bad", breached: "bad" };
+const EXAMPLE = `[experiments.variety]
+goal = "purchase"
+variants.control = { share = 50 }
+variants.diverse = { share = 50, diversity = 0.3 }`;
+
+export async function experiments() {
+  const reports = (await get("v1/experiments")).experiments;
+  return [
+    heading("Experiments", "Each variant beside the control, with 95% intervals."),
+    reports.length ? reports.map(report) : html("div.panel", none()),
+  ];
+}
+
+const none = () =>
+  empty("No experiments yet", "Add one to `shortlist.toml`. The server takes it up within a second.", html("pre", EXAMPLE));
+
+function report(it) {
+  const facts = [
+    `Goal: ${it.goal}`,
+    it.scenario && `scenario ${it.scenario}`,
+    format.plural(it.users, "user") + (it.planned_users ? ` of ${format.count(it.planned_users)} planned` : ""),
+    it.started && `since ${format.day(it.started)}`,
+  ];
+  return panel(
+    it.name,
+    it.running ? badge("running", "good") : badge("stopped"),
+    note(facts.filter(Boolean).join(" · ")),
+    it.sample_ratio_ok ? html("p.notice", prose(it.summary)) : alert(it.summary),
+    variants(it),
+  );
+}
+
+function variants({ variants, control }) {
+  const scale = (name, ...rest) => intervals(variants.map((it) => it[name]), ...rest);
+  const conversion = scale("conversion", format.percent);
+  const clickRate = scale("click_rate", format.percent);
+  const change = scale("conversion_change", (share) => format.signed(100 * share, 1), 0);
+  const columns = {
+    Variant: identity,
+    Conversion: (it) => conversion(it.conversion),
+    "Change, in points": (it) =>
+      it.name === control ? html("span.note", "The baseline") : change(it.conversion_change, TONES[it.finding]),
+    "Click rate": (it) => clickRate(it.click_rate),
+    Guardrails: guardrails,
+  };
+  return table(columns, variants);
+}
+
+const identity = ({ name, finding, users, share, release }) => [
+  html("p.name", html("b", name), finding && badge(finding, TONES[finding])),
+  note(`${format.plural(users, "user")} · ${format.percent(share)} share`, release && ` · release ${release}`),
+];
+
+function guardrails(it) {
+  const line = (figure, state) =>
+    note(figure, state && [" · ", html(`span.${TONES[state] ?? "plain"}`, state)]);
+  return html(
+    "div",
+    line(`p99 ${format.ms(it.p99_ms)}`, it.latency),
+    line(`${format.plural(it.items_shown, "item")} shown`, it.coverage),
+  );
+}

@@ -1,0 +1,127 @@
+"""The console: its files, and the calls that only it makes. Those need the admin key."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
+from starlette.exceptions import HTTPException
+
+from shortlist import schema
+from shortlist.engine import Engine, Job
+from shortlist.engine.finding import find_items, title_field
+from shortlist.http.bodies import read_body
+from shortlist.http.routes import json_response
+from shortlist.http.telemetry import Telemetry
+from shortlist.release import summaries
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist_index.errors import ReleaseError
+from shortlist_index.store import manifest
+from shortlist_index.store.releases import ReleaseStore
+
+_FOLDER = Path(__file__).parents[1] / "console"
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+"""The last two make the browser refuse to parse any string as markup."""
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def console_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    router.include_router(_file_routes())
+    router.include_router(_reading_routes(engine, telemetry), prefix="/v1/console")
+    router.include_router(_release_routes(engine), prefix="/v1/console")
+    return router
+
+
+def _file_routes() -> APIRouter:
+    router = APIRouter()
+    files = {it.name: it for it in _FOLDER.iterdir() if it.suffix in _MEDIA_TYPES}
+
+    @router.get("/")
+    async def page() -> Response:
+        return await file("index.html")
+
+    @router.get("/console/{name}")
+    async def file(name: str) -> Response:
+        if not (path := files.get(name)):
+            raise HTTPException(404)
+        return FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+    return router
+
+
+def _reading_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
+    router, scanning = APIRouter(), asyncio.Lock()
+
+    @router.get("/timeline")
+    async def timeline() -> Response:
+        return json_response(await asyncio.to_thread(telemetry.timeline))
+
+    @router.get("/choices")
+    def choices() -> Response:
+        with engine.current() as view:
+            fields, scenarios = dict(view.items.attributes.fields), [*view.config.scenarios]
+        title = title_field(fields)
+        return json_response({"scenarios": scenarios, "fields": fields, "title": title})
+
+    @router.get("/items")
+    async def items(
+        text: Annotated[str, Query(min_length=1, max_length=schema.MAX_ID_BYTES)],
+        start: Annotated[int, Query(ge=0)] = 0,
+    ) -> Response:
+        async with scanning:  # One at a time, however fast someone types.
+            return json_response(await asyncio.to_thread(find_items, engine, text, start))
+
+    @router.post("/preview")
+    async def preview(request: Request) -> Response:
+        """What retrieve would answer, with no trace in the journal or the server's figures."""
+        asked = schema.parse(await read_body(request.scope, request.receive), schema.Request)
+        job = Job(asked, perf_counter(), is_preview=True)
+        answer = await asyncio.to_thread(engine.answer_aside, job, Stopwatch())
+        return Response(answer, media_type="application/json")
+
+    return router
+
+
+def _release_routes(engine: Engine) -> APIRouter:
+    """Plain functions, which FastAPI runs in threads: a checksum reads a whole release."""
+    router, store = APIRouter(), ReleaseStore(engine.home)
+
+    @router.get("/releases")
+    def releases() -> Response:
+        return json_response(summaries(store))
+
+    @router.post("/releases/{id}/promote")
+    def promote(id: str) -> Response:
+        return after(lambda: store.promote_verified(id))
+
+    @router.post("/releases/rollback")
+    def rollback() -> Response:
+        return after(lambda: store.rollback(manifest.verify))
+
+    def after(change: Callable[[], object]) -> Response:
+        try:
+            change()
+        except ReleaseError as error:
+            raise HTTPException(409, str(error)) from None
+        engine.refresh()
+        return releases()
+
+    return router
