@@ -45,9 +45,11 @@ async function call(path, options) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   const signal = AbortSignal.timeout(TIMEOUT_MS);
-  const response = await fetch(path, { ...options, headers, signal, cache: "no-store" }).catch(() => {
-    throw new Problem(0, "The server cannot be reached. Check that it is still running.");
-  });
+  const response = await fetch(path, { ...options, headers, signal, cache: "no-store" }).catch(
+    () => {
+      throw new Problem(0, "The server cannot be reached. Check that it is still running.");
+    },
+  );
   if (response.ok) return response.json();
   const { detail } = await response.json().catch(() => ({})); // A proxy's error is not JSON.
   throw new Problem(response.status, detail ?? `The server answered with ${response.status}.`);

@@ -17,11 +17,15 @@ export function shownFields({ fields, title }) {
 export const titleOf = (item, names) => item.fields?.[names[0]] || item.id;
 
 export const detailsOf = (item, names) =>
-  [item.id, ...names.slice(1).map((name) => item.fields?.[name])].filter((it) => it != null).join(" · ");
+  [item.id, ...names.slice(1).map((name) => item.fields?.[name])]
+    .filter((it) => it != null)
+    .join(" · ");
 
 /** Draws an answer in `list`. Cards that were there already slide to their new places. */
 export function showCards(list, items, names, onPick) {
-  const before = new Map([...list.children].map((it, place) => [it.dataset.id, { place, ...corner(it) }]));
+  const before = new Map(
+    [...list.children].map((it, place) => [it.dataset.id, { place, ...corner(it) }]),
+  );
   const focused = [...list.children].findIndex((it) => it.contains(document.activeElement));
   const bar = scoreBars(items.map((it) => it.parts));
 
@@ -31,18 +35,28 @@ export function showCards(list, items, names, onPick) {
       { "data-id": item.id },
       html(
         "header",
-        html("span.rank", place + 1),
-        before.size > 0 && movement(before.get(item.id)?.place - place),
-        html("span.sources", item.sources.join(" + ")),
+        html(
+          "button.title",
+          { type: "button", onclick: () => onPick(item.id) },
+          html("span", titleOf(item, names)),
+        ),
+        html("p.note.clipped", detailsOf(item, names)),
       ),
-      html("button.title", { type: "button", onclick: () => onPick(item.id) }, html("span", titleOf(item, names))),
-      html("p.note.clipped", detailsOf(item, names)),
       html("div.score", bar(item.parts), html("b", { title: "Score" }, format.fixed(item.score))),
       html("ul.legend", Object.entries(item.parts).map(part)),
+      html(
+        "footer",
+        html("b", `#${place + 1}`),
+        before.size > 0 && movement(before.get(item.id)?.place - place),
+        html("span.sources", { title: "The sources that proposed it" }, item.sources.join(", ")),
+      ),
     );
 
   fill(list, items.map(card));
-  if (focused >= 0) (list.children[focused] ?? list.lastChild)?.querySelector("button").focus({ preventScroll: true });
+  if (focused >= 0)
+    (list.children[focused] ?? list.lastChild)
+      ?.querySelector("button")
+      .focus({ preventScroll: true });
   if (before.size && !matchMedia("(prefers-reduced-motion)").matches) {
     for (const it of list.children) slide(it, before.get(it.dataset.id));
   }
@@ -51,7 +65,7 @@ export function showCards(list, items, names, onPick) {
 const corner = (element) => ({ x: element.offsetLeft, y: element.offsetTop });
 
 const part = ([name, value]) =>
-  Math.abs(value) >= 0.05 && html("li", { "data-series": name }, `${name} ${format.signed(value, 1)}`);
+  html("li", { "data-series": name }, name, html("span", format.signed(value)));
 
 function movement(places) {
   if (Number.isNaN(places)) return badge("new", "good");
@@ -60,6 +74,8 @@ function movement(places) {
 
 function slide(card, from) {
   const to = corner(card);
-  const start = from ? { translate: `${from.x - to.x}px ${from.y - to.y}px` } : { opacity: 0, scale: 0.96 };
+  const start = from
+    ? { translate: `${from.x - to.x}px ${from.y - to.y}px` }
+    : { opacity: 0, scale: 0.96 };
   card.animate({ ...start, offset: 0 }, MOTION);
 }

@@ -4,12 +4,18 @@ import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 
 const at = (share) => `${100 * share}%`;
-const chart = (kind, label, ...marks) => svg(`svg.chart.${kind}`, { role: "img", "aria-label": label }, marks);
+const chart = (kind, label, ...marks) =>
+  svg(`svg.chart.${kind}`, { role: "img", "aria-label": label }, marks);
 const across = (kind, y) => svg(`line.${kind}`, { x1: 0, x2: "100%", y1: at(y), y2: at(y) });
 const upright = (kind, x) => svg(`line.${kind}`, { x1: at(x), x2: at(x), y1: 0, y2: "100%" });
 const level = (y, label) => [across("grid", y), svg("text.end", { x: -8, y: at(y), dy: 4 }, label)];
 const span = (from, to, attributes) =>
-  svg("rect", { x: at(Math.min(from, to)), width: at(Math.abs(to - from)), height: "100%", ...attributes });
+  svg("rect", {
+    x: at(Math.min(from, to)),
+    width: at(Math.abs(to - from)),
+    height: "100%",
+    ...attributes,
+  });
 
 /** p50 and p99 for each second, on a logarithmic scale that holds the budget too. */
 export function latencyChart(seconds, budget) {
@@ -23,7 +29,9 @@ export function latencyChart(seconds, budget) {
   const line = (name) => {
     const points = seconds.map((it, place) => it.count && `${x(place)} ${y(it[`${name}_ms`])}`);
     // A quiet second breaks the line, and `h0` leaves a dot where one stands alone.
-    const steps = points.map((it, place) => (it ? (points[place - 1] ? `L${it}` : `M${it}h0`) : ""));
+    const steps = points.map((it, place) =>
+      it ? (points[place - 1] ? `L${it}` : `M${it}h0`) : "",
+    );
     return svg("path", { d: steps.join(""), "data-series": name });
   };
   const hint = (it, place) => {
@@ -69,7 +77,9 @@ export const meter = (label, shares, mark) =>
     "meter",
     label,
     span(0, 1, { class: "track", rx: 3 }),
-    Object.entries(shares).map(([name, share]) => span(0, share || 0, { "data-series": name, rx: 3 })),
+    Object.entries(shares).map(([name, share]) =>
+      span(0, share || 0, { "data-series": name, rx: 3 }),
+    ),
     mark >= 0 && upright("mark", mark),
   );
 
@@ -85,24 +95,41 @@ export function scoreBars(scores) {
       const side = value < 0 ? "losses" : "gains";
       return span(x(reached[side]), x((reached[side] += value)), { "data-series": name });
     });
-    return chart("meter", "The parts of the score", span(0, 1, { class: "track" }), pieces, upright("mark", x(0)));
+    return chart(
+      "meter",
+      "The parts of the score",
+      span(0, 1, { class: "track" }),
+      pieces,
+      upright("mark", x(0)),
+    );
   };
 }
 
 /** Returns what draws any of these estimates on one scale, with a line at `reference` if given. */
 export function intervals(estimates, describe, reference) {
-  const ends = [...estimates.flatMap((it) => (it ? [it.low, it.high] : [])), reference ?? []].flat();
+  const ends = [
+    ...estimates.flatMap((it) => (it ? [it.low, it.high] : [])),
+    reference ?? [],
+  ].flat();
   const low = Math.min(...ends);
   const x = (value) => 0.03 + (0.94 * (value - low)) / (Math.max(...ends) - low || 1);
   return (estimate, tone = "plain") => {
     if (!estimate) return html("span.note", "No data yet");
-    const [value, range] = [describe(estimate.value), `${describe(estimate.low)} to ${describe(estimate.high)}`];
+    const [value, range] = [
+      describe(estimate.value),
+      `${describe(estimate.low)} to ${describe(estimate.high)}`,
+    ];
     const drawing = chart(
       `interval.${tone}`,
       `${value}, from ${range}`,
       across("grid", 0.5),
       reference != null && upright("mark", x(reference)),
-      svg("line.range", { x1: at(x(estimate.low)), x2: at(x(estimate.high)), y1: "50%", y2: "50%" }),
+      svg("line.range", {
+        x1: at(x(estimate.low)),
+        x2: at(x(estimate.high)),
+        y1: "50%",
+        y2: "50%",
+      }),
       svg("circle", { cx: at(x(estimate.value)), cy: "50%", r: 4.5 }),
     );
     return html("div", html("p.figure", html("b", value), html("span.note", range)), drawing);

@@ -3,8 +3,10 @@
 const SVG = "http://www.w3.org/2000/svg";
 
 /** html("p.note", { title, onclick }, ...children). The attributes may be left out. */
-export const html = (selector, ...rest) => build((tag) => document.createElement(tag), selector, rest);
-export const svg = (selector, ...rest) => build((tag) => document.createElementNS(SVG, tag), selector, rest);
+export const html = (selector, ...rest) =>
+  build((tag) => document.createElement(tag), selector, rest);
+export const svg = (selector, ...rest) =>
+  build((tag) => document.createElementNS(SVG, tag), selector, rest);
 
 /** Lists among the children are flattened, and null, undefined, false and "" are dropped. */
 export function fill(element, ...children) {

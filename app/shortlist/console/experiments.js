@@ -21,13 +21,18 @@ export async function experiments() {
 }
 
 const none = () =>
-  empty("No experiments yet", "Add one to `shortlist.toml`. The server takes it up within a second.", html("pre", EXAMPLE));
+  empty(
+    "No experiments yet",
+    "Add one to `shortlist.toml`. The server takes it up within a second.",
+    html("pre", EXAMPLE),
+  );
 
 function report(it) {
   const facts = [
     `Goal: ${it.goal}`,
     it.scenario && `scenario ${it.scenario}`,
-    format.plural(it.users, "user") + (it.planned_users ? ` of ${format.count(it.planned_users)} planned` : ""),
+    format.plural(it.users, "user") +
+      (it.planned_users ? ` of ${format.count(it.planned_users)} planned` : ""),
     it.started && `since ${format.day(it.started)}`,
   ];
   return panel(
@@ -40,15 +45,22 @@ function report(it) {
 }
 
 function variants({ variants, control }) {
-  const scale = (name, ...rest) => intervals(variants.map((it) => it[name]), ...rest);
-  const conversion = scale("conversion", format.percent);
-  const clickRate = scale("click_rate", format.percent);
-  const change = scale("conversion_change", (share) => format.signed(100 * share, 1), 0);
+  const scale = (name, ...rest) =>
+    intervals(
+      variants.map((it) => it[name]),
+      ...rest,
+    );
+  const percent = (share) => `${format.fixed(100 * share)}%`;
+  const conversion = scale("conversion", percent);
+  const clickRate = scale("click_rate", percent);
+  const change = scale("conversion_change", (share) => format.signed(100 * share), 0);
   const columns = {
     Variant: identity,
     Conversion: (it) => conversion(it.conversion),
     "Change, in points": (it) =>
-      it.name === control ? html("span.note", "The baseline") : change(it.conversion_change, TONES[it.finding]),
+      it.name === control
+        ? html("span.note", "The baseline")
+        : change(it.conversion_change, TONES[it.finding]),
     "Click rate": (it) => clickRate(it.click_rate),
     Guardrails: guardrails,
   };
@@ -57,7 +69,10 @@ function variants({ variants, control }) {
 
 const identity = ({ name, finding, users, share, release }) => [
   html("p.name", html("b", name), finding && badge(finding, TONES[finding])),
-  note(`${format.plural(users, "user")} · ${format.percent(share)} share`, release && ` · release ${release}`),
+  note(
+    `${format.plural(users, "user")} · ${format.percent(share)} share`,
+    release && ` · release ${release}`,
+  ),
 ];
 
 function guardrails(it) {

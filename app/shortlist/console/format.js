@@ -1,17 +1,30 @@
 // Figures as text. A missing one is a dash.
 
-const orDash = (format) => (value, ...rest) => (value == null ? "–" : format(value, ...rest));
+const orDash =
+  (format) =>
+  (value, ...rest) =>
+    value == null ? "–" : format(value, ...rest);
 const digits = (value, options) => value.toLocaleString("en", options).replace("-", "−");
 const places = (count) => ({ minimumFractionDigits: count, maximumFractionDigits: count });
 
 export const count = orDash((value) => digits(value));
-export const brief = orDash((value) => digits(value, { maximumSignificantDigits: value < 1 ? 2 : 3 }));
+export const brief = orDash((value) =>
+  digits(value, { maximumSignificantDigits: value < 1 ? 2 : 3 }),
+);
 export const fixed = orDash((value, count = 2) => digits(value, places(count)));
-export const signed = orDash((value, count = 2) => digits(value, { ...places(count), signDisplay: "exceptZero" }));
+export const signed = orDash((value, count = 2) =>
+  digits(value, { ...places(count), signDisplay: "exceptZero" }),
+);
 export const ms = orDash((value) => `${brief(value)} ms`);
 export const percent = orDash((share) => `${brief(100 * share)}%`);
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const day = orDash((time) => new Date(time).toLocaleDateString("en", { dateStyle: "medium" }));
+export const day = orDash((time) =>
+  new Date(time).toLocaleDateString("en", { dateStyle: "medium" }),
+);
 export const moment = orDash((time) =>
-  new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" }),
+  new Date(time).toLocaleString("en", {
+    dateStyle: "medium",
+    timeStyle: "short",
+    hourCycle: "h23",
+  }),
 );

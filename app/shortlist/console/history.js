@@ -15,11 +15,17 @@ export async function basis({ user, seed, history }, names, change) {
   const forget = (place) => change({ history: history.toSpliced(place, 1) });
   const entries = [
     ...(seed ? [{ item: seed, about: "on screen", remove: () => change({ seed: "" }) }] : []),
-    ...history.map((item, place) => ({ item, about: "tried, not saved", remove: () => forget(place) })).reverse(),
+    ...history
+      .map((item, place) => ({ item, about: "tried, not saved", remove: () => forget(place) }))
+      .reverse(),
     ...events.slice(-SHOWN_EVENTS).map(stored).reverse(),
   ];
   const ids = [...new Set(entries.map((it) => it.item))];
-  const titles = new Map(await Promise.all(ids.map(async (id) => [id, titleOf((await record("items", id)) ?? { id }, names)])));
+  const titles = new Map(
+    await Promise.all(
+      ids.map(async (id) => [id, titleOf((await record("items", id)) ?? { id }, names)]),
+    ),
+  );
 
   if (!entries.length) {
     const title = user && !person ? "An unknown user" : "No history";
@@ -33,8 +39,12 @@ export async function basis({ user, seed, history }, names, change) {
     );
   return [
     html("ol.history", entries.map(line)),
-    events.length > SHOWN_EVENTS && note(`and ${format.count(events.length - SHOWN_EVENTS)} earlier`),
+    events.length > SHOWN_EVENTS &&
+      note(`and ${format.count(events.length - SHOWN_EVENTS)} earlier`),
   ];
 }
 
-const stored = ({ item, type, time }) => ({ item, about: time ? `${type} · ${format.day(time)}` : type });
+const stored = ({ item, type, time }) => ({
+  item,
+  about: time ? `${type} · ${format.day(time)}` : type,
+});

@@ -9,7 +9,12 @@ import { releases } from "./releases.js";
 import { tryIt } from "./try.js";
 
 // Each resolves to its elements. Its `signal` aborts once the user has moved on.
-const VIEWS = { "#overview": overview, "#try": tryIt, "#releases": releases, "#experiments": experiments };
+const VIEWS = {
+  "#overview": overview,
+  "#try": tryIt,
+  "#releases": releases,
+  "#experiments": experiments,
+};
 
 const main = document.querySelector("main");
 let visit = new AbortController();
@@ -33,7 +38,12 @@ async function show() {
 }
 
 function keyPrompt(error) {
-  const input = html("input", { type: "password", autocomplete: "current-password", required: "", autofocus: "" });
+  const input = html("input", {
+    type: "password",
+    autocomplete: "current-password",
+    required: "",
+    autofocus: "",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     useKey(input.value);
@@ -43,7 +53,11 @@ function keyPrompt(error) {
     "form.panel.gate",
     { onsubmit },
     html("h1", "This server needs its key"),
-    note("Enter its ", html("code", "SHORTLIST_ADMIN_KEY"), ". The key is forgotten when you leave this page."),
+    note(
+      "Enter its ",
+      html("code", "SHORTLIST_ADMIN_KEY"),
+      ". The key is forgotten when you leave this page.",
+    ),
     hasKey() && alert(error.status === 401 ? "The server does not know that key." : error.message),
     html("label", "Admin key", input),
     html("button.primary", "Unlock"),
@@ -51,7 +65,12 @@ function keyPrompt(error) {
 }
 
 const failure = (error) =>
-  html("div.panel.gate", html("h1", "This view did not load"), alert(error.message), button("Try again", show));
+  html(
+    "div.panel.gate",
+    html("h1", "This view did not load"),
+    alert(error.message),
+    button("Try again", show),
+  );
 
 addEventListener("hashchange", show);
 show();

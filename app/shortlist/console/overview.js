@@ -1,26 +1,35 @@
 // Overview: the last minute, over all workers.
 
-import { get } from "./api.js";
+import { get, post } from "./api.js";
 import { latencyChart, meter, rateChart } from "./charts.js";
 import { fill, html } from "./dom.js";
 import * as format from "./format.js";
-import { alert, badge, empty, heading, legend, note, panel } from "./parts.js";
+import { alert, badge, button, empty, heading, legend, note, panel } from "./parts.js";
 
 const REFRESH_MS = 2000;
+const SAMPLE = { count: 600, pauseMs: 50 };
 
 export async function overview({ signal }) {
-  const [about, verdict, trouble, body] = [html("span"), html("div"), html("div"), html("div.stack")];
+  const [about, verdict, trouble, body] = [
+    html("span"),
+    html("div"),
+    html("div"),
+    html("div.stack"),
+  ];
   const warn = (message = "") => {
     // Only on a change, or a screen reader would say it at every refresh.
     if (trouble.dataset.message !== message) fill(trouble, message && alert(message));
     trouble.dataset.message = message;
   };
 
+  const idle = quiet(() => sendSample(signal).catch((error) => warn(error.message)));
+
   async function refresh() {
     const [status, seconds] = await Promise.all([get("v1/status"), get("v1/console/timeline")]);
     fill(about, serving(status));
     fill(verdict, judgement(status.latency));
-    fill(body, tiles(status), status.latency.count ? charts(status.latency, seconds) : quiet());
+    fill(body, tiles(status), status.latency.count > 0 && charts(status.latency, seconds));
+    idle.hidden = status.latency.count > 0;
     body.classList.remove("stale");
     warn(status.load_error ?? "");
   }
@@ -39,7 +48,7 @@ export async function overview({ signal }) {
 
   await refresh();
   setTimeout(keepFresh, REFRESH_MS);
-  return [heading("Overview", about, verdict), trouble, body];
+  return [heading("Overview", about, verdict), trouble, body, idle];
 }
 
 const serving = ({ release, items, users, index, device }) => [
@@ -59,23 +68,51 @@ function tiles({ latency, index }) {
   return html(
     "dl.panel.tiles",
     tile("p50", format.ms(latency.p50_ms), "over the last minute"),
-    tile("p99", format.ms(latency.p99_ms), `budget ${format.ms(latency.budget_ms)}`, !latency.within_budget),
-    tile("Request rate", `${format.brief((count + shed) / 60)}/s`, `${format.count(count + shed)} in a minute`),
-    tile("Degraded", share(degraded, count), `${format.count(degraded)} cut short`, degraded),
+    tile(
+      "p99",
+      format.ms(latency.p99_ms),
+      `budget ${format.ms(latency.budget_ms)}`,
+      !latency.within_budget,
+    ),
+    tile(
+      "Request rate",
+      `${format.brief((count + shed) / 60)}/s`,
+      `${format.count(count + shed)} in a minute`,
+    ),
+    tile(
+      "Degraded",
+      share(degraded, count),
+      `${format.count(degraded)} cut short`,
+      degraded > count / 100,
+    ),
     tile("Shed", share(shed, count + shed), `${format.count(shed)} refused`, shed),
-    tile("Live recall", format.percent(live_recall), `target ${format.percent(index.recall_target)}`),
+    tile(
+      "Live recall",
+      format.percent(live_recall),
+      `target ${format.percent(index.recall_target)}`,
+    ),
   );
 }
 
-const quiet = () =>
-  html(
-    "div.panel",
-    empty(
-      "No answers in the last minute",
-      "Latency appears here as soon as there is traffic. To make some, install the `load` extra and run:",
-      html("pre", `shortlist load ${new URL(".", location).href.slice(0, -1)} --rate 100 --seconds 60`),
-    ),
-  );
+function quiet(send) {
+  const start = button("Send sample requests", async () => {
+    start.disabled = true;
+    await send();
+    start.disabled = false;
+  });
+  const advice =
+    "Latency appears here as soon as there is traffic. This page can send half a minute of it.";
+  return html("div.panel", empty("No answers in the last minute", advice, start));
+}
+
+/** They name no user, so no experiment counts them. */
+async function sendSample(signal) {
+  const { items } = await get("v1/sample", { count: SAMPLE.count });
+  for (let sent = 0; sent < SAMPLE.count && !signal.aborted; sent++) {
+    await post("v1/retrieve", { history: items.slice(sent, sent + 3) });
+    await new Promise((resolve) => setTimeout(resolve, SAMPLE.pauseMs));
+  }
+}
 
 function charts(latency, seconds) {
   const percentiles = () => legend(["p50", "p50"], ["p99", "p99"]);
@@ -83,7 +120,12 @@ function charts(latency, seconds) {
     row(name, meter(`${format.percent(share)} of items`, { [name]: share }), format.percent(share)),
   );
   return [
-    panel("Latency and rate", percentiles(), latencyChart(seconds, latency.budget_ms), rateChart(seconds)),
+    panel(
+      "Latency and rate",
+      percentiles(),
+      latencyChart(seconds, latency.budget_ms),
+      rateChart(seconds),
+    ),
     html(
       "div.columns",
       panel("Time by stage", percentiles(), timings(latency.stages)),

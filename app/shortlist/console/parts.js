@@ -25,16 +25,29 @@ export const empty = (title, advice, ...more) =>
 export const alert = (message) => html("p.alert", { role: "alert" }, prose(message));
 
 export const legend = (...entries) =>
-  html("ul.legend", entries.map(([name, label]) => html("li", { "data-series": name }, label)));
+  html(
+    "ul.legend",
+    entries.map(([name, label]) => html("li", { "data-series": name }, label)),
+  );
 
 /** `columns` maps each title to a function of a row. A phone shows the titles beside the cells. */
 export function table(columns, rows) {
   const entries = Object.entries(columns);
-  const cells = (row) => entries.map(([title, cell]) => html("td", { "data-title": title }, cell(row)));
+  const cells = (row) =>
+    entries.map(([title, cell]) => html("td", { "data-title": title }, cell(row)));
   return html(
     "table",
-    html("thead", html("tr", entries.map(([title]) => html("th", { scope: "col" }, title)))),
-    html("tbody", rows.map((row) => html("tr", cells(row)))),
+    html(
+      "thead",
+      html(
+        "tr",
+        entries.map(([title]) => html("th", { scope: "col" }, title)),
+      ),
+    ),
+    html(
+      "tbody",
+      rows.map((row) => html("tr", cells(row))),
+    ),
   );
 }
 

@@ -14,7 +14,8 @@ export async function releases() {
   const outcome = html("div", { role: "status", tabindex: -1 });
 
   async function change(path, action, question) {
-    const consequence = "Every server on this home switches as soon as it has loaded it. Writes are kept.";
+    const consequence =
+      "Every server on this home switches as soon as it has loaded it. Writes are kept.";
     if (!(await confirm(question, consequence, action))) return;
     fill(outcome, html("p.notice", "Checking its files and loading it…")).focus();
     body.inert = actions.inert = true;
@@ -32,7 +33,8 @@ export async function releases() {
 
   function draw(list) {
     const previous = list.find((it) => it.state === "previous");
-    const rollBack = () => change(`${PATH}/rollback`, "Roll back", `Roll back to ${previous.id}?`);
+    const rollBack = () =>
+      change(`${PATH}/${previous.id}/rollback`, "Roll back", `Roll back to ${previous.id}?`);
     const promote = ({ id }) => change(`${PATH}/${id}/promote`, "Promote", `Make ${id} live?`);
     fill(actions, previous && button(`Roll back to ${previous.id}`, rollBack));
     fill(body, comparison(list.toReversed(), promote));
@@ -40,7 +42,11 @@ export async function releases() {
 
   draw(await get(PATH));
   return [
-    heading("Releases", "Newest first, with the figures that each measured as it was built.", actions),
+    heading(
+      "Releases",
+      "Newest first, with the figures that each measured as it was built.",
+      actions,
+    ),
     outcome,
     body,
     note(
@@ -51,10 +57,14 @@ export async function releases() {
 }
 
 function comparison(list, promote) {
-  const best = Math.max(...list.flatMap(({ quality: it }) => (it ? [it.ndcg_at_10, it.popular_ndcg_at_10] : [])));
+  const best = Math.max(
+    ...list.flatMap(({ quality: it }) => (it ? [it.ndcg_at_10, it.popular_ndcg_at_10] : [])),
+  );
   const ndcg = ({ quality: it }) => measure(it?.ndcg_at_10, 1.1 * best, it?.popular_ndcg_at_10);
   const action = (it) =>
-    /live|unreadable/.test(it.state) ? null : button("Promote", () => promote(it), { "aria-label": `Promote ${it.id}` });
+    /live|unreadable/.test(it.state)
+      ? null
+      : button("Promote", () => promote(it), { "aria-label": `Promote ${it.id}` });
   const columns = {
     Release: identity,
     "NDCG@10": ndcg,
@@ -66,7 +76,11 @@ function comparison(list, promote) {
 }
 
 const identity = ({ id, state, created, origin, index }) => [
-  html("p.name", html("b", id), state.match(/\w+/g)?.map((it) => badge(it, TONES[it]))),
+  html(
+    "p.name",
+    html("b", id),
+    state.match(/\w+/g)?.map((it) => badge(it, TONES[it])),
+  ),
   created && note(`${format.moment(created)} · ${origin} · ${index}`),
 ];
 
@@ -74,5 +88,9 @@ function measure(value, full, baseline) {
   if (value == null) return html("span.note", "Not measured");
   const figure = format.fixed(value, 3);
   const aside = baseline != null && html("span.note", `popular ${format.fixed(baseline, 3)}`);
-  return html("div", html("p.figure", html("b", figure), aside), meter(figure, { p50: value / full }, baseline / full));
+  return html(
+    "div",
+    html("p.figure", html("b", figure), aside),
+    meter(figure, { p50: value / full }, baseline / full),
+  );
 }

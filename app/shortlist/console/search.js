@@ -9,10 +9,19 @@ import { alert, button, note } from "./parts.js";
 const PAUSE_MS = 150;
 
 export function itemSearch(names, onPick) {
-  const input = html("input", { type: "search", placeholder: "Search by title or id", autocomplete: "off", oninput });
-  const results = html("div.results", { "aria-live": "polite", onmousedown: (event) => event.preventDefault() });
+  const input = html("input", {
+    type: "search",
+    placeholder: "Search by title or id",
+    autocomplete: "off",
+    oninput,
+  });
+  const results = html("div.results", {
+    "aria-live": "polite",
+    onmousedown: (event) => event.preventDefault(),
+  });
   const search = latestOnly(
-    async (text, start = 0) => text && { text, start, ...(await get("v1/console/items", { text, start })) },
+    async (text, start = 0) =>
+      text && { text, start, ...(await get("v1/console/items", { text, start })) },
     show,
     (error) => fill(results, alert(error.message)),
   );
@@ -33,10 +42,16 @@ export function itemSearch(names, onPick) {
     if (!found) return fill(results);
     const { text, start, items, next, rows } = found;
     const match = (item) =>
-      button([html("span.clipped", titleOf(item, names)), html("span.note.clipped", detailsOf(item, names))], () => {
-        close();
-        onPick(item.id);
-      });
+      button(
+        [
+          html("span.clipped", titleOf(item, names)),
+          html("span.note.clipped", detailsOf(item, names)),
+        ],
+        () => {
+          close();
+          onPick(item.id);
+        },
+      );
     const goOn = () => {
       input.focus();
       search(text, next);
@@ -44,8 +59,13 @@ export function itemSearch(names, onPick) {
     fill(
       results,
       items.map(match),
-      !items.length && note(next < rows ? "No match so far." : `No ${start ? "other " : ""}item matches.`),
-      next < rows && button(html("span.note", `Search on, from ${format.count(next)} of ${format.count(rows)}`), goOn),
+      !items.length &&
+        note(next < rows ? "No match so far." : `No ${start ? "other " : ""}item matches.`),
+      next < rows &&
+        button(
+          html("span.note", `Search on, from ${format.count(next)} of ${format.count(rows)}`),
+          goOn,
+        ),
     );
   }
 

@@ -21,7 +21,13 @@ export async function tryIt({ signal, query }) {
   const board = html(
     "div.board",
     panel("History", note("Newest first"), past),
-    html("section", { "aria-label": "Answers" }, html("header", html("h2", "Answers"), facts), cards, nothing),
+    html(
+      "section",
+      { "aria-label": "Answers" },
+      html("header", html("h2", "Answers"), facts),
+      cards,
+      nothing,
+    ),
   );
 
   async function ask() {
@@ -67,10 +73,19 @@ export async function tryIt({ signal, query }) {
 
 function controls(state, choices, change, fail) {
   const text = (name, placeholder, onchange) =>
-    html("input", { name, value: state[name], placeholder, autocomplete: "off", spellcheck: "false", onchange });
+    html("input", {
+      name,
+      value: state[name],
+      placeholder,
+      autocomplete: "off",
+      spellcheck: "false",
+      onchange,
+    });
   const become = (id, seed = "") => change({ user: (user.value = id), seed, history: [] });
   const user = text("user", "A new visitor", () => become(user.value, state.seed));
-  const filter = text("filter", exampleFilter(choices.fields), () => change({ filter: filter.value }));
+  const filter = text("filter", exampleFilter(choices.fields), () =>
+    change({ filter: filter.value }),
+  );
   const scenario = html(
     "select",
     { onchange: () => change({ scenario: scenario.value }) },
@@ -80,7 +95,11 @@ function controls(state, choices, change, fail) {
   scenario.value = state.scenario;
   return html(
     "div.panel.controls",
-    html("div.joined", html("label", "User", user), button("Random", () => someUser().then(become, fail))),
+    html(
+      "div.joined",
+      html("label", "User", user),
+      button("Random", () => someUser().then(become, fail)),
+    ),
     itemSearch(shownFields(choices), (id) => become("", id)),
     html("label", "Scenario", scenario),
     html("label", "Filter", filter),
@@ -95,13 +114,17 @@ function exampleFilter(fields) {
 }
 
 const stateOf = (query) => ({
-  ...Object.fromEntries(["user", "seed", "scenario", "filter"].map((name) => [name, query.get(name) ?? ""])),
+  ...Object.fromEntries(
+    ["user", "seed", "scenario", "filter"].map((name) => [name, query.get(name) ?? ""]),
+  ),
   history: query.getAll("history"),
 });
 
 /** `user` stays even when it is empty, since an address with nothing in it picks one at random. */
 function queryOf(state) {
-  const pairs = Object.entries(state).flatMap(([name, value]) => [value].flat().map((it) => [name, it]));
+  const pairs = Object.entries(state).flatMap(([name, value]) =>
+    [value].flat().map((it) => [name, it]),
+  );
   return new URLSearchParams(pairs.filter(([name, value]) => value || name === "user"));
 }
 
@@ -120,10 +143,15 @@ const factsOf = ({ flags, experiment, variant, items, explain, release }) => [
   experiment && badge(`${experiment}: ${variant}`),
   html(
     "span.note",
-    explain.search ? `${items.length} of ${format.count(explain.search.eligible)} eligible` : format.plural(items.length, "item"),
+    explain.search
+      ? `${items.length} of ${format.count(explain.search.eligible)} eligible`
+      : format.plural(items.length, "item"),
     ` · release ${release}`,
   ),
 ];
 
 const noItems = () =>
-  html("div.panel", empty("No item is eligible", "Loosen the filter, or choose another scenario or user."));
+  html(
+    "div.panel",
+    empty("No item is eligible", "Loosen the filter, or choose another scenario or user."),
+  );

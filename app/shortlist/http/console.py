@@ -112,9 +112,16 @@ def _release_routes(engine: Engine) -> APIRouter:
     def promote(id: str) -> Response:
         return after(lambda: store.promote_verified(id))
 
-    @router.post("/releases/rollback")
-    def rollback() -> Response:
-        return after(lambda: store.rollback(manifest.verify))
+    @router.post("/releases/{id}/rollback")
+    def rollback(id: str) -> Response:
+        """It names where it expects to land, since the page may be hours old."""
+
+        def check(folder: Path) -> None:
+            if folder.name != id:
+                raise ReleaseError(f"The previous release is now {folder.name}. Reload the list.")
+            manifest.verify(folder)
+
+        return after(lambda: store.rollback(check))
 
     def after(change: Callable[[], object]) -> Response:
         try:

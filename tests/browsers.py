@@ -1,0 +1,39 @@
+"""Chromium, driven by Playwright, and kept to the server under test."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+_PATIENCE_MS = 20_000
+_NO_BACKGROUND_TRAFFIC = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+
+
+@contextmanager
+def chromium():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("The console's browser tests need `chromium` on PATH.")
+    expect.set_options(timeout=_PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_NO_BACKGROUND_TRAFFIC)
+
+
+@contextmanager
+def watched_page(browser, url):
+    """Fails on a script error, a breach of the page's policy, or a request outside `url`."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(_PATIENCE_MS)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))
+        page.on("request", lambda it: it.url.startswith(url) or faults.append(it.url))
+        yield page
+        assert faults == []
