@@ -2,11 +2,16 @@
 
 import json
 import re
+import socket
 import subprocess
+from threading import Thread
 
 import pytest
+import uvicorn
+from fastapi import FastAPI
 from playwright.sync_api import expect
 
+from shortlist import create_app
 from tests.browsers import chromium, watched_page
 from tests.servers import eventually, serving
 from tests.shops import fan, import_release
@@ -293,3 +298,26 @@ def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment)
     for scheme, colour in (("dark", "rgb(17, 19, 20)"), ("light", "rgb(246, 246, 243)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+
+
+def test_it_works_under_the_prefix_of_a_mounted_app(browser, home, monkeypatch, request):
+    monkeypatch.setenv("SHORTLIST_ADMIN_KEY", KEY)
+    backend, recs = FastAPI(), create_app(home)
+    backend.mount("/recs", recs)
+    host = uvicorn.Server(uvicorn.Config(backend, log_config=None))
+    listener = socket.create_server(("127.0.0.1", 0))
+    thread = Thread(target=host.run, args=([listener],))
+    thread.start()
+
+    @request.addfinalizer
+    def stop():
+        host.should_exit = True
+        thread.join()
+        recs.close()
+
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/recs"
+    with watched_page(browser, url) as page:
+        page.goto(f"{url}#try")
+        enter(page, "Admin key", KEY)
+        expect(page.locator(".card")).to_have_count(12)
+        expect(page.locator("pre")).to_contain_text(f"{url}/v1/retrieve")
