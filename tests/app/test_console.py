@@ -187,6 +187,9 @@ def test_a_request_that_gives_nothing_says_why(page, visit):
     enter(page, "Filter", '{"price": -1}')
     expect(page.get_by_text("No item is eligible")).to_be_visible()
     expect(page.get_by_role("alert")).to_have_count(0)
+    page.get_by_label("Similar to").fill("lamp 1")
+    press(page, "More…")
+    expect(page.locator(".results")).to_contain_text("Lamp 31")
     page.get_by_label("Similar to").fill("sofa")
     expect(page.get_by_text("No item matches.")).to_be_visible()
 

@@ -20,12 +20,12 @@ export function itemSearch(names, onPick) {
     onmousedown: (event) => event.preventDefault(),
   });
   const search = latestOnly(
-    async (text, start = 0) =>
-      text && { text, start, ...(await get("v1/console/items", { text, start })) },
+    async (text, start = 0, isMore = false) =>
+      text && { text, isMore, ...(await get("v1/console/items", { text, start })) },
     show,
     (error) => fill(results, alert(error.message)),
   );
-  let pause;
+  let pause, shownFor;
 
   function oninput() {
     clearTimeout(pause);
@@ -40,7 +40,12 @@ export function itemSearch(names, onPick) {
 
   function show(found) {
     if (!found) return fill(results);
-    const { text, start, items, next, rows } = found;
+    const { text, isMore, items, next, rows } = found;
+    shownFor = text;
+    if (!items.length && next < rows) {
+      if (input.isConnected) search(text, next, isMore);
+      return fill(results, note(`Searching… ${format.count(next)} of ${format.count(rows)}`));
+    }
     const match = (item) =>
       button(
         [
@@ -54,18 +59,13 @@ export function itemSearch(names, onPick) {
       );
     const goOn = () => {
       input.focus();
-      search(text, next);
+      search(text, next, true);
     };
     fill(
       results,
       items.map(match),
-      !items.length &&
-        note(next < rows ? "No match so far." : `No ${start ? "other " : ""}item matches.`),
-      next < rows &&
-        button(
-          html("span.note", `Search on, from ${format.count(next)} of ${format.count(rows)}`),
-          goOn,
-        ),
+      !items.length && note(isMore ? "No other item matches." : "No item matches."),
+      next < rows && button(html("span.note", "More…"), goOn),
     );
   }
 
@@ -74,7 +74,8 @@ export function itemSearch(names, onPick) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (step) stops[stops.indexOf(event.target) + step]?.focus();
     else if (event.key === "Escape") close();
-    else if (event.key === "Enter" && event.target === input) stops[1]?.click();
+    else if (event.key === "Enter" && event.target === input && shownFor === input.value.trim())
+      stops[1]?.click();
     else return;
     event.preventDefault();
   }
