@@ -14,6 +14,7 @@ from shortlist.cli import (
     releases,
     serving,
 )
+from shortlist.cli.examples import add_examples
 from shortlist_index.errors import ShortlistError
 
 app = typer.Typer(
@@ -33,6 +34,7 @@ app.add_typer(journal.app, name="journal")
 app.command()(recommend.recommend)
 app.command()(load.load)
 app.add_typer(experiments.app, name="experiments")
+add_examples(app)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import msgspec
 
 from shortlist import schema
 from shortlist.http.problems import PROBLEM_JSON
+from shortlist_index.errors import OverloadError
 
 _REFERENCE = "#/components/schemas/{name}"
 _BODIES = [
@@ -13,15 +14,46 @@ _BODIES = [
     for it in vars(schema).values()
     if isinstance(it, type) and issubclass(it, msgspec.Struct) and it is not msgspec.Struct
 ]
+_INTRODUCTION = (
+    "The examples work against `shortlist demo`. If the server has a key, give it under "
+    "**Authorize**. Ids are opaque strings, and times with no zone are UTC. An error is RFC 9457 "
+    "problem details, whose `detail` names the cause and the fix."
+)
+_ANSWERS: dict[type, object] = {
+    schema.Answer: schema.Answer(
+        [schema.Item("sku-0114", 4.58, ["ann", "related"], {"title": "Trail running shoes"})],
+        request_id="3289a6fe24482010-7",
+        release="demo",
+        flags=[],
+        took_ms=0.3,
+        budget_ms=20,
+    ),
+    schema.Accepted: schema.Accepted(1),
+    schema.ItemRecord: schema.ItemRecord("sku-new", {"price": 79.5}, has_vector=True),
+    schema.UserRecord: schema.UserRecord(
+        "u1", {}, ["Pacewick"], ["visitor-42"], [schema.PastEvent("sku-0001", "purchase", None)]
+    ),
+    schema.Sample: schema.Sample(["u17", "u4"], ["sku-0031", "sku-0208"]),
+}
+_PROBLEMS = {
+    "4XX": schema.Problem("Unprocessable Entity", 422, "Expected `int` >= 1 - at `k`."),
+    "503": schema.Problem("Service Unavailable", 503, str(OverloadError())),
+}
 
 
 def documented(answer: type, body: type | None = None, example: object = None) -> dict[str, Any]:
     """The `openapi_extra` of a route that decodes and encodes for itself."""
     operation: dict[str, Any] = {
         "responses": {
-            "200": {"description": "Done.", "content": _content(answer)},
+            "200": {
+                "description": "Done.",
+                "content": _content(answer, example=_ANSWERS.get(answer)),
+            },
             **{
-                status: {"description": meaning, "content": _content(schema.Problem, PROBLEM_JSON)}
+                status: {
+                    "description": meaning,
+                    "content": _content(schema.Problem, PROBLEM_JSON, _PROBLEMS[status]),
+                }
                 for status, meaning in (("4XX", "Refused."), ("503", "Try again shortly."))
             },
         }
@@ -36,14 +68,22 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
     schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)[1]
     bearer = {"key": {"type": "http", "scheme": "bearer"}}
     document["components"] = {"schemas": schemas, "securitySchemes": bearer}
+    document["info"]["description"] = _INTRODUCTION
     document["security"] = [{"key": []}, {}]
     for operations in document["paths"].values():
         for operation in operations.values():
             operation["responses"].pop("422", None)  # FastAPI's own form, which is never sent.
 
-    common = {"tags": ["Retrieve"], "summary": "Retrieve the best k items"}
+    common = {
+        "tags": ["Retrieve"],
+        "summary": "Retrieve the best k items",
+        "description": "Exactly min(k, eligible) distinct items, whatever the filter or the load.",
+    }
     example = {"user": "u1", "k": 5, "fields": ["title"]}
-    parameters = [_parameter(*it) for it in schemas["Request"]["properties"].items()]
+    parameters = [
+        _parameter(name, form) | ({"example": example[name]} if name in example else {})
+        for name, form in schemas["Request"]["properties"].items()
+    ]
     retrieve = {
         "post": common | documented(schema.Answer, schema.Request, example),
         "get": common | documented(schema.Answer) | {"parameters": parameters},
@@ -54,7 +94,7 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
 
 def _content(kind: type, media_type: str = "application/json", example: object = None) -> Any:
     content: dict[str, Any] = {"schema": {"$ref": _REFERENCE.format(name=kind.__name__)}}
-    return {media_type: content | ({"example": example} if example else {})}
+    return {media_type: content | ({"example": msgspec.to_builtins(example)} if example else {})}
 
 
 def _parameter(name: str, form: dict[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from shortlist.engine import Engine
@@ -24,6 +25,9 @@ from shortlist_index.errors import UnavailableError
 
 _THREADS = 16
 _MOST_WAITING = 256
+
+_ItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-new"}})]
+_UserId = Annotated[str, Path(openapi_examples={"user": {"value": "u3"}})]
 
 
 class _AnyText(PathConvertor):
@@ -70,12 +74,12 @@ def writing_routes(engine: Engine) -> APIRouter:
         return await background(lambda: engine.write(parse(body, ItemChanges)))
 
     @router.get("/v1/items/{id:any_text}", openapi_extra=documented(ItemRecord))
-    async def get_item(id: str) -> Response:
+    async def get_item(id: _ItemId) -> Response:
         """An item's fields."""
         return await background(lambda: engine.get_item(id))
 
     @router.delete("/v1/items/{id:any_text}", openapi_extra=documented(Accepted))
-    async def delete_item(id: str) -> Response:
+    async def delete_item(id: _ItemId) -> Response:
         """Never return this item, until it is put again."""
         return await background(lambda: engine.delete_item(id))
 
@@ -86,12 +90,12 @@ def writing_routes(engine: Engine) -> APIRouter:
         return await background(lambda: engine.write(parse(body, UserChanges)))
 
     @router.get("/v1/users/{id:any_text}", openapi_extra=documented(UserRecord))
-    async def get_user(id: str) -> Response:
+    async def get_user(id: _UserId) -> Response:
         """A user's fields and history."""
         return await background(lambda: engine.get_user(id))
 
     @router.delete("/v1/users/{id:any_text}", openapi_extra=documented(Accepted))
-    async def erase_user(id: str) -> Response:
+    async def erase_user(id: _UserId) -> Response:
         """Erase a user's past, and keep it out of every release."""
         return await background(lambda: engine.erase_user(id))
 
