@@ -101,7 +101,8 @@ class Learning:
             raise InputError(
                 f"--layers takes one to four sizes up to 4096, as in 1024,512, not {self.layers!r}."
             )
-        return TrainOptions(**asdict(self) | {"layers": tuple(map(int, sizes))})
+        given: dict[str, Any] = {**asdict(self), "layers": tuple(map(int, sizes))}
+        return TrainOptions(**given)
 
 
 @dataclass

@@ -21,7 +21,7 @@ _INTRODUCTION = (
 )
 _ANSWERS: dict[type, object] = {
     schema.Answer: schema.Answer(
-        [schema.Item("sku-0114", 4.58, ["ann", "related"], {"title": "Trail running shoes"})],
+        [schema.Item("sku-0114", 4.58, ("ann", "related"), {"title": "Trail running shoes"})],
         request_id="3289a6fe24482010-7",
         release="demo",
         flags=[],
