@@ -1,10 +1,12 @@
 """From a batch of requests to their encoded answers."""
 
 import itertools
+import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -25,7 +27,6 @@ from shortlist_index.errors import InputError
 Outcome = bytes | InputError | None
 """A JSON answer or an error. None says to ask again: the user's long history is being read."""
 
-_ID_PREFIX = secrets.token_hex(8)
 _served = itertools.count()
 
 
@@ -48,7 +49,13 @@ class Job:
 
 
 def new_request_id() -> str:
-    return f"{_ID_PREFIX}-{next(_served)}"
+    return f"{_id_prefix(os.getpid())}-{next(_served)}"
+
+
+@cache
+def _id_prefix(process: int) -> str:
+    """One for each, since a backend's workers may be forks of one process."""
+    return secrets.token_hex(8)
 
 
 def catch_up(view: View, journal: Journal, user_ids: Sequence[str] = ()) -> None:
