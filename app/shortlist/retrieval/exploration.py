@@ -1,6 +1,7 @@
 """Exploration: a share of a page's slots goes to new and little-shown items."""
 
 import math
+import os
 
 import numpy as np
 
@@ -16,6 +17,9 @@ _RIVALS = 24
 """How many more items compete than there are slots."""
 
 _random = np.random.default_rng()
+os.register_at_fork(  # Or a backend's forked workers would all make the same draws.
+    after_in_child=lambda: setattr(_random.bit_generator, "state", np.random.PCG64().state)
+)
 
 
 def explore(view: View, query: Query, page: Ranked) -> Ranked:
