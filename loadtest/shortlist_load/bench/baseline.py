@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from shortlist_index.arrays import Rows
 from shortlist_load.bench.baseline_build import NEIGHBOURS_FILE, index_path, read_plans
-from shortlist_load.bench.workload import EVENTS_PER_USER, USER_PREFIX, Workload
+from shortlist_load.bench.workload import EVENTS_PER_USER, USER_PREFIX, Workload, padded_feeds
 
 RECENT_ITEMS = 5
 POPULAR_ITEMS = 100
@@ -62,7 +62,7 @@ class Recommender:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.tower = onnxruntime.InferenceSession(workload.tower, options)
-        self.mask = np.ones((1, EVENTS_PER_USER), np.float32)
+        self.feeds = padded_feeds(self.tower, 1)
 
     def rankings(self, source: Source, history: Rows, k: int) -> Any:
         """Lists of rows, best first, padded with -1."""
@@ -70,8 +70,8 @@ class Recommender:
             return [self.popular]
         if source == "related":
             return self.neighbours[history[-RECENT_ITEMS:]].tolist()
-        feeds = {"history_vectors": self.vectors[history][None], "history_mask": self.mask}
-        query = self.tower.run(None, feeds)[0]
+        self.feeds["history_vectors"][0, -EVENTS_PER_USER:] = self.vectors[history]
+        query = self.tower.run(None, self.feeds)[0]
         index, parameters = self.searches[k]
         return index.search(query, k + len(history), params=parameters)[1].tolist()
 

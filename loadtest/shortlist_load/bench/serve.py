@@ -14,13 +14,25 @@ import typer
 
 from shortlist_index.arrays import Rows
 from shortlist_index.errors import ShortlistError
+from shortlist_index.store.files import load_json
+from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
+from shortlist_index.vectors.effort import IndexSettings
 from shortlist_load.api import Api
 from shortlist_load.bench import baseline_build, wrk
 from shortlist_load.bench.cache import cached_folder
 from shortlist_load.bench.output import print_table, say
 from shortlist_load.bench.processes import Server, pinned, python, require, run, serving, two_cores
 from shortlist_load.bench.recall import TARGET_RECALL, Truth
-from shortlist_load.bench.workload import ITEM_PREFIX, USER_PREFIX, Workload, cached
+from shortlist_load.bench.workload import (
+    ITEM_PREFIX,
+    QUERIES,
+    USER_PREFIX,
+    Workload,
+    cached,
+    run_tower,
+)
+from shortlist_models.training.launch import TOWER_FILE
 
 KS = (100, 1_000)
 CONNECTIONS = (16, 1)
@@ -72,6 +84,19 @@ def import_release(home: Path, workload: Workload) -> None:
     run(python("shortlist", "import", *files, "--home", home))
 
 
+def train_on(folder: Path, source: Workload) -> None:
+    """Write a workload with the same log, but the vectors and tower of a trained release."""
+    workload, home = Workload(folder), folder / "shortlist"
+    shutil.copy(source.items, workload.items)
+    shutil.copy(source.events, workload.events)
+    run(python("shortlist", "train", workload.events, "--items", workload.items, "--home", home))
+    release = ReleaseStore(home).live_folder()
+    rows = np.argsort(np.load(release / "item_lines.npy"))
+    np.save(workload.vectors, np.load(release / VECTORS)[rows])
+    shutil.copy(release / TOWER_FILE, workload.tower)
+    np.save(workload.queries, run_tower(workload, workload.histories()[:QUERIES]))
+
+
 def served_recall(api: Api, truth: Truth, k: int) -> float:
     """The recall of the ANN source as a client gets it: tower, search and exclusion together."""
 
@@ -101,16 +126,21 @@ def race(servers: Mapping[str, Server], truth: Truth, seconds: int, core: int) -
                 yield Result(k, connections, name, timing, ratio, recalls[name])
 
 
-def benchmark(data: Path, items: int, seed: int, seconds: int, reuse: bool) -> list[Result]:
+def benchmark(
+    data: Path, items: int, seed: int, seconds: int, reuse: bool, trained: bool
+) -> list[Result]:
     require("wrk", "taskset")
     server_core, client_core = two_cores()
     say("Preparing the workload and the baseline")
     workload = cached(data, items, seed)
+    if trained:
+        folder = workload.folder.with_name(f"{workload.folder.name}-trained")
+        workload = Workload(cached_folder(folder, partial(train_on, source=workload)))
     truth = Truth.of(workload, max(KS))
     build_baseline = partial(baseline_build.build, workload=workload, truth=truth, ks=KS)
     indexes = cached_folder(workload.folder / "baseline", build_baseline)
     home = workload.folder / "shortlist"
-    if home.exists() and not reuse:
+    if home.exists() and not (reuse or trained):
         shutil.rmtree(home)
     cached_folder(home, partial(import_release, workload=workload))
 
@@ -125,9 +155,17 @@ def benchmark(data: Path, items: int, seed: int, seconds: int, reuse: bool) -> l
         results = list(race(servers, truth, seconds, client_core))
         memory = [f"{name} {server.private_mb():,.0f} MB" for name, server in servers.items()]
 
+    with serving(pinned(server_core, python("shortlist_load.bench.empty"))) as empty:
+        floor = wrk.measure(empty.api.url, k=1, connections=16, seconds=2, core=client_core, seed=0)
+
     print(f"{items:,} items, seed {seed}, one core; the median of {RUNS} runs of {seconds} s.\n")
     print_table(COLUMNS, [result.cells() for result in results])
     print(f"\nA worker's private memory: {', '.join(memory)}.")
+    index = load_json(ReleaseStore(home).live_folder() / INDEX_SETTINGS, IndexSettings)
+    print(
+        f"The floor at k = 100: an empty route on uvicorn takes {1e6 / floor.requests_per_s:.0f} "
+        f"µs a request, and our search alone {index.microseconds.get(index.kind, 0):.0f} µs."
+    )
     for k, plan in baseline_build.read_plans(indexes).items():
         print(f"The baseline's index at k = {k:,}: {plan}.")
     return results
@@ -139,11 +177,14 @@ def main(
     seed: Annotated[int, typer.Option(min=0, help="Picks the workload.")] = 0,
     seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 5,
     reuse: Annotated[bool, typer.Option("--reuse", help="Keep the last run's release.")] = False,
+    trained: Annotated[
+        bool, typer.Option("--trained", help="Race on the tower and blend that `train` builds.")
+    ] = False,
 ) -> None:
     """Race Shortlist against the baseline server. Exits with 1 if the race was not a fair one."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
     try:
-        results = benchmark(data, items, seed, seconds, reuse)
+        results = benchmark(data, items, seed, seconds, reuse, trained)
     except ShortlistError as error:
         say(str(error))
         raise typer.Exit(2) from None

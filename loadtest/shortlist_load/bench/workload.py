@@ -202,12 +202,17 @@ def build_tower(rng: Generator) -> onnx.ModelProto:
     return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
 
 
+def padded_feeds(tower: onnxruntime.InferenceSession, batch: int) -> dict[str, Floats]:
+    """A tower's inputs, with room for a history's vectors at the end."""
+    feeds = {it.name: np.zeros((batch, *it.shape[1:]), np.float32) for it in tower.get_inputs()}
+    feeds["history_mask"][:, -EVENTS_PER_USER:] = 1
+    return feeds
+
+
 def run_tower(workload: Workload, histories: Rows) -> Floats:
     tower = onnxruntime.InferenceSession(workload.tower)
-    feeds = {
-        "history_vectors": np.load(workload.vectors, mmap_mode="r")[histories],
-        "history_mask": np.ones(histories.shape, np.float32),
-    }
+    feeds = padded_feeds(tower, len(histories))
+    feeds["history_vectors"][:, -EVENTS_PER_USER:] = np.load(workload.vectors, "r")[histories]
     queries: Floats = tower.run(None, feeds)[0]
     return queries
 
