@@ -15,8 +15,10 @@ AFTER, BEFORE, TOGETHER = range(3)
 
 MAX_NEIGHBOURS = 50
 WINDOWS = (20, 20, 150)
-"""How many of a user's items, on a side, an item is paired with."""
+"""How many of a user's items, on a side, an item is paired with. TOGETHER's is the widest."""
 POPULARITY_DAMPING = (0.15, 0.15, 0.5)
+_SPARE = 14
+"""Ranking this many neighbours too many costs less than narrowing them down further."""
 
 
 class Neighbours(NamedTuple):
@@ -78,61 +80,101 @@ def _fill_table(
     rows: Rows,
     scores: Floats,
 ) -> Offsets:
-    """Sum one list's pairs at a time, so that the pairs of the whole log are never held."""
-    latest_event = np.full(len(counts), -1, np.int32)
-    previous_event = np.empty(len(item), np.int32)
-    for event in range(len(item)):
-        previous_event[event] = latest_event[item[event]]
-        latest_event[item[event]] = event
-
-    damping = np.empty((len(WINDOWS), len(counts)), np.float32)
+    """Sum one item's pairs at a time, so that the pairs of the whole log are never held."""
+    starts, by_item = _group_by_item(item, counts)
+    # An item's figures lie side by side, since each look-up of one is likely a cache miss.
+    totals = np.zeros((len(counts), len(WINDOWS)), np.float32)
+    damping = np.empty_like(totals)
     for relation, power in enumerate(POPULARITY_DAMPING):
-        damping[relation] = np.maximum(counts, 1) ** -power
+        damping[:, relation] = np.maximum(counts, 1) ** -power
     offsets = np.zeros(len(WINDOWS) * len(counts) + 1, np.int64)
-    totals = np.zeros(len(counts), np.float32)
-    met = np.empty(len(counts), np.int32)
-    for entry in range(len(offsets) - 1):
-        source, relation = divmod(entry, len(WINDOWS))
-        window, met_count = WINDOWS[relation], 0
-        event = latest_event[source]
-        while event >= 0:
+    met, found = np.empty(len(counts) + 1, np.int32), np.empty(len(counts), np.float32)
+    keys, kept = np.empty(len(counts), np.int64), np.empty(len(counts), np.int32)
+    for source in range(len(counts)):
+        met_count = 0
+        for event in by_item[starts[source] : starts[source + 1]]:
             first, stop = users[user[event]], users[user[event] + 1]
-            share = 1 / np.sqrt(stop - first)
-            for other in range(max(event - window, first), min(event + window + 1, stop)):
-                later = (instant[other] - instant[event]) * (-1 if relation == BEFORE else 1)
-                if other != event and (relation == TOGETHER or later >= 0):
-                    if totals[item[other]] == 0:
-                        met[met_count] = item[other]
-                        met_count += 1
-                    totals[item[other]] += share if relation == TOGETHER else 1 / max(later, 1)
-            event = previous_event[event]
+            share, reach = 1 / np.sqrt(stop - first), WINDOWS[TOGETHER]
+            for other in range(max(event - reach, first), min(event + reach + 1, stop)):
+                if other == event:
+                    continue
+                row, later = item[other], instant[other] - instant[event]
+                met[met_count] = row
+                met_count += totals[row, TOGETHER] == 0
+                totals[row, TOGETHER] += share
+                if later >= 0 and abs(other - event) <= WINDOWS[AFTER]:
+                    totals[row, AFTER] += 1 / max(later, 1)
+                if later <= 0 and abs(other - event) <= WINDOWS[BEFORE]:
+                    totals[row, BEFORE] += 1 / max(-later, 1)
 
-        start = end = offsets[entry]
-        for row in met[:met_count]:
-            score = totals[row] * damping[relation, row] / np.float32(np.sqrt(counts[source]))
-            end = _insert(source, row, score, rows, scores, start, end)
-            totals[row] = 0
-        offsets[entry + 1] = end
+        own_damping = np.float32(np.sqrt(counts[source]))
+        for relation in range(len(WINDOWS)):
+            for at, row in enumerate(met[:met_count]):
+                found[at] = totals[row, relation] * damping[row, relation] / own_damping
+                totals[row, relation] = 0
+            entry = len(WINDOWS) * source + relation
+            start = offsets[entry]
+            count = _best(source, met[:met_count], found[:met_count], keys, kept)
+            for at in range(count):
+                place = start + _rank(keys[:count], at)
+                if place < start + MAX_NEIGHBOURS:
+                    rows[place], scores[place] = met[kept[at]], found[kept[at]]
+            offsets[entry + 1] = start + min(count, MAX_NEIGHBOURS)
     return offsets
 
 
 @jit
-def _insert(
-    source: int, row: int, score: float, rows: Rows, scores: Floats, start: int, end: int
-) -> int:
-    """Put a neighbour into the sorted list from start to end, and return the list's new end."""
-    limit = start + MAX_NEIGHBOURS
-    place = end
-    while place > start and (
-        score > scores[place - 1]
-        or (
-            score == scores[place - 1]
-            and _scramble(source, row) < _scramble(source, rows[place - 1])
-        )
-    ):
-        if place < limit:
-            rows[place], scores[place] = rows[place - 1], scores[place - 1]
-        place -= 1
-    if place < limit:
-        rows[place], scores[place] = row, score
-    return min(end + 1, limit)
+def _group_by_item(item: Rows, counts: NDArray[np.intp]) -> tuple[Offsets, Rows]:
+    """Where each item's events start, and the events, by a counting sort."""
+    starts = np.append(np.cumsum(counts), len(item))
+    by_item = np.empty(len(item), np.int32)
+    for event, row in enumerate(item):
+        starts[row] -= 1
+        by_item[starts[row]] = event
+    return starts, by_item
+
+
+@jit
+def _best(source: int, rows: Rows, scores: Floats, keys: Offsets, kept: Rows) -> int:
+    """Put the places of the best positive scores, and of a few more, at the front of `kept`.
+
+    Returns their number. Their `keys` order them by score, and then by a hash. Both this and
+    `_rank` count rather than sort: counting has no branches to mispredict, and runs in SIMD.
+    """
+    for at in range(len(rows)):
+        bits = np.float32(scores[at]).view(np.int32)  # Positive floats' bits keep their order.
+        keys[at] = np.int64(bits) << 32 | np.int64(~_scramble(source, rows[at]) >> np.uint64(32))
+    least = _threshold(keys[: len(rows)])
+    count = 0
+    for at in range(len(rows)):
+        keys[count], kept[count] = keys[at], at
+        count += keys[at] >= least
+    return count
+
+
+@jit
+def _rank(keys: Offsets, at: int) -> int:
+    """The place of one key, largest first. Equal keys keep their order."""
+    key, rank = keys[at], 0
+    for other in range(len(keys)):
+        rank += keys[other] + (other < at) > key
+    return rank
+
+
+@jit
+def _threshold(keys: Offsets) -> int:
+    """A key that the best reach, and few others, found by bisection. No score of 0 reaches it."""
+    low = middle = 1 << 32
+    high = 0x7FFF_FFFF << 32
+    while high - low > 1:
+        count = 0
+        for at in range(len(keys)):
+            count += keys[at] >= middle
+        if count < MAX_NEIGHBOURS:
+            high = middle
+        elif count > MAX_NEIGHBOURS + _SPARE:
+            low = middle
+        else:
+            return middle
+        middle = low + (high - low) // 2
+    return low
