@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from shortlist.cli import main
+from shortlist_models.training.launch import one_trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,6 +35,13 @@ def run_cli(*arguments):
     ):
         main()
     return Result(exit.value.code, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_trainer():
+    """Starting a trainer takes longer than most tests train for."""
+    with one_trainer():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextvars import Context, copy_context
 
 import numpy as np
 import pytest
@@ -60,8 +61,11 @@ def test_the_same_seed_gives_the_same_release(cli, tmp_path):
     ]
     (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]))
     checksums = []
-    for name in "ab":
-        cli("train", tmp_path / "log.csv", "--home", tmp_path, "--name", name, "--dim", 8)
+    # The second starts a trainer of its own, where the first shares that of the other tests.
+    for name, context in [("a", copy_context()), ("b", Context())]:
+        context.run(
+            cli, "train", tmp_path / "log.csv", "--home", tmp_path, "--name", name, "--dim", 8
+        )
         checksums.append(read_manifest(tmp_path / "releases" / name).checksums)
     assert checksums[0] == checksums[1]
 

@@ -23,3 +23,19 @@ def make_dataset(events, item_count, **attributes):
     items = pa.table({"id": [f"i{row}" for row in range(item_count)], **attributes})
     users = pa.table({"id": [f"u{row}" for row in range(events.user.max(initial=0) + 1)]})
     return Dataset(items, users, events)
+
+
+TASTE = np.arange(44) % 4
+"""Of each item. The last four have no events."""
+
+
+def ignore_progress(*step):
+    pass
+
+
+def shop():
+    user = np.repeat(np.arange(80), 4)
+    item = 4 * np.random.default_rng(0).integers(10, size=len(user)) + user % 4
+    return make_dataset(
+        make_events(user, item), 44, category=[f"c{taste}" for taste in TASTE], size=TASTE
+    )

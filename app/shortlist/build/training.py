@@ -16,10 +16,18 @@ from shortlist_index.errors import InputError
 from shortlist_models.circumstances import MISSING_NUMBER
 from shortlist_models.data.dataset import IMPRESSION, Dataset
 from shortlist_models.runtime.session import open_session
-from shortlist_models.training.launch import CHECKPOINT_FILE, TOWER_FILE, Job, Sequel, train_towers
+from shortlist_models.training.launch import (
+    CHECKPOINT_FILE,
+    TOWER_FILE,
+    Job,
+    Sequel,
+    one_trainer,
+    train_towers,
+)
 from shortlist_models.training.options import TrainOptions
 
 
+@one_trainer()
 def learn(
     files: Path,
     dataset: Dataset,

@@ -18,7 +18,17 @@ if TYPE_CHECKING:
     from shortlist.build.jobs import Built, Progress
 
 
+@contextmanager
+def on_rank_0() -> Iterator[None]:
+    """Under `torchrun` only rank 0 runs the command, and the others help it to train."""
+    from shortlist_models.training.launch import every_rank
+
+    with every_rank():
+        yield
+
+
 @with_option_groups
+@on_rank_0()
 def train(
     reading: Reading,
     learning: Learning,

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from shortlist.cli.building import planned
+from shortlist.cli.building import on_rank_0, planned
 from shortlist.cli.groups import Items, Learning, Reading
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @with_option_groups
+@on_rank_0()
 def evaluate(
     events: Annotated[list[str], Argument(help="The event log.")],
     reading: Reading,

@@ -90,6 +90,9 @@ class Learning:
     uniform_negatives: Annotated[
         int, _in("The model", "Items drawn at random for each step.", min=0, max=65_536)
     ] = TrainOptions.uniform_negatives
+    batch_size: Annotated[
+        int, _in("The model", "Examples in a step, over all ranks.", min=1, max=65_536)
+    ] = TrainOptions.batch_size
     logq: Annotated[bool, _in("The model", "Correct for how often an item is sampled.")] = True
     device: Annotated[
         Literal["cpu", "cuda"], _in("The model", "Where to train; cuda in mixed precision.")

@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 from shortlist_index.arrays import Offsets
 from shortlist_models.examples import WEEK_US, WEEKS
 from shortlist_models.frequency import FrequencyEstimator
-from shortlist_models.training.launch import CHECKPOINT_FILE
+from shortlist_models.training.launch import CHECKPOINT_FILE, LAYOUT_FILE
 from shortlist_models.training.model import Layout, TwoTowers
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_LAYOUT_FILE = "checkpoint.json"
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -37,11 +36,11 @@ def save_checkpoint(model: TwoTowers, folder: Path) -> None:
     arrays: dict[str, Any] = {name: it.cpu().numpy() for name, it in tensors.items()}
     arrays |= {f"frequency.{name}": values for name, values in vars(model.frequency).items()}
     np.savez(folder / CHECKPOINT_FILE, keys=model.keys, has_events=model.items.has_events, **arrays)
-    (folder / _LAYOUT_FILE).write_bytes(msgspec.json.encode(model.layout))
+    (folder / LAYOUT_FILE).write_bytes(msgspec.json.encode(model.layout))
 
 
 def saved_layout(folder: Path) -> Layout:
-    return msgspec.json.decode((folder / _LAYOUT_FILE).read_bytes(), type=Layout)
+    return msgspec.json.decode((folder / LAYOUT_FILE).read_bytes(), type=Layout)
 
 
 @torch.no_grad()

@@ -25,7 +25,6 @@ TOLERANCE = 1e-4
 
 def export_towers(model: TwoTowers, item_vectors: Floats, folder: Path) -> None:
     """This moves the user tower to the CPU, and so ends training."""
-    torch.set_default_device(None)
     model.users.cpu()
     model.told.weights = model.told.weights.cpu()
     onnx.save(_user_tower_graph(model, item_vectors), folder / TOWER_FILE)

@@ -14,19 +14,22 @@ from shortlist_models.training.checkpoint import restore, saved_layout
 from shortlist_models.training.launch import Job, Progress, Sequel
 from shortlist_models.training.model import Layout, TwoTowers
 from shortlist_models.training.options import TrainOptions
+from shortlist_models.training.ranks import Ranks, Team
 from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.stopping import Watch
 
 
-def fit(job: Job, progress: Progress, recipe: Recipe) -> TwoTowers:
+def fit(job: Job, progress: Progress, recipe: Recipe, ranks: Ranks = Ranks()) -> TwoTowers:
     options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)
     known = saved_layout(job.sequel.folder) if job.sequel else Layout(options.dim, options.layers)
     _check_shape(known, options)
-    with _on_device(options.device):
+    with _on_device(options.device), ranks.in_step(options.device) as team:
         model = TwoTowers(job.dataset, known, options, recipe, job.held)
-        run = _Run(model, options, recipe, progress)
+        if team.own:  # All ranks start from the same weights, but draw their own dropout.
+            torch.manual_seed(options.seed + team.own)
+        run = _Run(model, options, recipe, progress, team)
         if job.sequel:
             restore(model, known, job.sequel.folder)
             run.go_on(job.sequel, job.dataset.events.time)
@@ -40,21 +43,28 @@ def fit(job: Job, progress: Progress, recipe: Recipe) -> TwoTowers:
 
 class _Run:
     def __init__(
-        self, model: TwoTowers, options: TrainOptions, recipe: Recipe, progress: Progress
+        self,
+        model: TwoTowers,
+        options: TrainOptions,
+        recipe: Recipe,
+        progress: Progress,
+        team: Team,
     ) -> None:
-        self._model, self._examples = model, model.examples
+        self._model, self._examples, self._team = model, model.examples, team
         self._options, self._recipe, self._progress = options, recipe, progress
         self._random = np.random.default_rng(options.seed)
+        """Alike on all ranks, so each knows the whole batch without being sent it."""
 
     def from_scratch(self, watch: Watch | None) -> None:
         recipe, everything = self._recipe, np.arange(len(self._examples))
         self._survey(everything)
         batches = self._shuffled(everything)
-        total = recipe.step_count(len(everything), self._options.epochs)
+        total = recipe.step_count(len(self._batches(everything)), self._options.epochs)
         between_looks = max(total // recipe.usual_epochs, 1)
         for step in range(total):
             pace = recipe.pace(step, total)
-            if watch and step and step % between_looks == 0 and watch.has_worsened(self._model):
+            is_due = step and step % between_looks == 0
+            if watch and is_due and self._team.any(watch.has_worsened(self._model)):
                 # Stopping at full pace would keep the noise of the last few steps.
                 last = [*islice(batches, min(between_looks // 2, total - step))]
                 return self._cool_down(last, pace, done=step)
@@ -69,14 +79,14 @@ class _Run:
             when = self._examples.history_lengths(new)
             if times is not None:
                 when = times[self._examples.event[new]]
-            batches = in_batches(new[np.argsort(when, kind="stable")], recipe.batch_size)
+            batches = self._batches(new[np.argsort(when, kind="stable")])
             for step, chosen in enumerate(batches, 1):
                 self._progress(step, len(batches), self._step(chosen, recipe.incremental_pace))
             return
         batches, count = [], min(int(recipe.final_replay * len(new)), len(old))
         for _ in range(recipe.final_passes):
             mixed = np.concatenate([new, self._random.choice(old, count, replace=False)])
-            batches += in_batches(self._random.permutation(mixed), recipe.batch_size)
+            batches += self._batches(self._random.permutation(mixed))
         self._cool_down(batches, recipe.final_pace)
 
     def _step(self, chosen: Offsets, pace: float) -> float:
@@ -86,8 +96,9 @@ class _Run:
         uniform = self._random.integers(len(model.keys), size=options.uniform_negatives)
         model.frequency.observe(model.keys[batch.target])
         with torch.autocast(options.device, torch.bfloat16, enabled=options.device == "cuda"):
-            loss = model.loss(batch, uniform.astype(np.int32))
+            loss = model.loss(batch, uniform.astype(np.int32), self._team)
         loss.backward()
+        self._team.add_up([loss := loss.detach(), *model.gradients()])
         model.descend(pace)
         return loss.item()
 
@@ -98,12 +109,15 @@ class _Run:
 
     def _survey(self, chosen: Offsets) -> None:
         """Stream the targets past the estimator once, so that the first steps are corrected too."""
-        for part in in_batches(self._random.permutation(chosen), self._recipe.batch_size):
+        for part in self._batches(self._random.permutation(chosen)):
             self._model.frequency.observe(self._model.keys[self._examples.target[part]])
+
+    def _batches(self, chosen: Offsets) -> list[Offsets]:
+        return in_batches(chosen, self._options.batch_size)
 
     def _shuffled(self, chosen: Offsets) -> Iterator[Offsets]:
         while True:
-            yield from in_batches(self._random.permutation(chosen), self._recipe.batch_size)
+            yield from self._batches(self._random.permutation(chosen))
 
 
 def _check_shape(known: Layout, options: TrainOptions) -> None:
@@ -133,3 +147,4 @@ def _on_device(device: str) -> Iterator[None]:
         raise DeviceError("The GPU ran out of memory. Lower --dim, or use --device cpu.") from None
     finally:
         torch.set_float32_matmul_precision("highest")
+        torch.set_default_device(None)

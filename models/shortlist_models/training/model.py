@@ -16,6 +16,7 @@ from shortlist_models.features import Vocabulary
 from shortlist_models.frequency import FrequencyEstimator
 from shortlist_models.training import loss
 from shortlist_models.training.options import TrainOptions
+from shortlist_models.training.ranks import Team
 from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.table import SparseTable
 from shortlist_models.training.towers import ItemTower, Trend, UserTower
@@ -71,34 +72,48 @@ class TwoTowers:
         """Hashes of the items' ids. Unlike rows, they hold from one build to the next."""
         self.frequency = FrequencyEstimator.empty(min(4 * item_count, MOST_SLOTS))
 
-    def loss(self, batch: Batch, uniform: Rows) -> Tensor:
-        """Rank each target among the batch's other targets and the uniformly drawn items."""
+    def loss(self, batch: Batch, uniform: Rows, team: Team = Team()) -> Tensor:
+        """Rank each target among the batch's other targets and the uniformly drawn items.
+
+        Every rank is given the whole batch, and scores its share of the examples against all the
+        candidates. The ranks' results add up to the batch's loss.
+        """
+        size, mine = len(batch.target), team.share_of(len(batch.target))
         candidates = np.union1d(batch.target, uniform)
-        logits, own = self.logits(batch, candidates)
+        logits, own = self.logits(batch, candidates, mine)
         negative = logits
         if self._options.logq:
             share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
-            log_q = loss.log_inclusion(share, len(own), len(uniform), len(self.keys))
+            log_q = loss.log_inclusion(share, size, len(uniform), len(self.keys))
             negative = loss.correct_for_sampling(logits, log_q)
         losses = loss.sampled_softmax_loss(
             logits.gather(1, own[:, -1:])[:, 0], loss.mask_own_items(negative, own)
         )
         weight = torch.as_tensor(batch.weight)
-        return (losses * weight).sum() / weight.sum()
+        return (losses * weight[mine]).sum() / weight.sum() * (team.own < size)
 
-    def logits(self, batch: Batch, candidates: Rows) -> tuple[Tensor, Tensor]:
+    def logits(
+        self, batch: Batch, candidates: Rows, mine: slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
         """[batch, candidates], and the columns of each row's history and, last, its target.
 
         Those are no negatives: the user chose them. -1 stands for an item that is no candidate.
+        The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
         """
         rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
         vectors = self.items.vectors(rows, self._recipe.id_dropout * self.users.training)
-        queries = self._queries(vectors, places[:, :-1], batch)
+        places = places[mine]
+        queries = self._queries(vectors, places[:, :-1], batch, mine)
         logits = (queries / self._recipe.temperature) @ vectors[: len(candidates)].T
         return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))
 
+    def gradients(self) -> list[Tensor]:
+        """What `loss` has left: of the tables, only the rows that the batch used."""
+        found = [it.grad for it in self.dense.parameters()]
+        found += [it for table in self.tables.values() for it in table.gradients()]
+        return [it for it in found if it is not None]
+
     def descend(self, pace: float) -> None:
-        """Apply the gradients that `loss` has left. Ranks would exchange them just before this."""
         self.optimiser.param_groups[0]["lr"] = pace * self._recipe.learning_rate
         self.optimiser.step()
         self.optimiser.zero_grad()
@@ -109,7 +124,7 @@ class TwoTowers:
         self.users.current_trend.copy_(self.trend(torch.tensor(0)).detach())
         self.users.eval()
 
-    def _queries(self, vectors: Tensor, history: Offsets, batch: Batch) -> Tensor:
+    def _queries(self, vectors: Tensor, history: Offsets, batch: Batch, mine: slice) -> Tensor:
         pools = []
         # Histories come sorted by length, so each group can skip most of its padding.
         for group in np.array_split(history, min(LENGTH_GROUPS, len(history))):
@@ -117,10 +132,10 @@ class TwoTowers:
             places = torch.as_tensor(group[:, -width:])
             gathered = vectors.index_select(0, places.clamp(min=0).flatten())
             pools.append(self.users.pool(gathered.view(*places.shape, -1), places != PADDING))
-        trend = self.trend(torch.as_tensor(batch.weeks_ago))
-        return self.users.mix(torch.cat(pools), self._told(batch), trend)
+        trend = self.trend(torch.as_tensor(batch.weeks_ago[mine]))
+        return self.users.mix(torch.cat(pools), self._told(batch, mine), trend)
 
-    def _told(self, batch: Batch) -> Tensor | None:
+    def _told(self, batch: Batch, mine: slice) -> Tensor | None:
         if not self.layout.circumstances.columns:
             return None
         bags = self.circumstances.bags(batch.event)
@@ -129,7 +144,7 @@ class TwoTowers:
             bags = bags._replace(
                 weights=bags.weights * (draws >= self._recipe.circumstance_dropout)
             )
-        return self.told.embed(bags)
+        return self.told.embed(bags)[mine]
 
 
 def _number_rows(candidates: Rows, own: Rows) -> tuple[Rows, Offsets]:

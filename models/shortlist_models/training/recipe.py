@@ -1,6 +1,5 @@
 """The settings of the one default recipe. docs/training.md gives the reasons."""
 
-import math
 from dataclasses import dataclass
 
 MIN_STEPS = 30
@@ -17,7 +16,6 @@ class Recipe:
     circumstance_dropout: float = 0.1
     initial_scale: float = 0.1
 
-    batch_size: int = 512
     temperature: float = 0.1
 
     usual_epochs: int = 6
@@ -32,9 +30,8 @@ class Recipe:
     final_pace: float = 0.5
     incremental_pace: float = 0.3
 
-    def step_count(self, example_count: int, epochs: int | None) -> int:
+    def step_count(self, steps_per_epoch: int, epochs: int | None) -> int:
         """Unless told, give a small log more passes, and a large one fewer, but at least one."""
-        steps_per_epoch = math.ceil(example_count / self.batch_size)
         if epochs is not None:
             return epochs * steps_per_epoch
         usual = min(self.usual_epochs * steps_per_epoch, AMPLE_STEPS)

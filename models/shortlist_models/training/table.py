@@ -41,6 +41,10 @@ class SparseTable:
             self._lent.append((rows, values.requires_grad_()))
         return values
 
+    def gradients(self) -> list[Tensor | None]:
+        """Of the rows that were looked up since the last step."""
+        return [values.grad for _, values in self._lent]
+
     @torch.no_grad()
     def step(self, rate: float, weight_decay: float) -> None:
         while self._lent:

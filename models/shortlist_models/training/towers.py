@@ -47,7 +47,8 @@ class ItemTower:
         vectors = np.empty(self.ids.weights.shape, np.float32)
         for start in range(0, len(vectors), ITEMS_PER_CHUNK):
             rows = np.arange(start, min(start + ITEMS_PER_CHUNK, len(vectors)), dtype=np.int32)
-            vectors[rows] = self.vectors(rows).cpu().numpy()
+            with self.ids.weights.device:
+                vectors[rows] = self.vectors(rows).cpu().numpy()
         return vectors
 
 

@@ -1,6 +1,6 @@
-import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import onnxruntime
@@ -8,32 +8,16 @@ import pyarrow as pa
 import pytest
 import torch
 
-from shortlist_index.errors import DeviceError, InputError, ShortlistError
+from shortlist_index.errors import DeviceError, ShortlistError
 from shortlist_models.examples import WEEK_US
 from shortlist_models.runtime.item_tower import ItemTower
 from shortlist_models.training.checkpoint import save_checkpoint
-from shortlist_models.training.export import check_export
-from shortlist_models.training.launch import TOWER_FILE, Job, Sequel, train_towers
+from shortlist_models.training.export import check_export, export_towers
+from shortlist_models.training.launch import TOWER_FILE, Job, Sequel
 from shortlist_models.training.loop import fit
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe
-from tests.models.logs import make_dataset, make_events
-
-TASTE = np.arange(44) % 4
-"""Of each item. The last four have no events."""
-
-
-def ignore_progress(*step):
-    pass
-
-
-def shop():
-    user = np.repeat(np.arange(80), 4)
-    item = 4 * np.random.default_rng(0).integers(10, size=len(user)) + user % 4
-    return make_dataset(
-        make_events(user, item), 44, category=[f"c{taste}" for taste in TASTE], size=TASTE
-    )
-
+from tests.models.logs import TASTE, ignore_progress, make_dataset, make_events, shop
 
 QUICK = Recipe(history_length=4)
 
@@ -50,20 +34,22 @@ def scores_after(model, item):
     return vectors @ query[0].numpy()
 
 
-def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK):
-    job = Job(dataset, TrainOptions(), sequel=Sequel(folder, new, in_time_order))
+def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK, **options):
+    job = Job(dataset, TrainOptions(**options), sequel=Sequel(folder, new, in_time_order))
     return fit(job, ignore_progress, recipe)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder, steps = tmp_path_factory.mktemp("towers"), []
-    job = Job(shop(), TrainOptions(dim=16))
-    return folder, train_towers(job, folder, lambda *step: steps.append(step)), steps
+    folder = tmp_path_factory.mktemp("towers")
+    model = fit(Job(shop(), TrainOptions(dim=16)), ignore_progress, Recipe())
+    save_checkpoint(model, folder)
+    export_towers(model, vectors := model.items.all_vectors(), folder)
+    return folder, vectors
 
 
 def test_exported_tower_finds_each_users_taste(trained):
-    folder, vectors, _ = trained
+    folder, vectors = trained
     session = onnxruntime.InferenceSession(folder / TOWER_FILE)
     history = np.zeros((5, *session.get_inputs()[0].shape[1:]), np.float32)
     history[:4, -1] = vectors[:4]
@@ -75,13 +61,13 @@ def test_exported_tower_finds_each_users_taste(trained):
 
 
 def test_item_with_no_events_lies_among_its_kind(trained):
-    _, vectors, _ = trained
+    _, vectors = trained
     nearest = np.argsort(-vectors[40:] @ vectors[:40].T)[:, :10]
     assert (TASTE[nearest] == TASTE[40:, None]).all()
 
 
 def test_the_item_tower_gives_the_vectors_that_training_gave(trained):
-    folder, vectors, _ = trained
+    folder, vectors = trained
     np.testing.assert_allclose(ItemTower(folder).embed(shop().items[40:]), vectors[40:], atol=1e-5)
 
 
@@ -109,7 +95,7 @@ def test_an_item_with_nothing_to_go_on_gets_zeros(trained):
 
 
 def test_a_checkpoint_holds_whatever_the_order_and_number_of_items(trained, tmp_path):
-    folder, vectors, _ = trained
+    folder, vectors = trained
     dataset, new_items = shop(), pa.table({"id": ["x", "y"], "category": ["c1 novel"] * 2})
     items = pa.concat_tables([dataset.items, new_items], promote_options="default")[::-1]
     events = replace(dataset.events, item=45 - dataset.events.item)
@@ -135,11 +121,13 @@ def test_going_on_learns_what_is_new(tmp_path, in_time_order):
     item = np.column_stack([np.zeros(3000), np.where(is_late, 2, 1)]).ravel()
     time = np.column_stack([np.zeros(3000), np.where(is_late, 5, 1) * WEEK_US]).ravel()
     dataset = make_dataset(make_events(np.repeat(range(3000), 2), item, time), 9)
-    held, recipe = time > WEEK_US, replace(QUICK, batch_size=64)
-    first = fit(Job(dataset, TrainOptions(epochs=1, dim=16), held), ignore_progress, recipe)
+    held = time > WEEK_US
+    first = fit(
+        Job(dataset, TrainOptions(epochs=1, dim=16, batch_size=64), held), ignore_progress, QUICK
+    )
     save_checkpoint(first, tmp_path)
     before = scores_after(first, 0)
-    after = scores_after(go_on(tmp_path, dataset, held, in_time_order, recipe), 0)
+    after = scores_after(go_on(tmp_path, dataset, held, in_time_order, batch_size=64), 0)
     assert before[1] > before[2] < after[2] > after[3:].max()
 
 
@@ -175,14 +163,8 @@ def test_cuda_is_refused_by_name_without_a_gpu():
         fit(Job(shop(), TrainOptions(device="cuda")), ignore_progress, QUICK)
 
 
-def test_progress_reaches_the_caller(trained):
-    done, total, loss = zip(*trained[2], strict=True)
-    assert list(done) == list(range(1, total[0] + 1))
-    assert loss[-1] < loss[0]
-
-
 def test_check_refuses_a_file_that_differs_from_the_tower(trained):
-    folder, vectors, _ = trained
+    folder, vectors = trained
     other = fit(Job(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Recipe())
     with pytest.raises(ShortlistError, match="differs from PyTorch"):
         check_export(other, vectors, folder / TOWER_FILE)
@@ -211,35 +193,6 @@ def test_a_tiny_log_still_trains(user, item, time):
     assert np.isfinite(scores).all()
 
 
-def test_a_log_of_impressions_is_refused(tmp_path):
-    dataset = make_dataset(make_events([0], [0], shown=[1]), 1)
-    with pytest.raises(InputError, match="no positive events"):
-        train_towers(Job(dataset, TrainOptions()), tmp_path, ignore_progress)
-
-
-def test_missing_extra_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r"onnxscript.*shortlist\[train\]"):
-        train_towers(Job(shop(), TrainOptions()), tmp_path, ignore_progress)
-
-
-def test_trainer_dies_with_a_caller_that_never_loaded_torch(pytestconfig):
-    caller = """
-import os, pathlib, sys
-from shortlist_models.training.launch import Job, TrainOptions, train_towers
-from tests.models.logs import make_dataset, make_events
-dataset = make_dataset(make_events([0, 0], [0, 1]), 2)
-die = lambda *step: os._exit(4 if "torch" in sys.modules else 3)
-train_towers(Job(dataset, TrainOptions(epochs=10**9)), pathlib.Path("unused"), die)
-"""
-    # The trainer shares this stderr, so the call returns only when it has ended too.
-    ended = subprocess.run(
-        [sys.executable, "-c", caller], capture_output=True, timeout=120, cwd=pytestconfig.rootpath
-    )
-    assert (ended.returncode, ended.stderr) == (3, b"")
-
-
 def test_trainer_never_loads_faiss():
-    imports = "from shortlist_models.training import export, loop, worker"
-    code = f"import sys; {imports}; sys.exit('faiss' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    import_module("shortlist_models.training.worker")
+    assert "faiss" not in sys.modules

@@ -1,0 +1,63 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import psutil
+
+from shortlist.engine import Engine
+from shortlist_index.store.releases import ReleaseStore
+from tests.shops import fan, ids, import_release
+
+
+@contextmanager
+def two_ranks(home, *options):
+    """Train on users who each keep to one of four tastes."""
+    rows = [f"u{it},t{it % 4}-{(it // 4 + step) % 10}" for it in range(80) for step in range(5)]
+    (home / "log.csv").write_text("\n".join(["user_id,item_id", *rows]))
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("-m", "shortlist", "train", home / "log.csv", "--home", home, "--dim=16", *options),
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | loopback) as torchrun:
+        try:
+            yield torchrun
+        finally:
+            if torchrun.poll() is None:
+                torchrun.terminate()
+
+
+def test_two_ranks_publish_one_release(tmp_path):
+    with two_ranks(tmp_path, "--json") as torchrun:
+        report, _ = torchrun.communicate(timeout=240)
+    assert torchrun.returncode == 0
+    built = json.loads(report)
+    assert built["quality"]["cases"] == 80  # So it trained twice.
+    assert ReleaseStore(tmp_path).promoted() == [built["release"]]
+    engine = Engine.open(tmp_path)
+    answers = [engine.retrieve(user=f"u{it}", k=1, sources=["ann"]) for it in range(4)]
+    assert [ids(it)[0][:2] for it in answers] == ["t0", "t1", "t2", "t3"]
+
+
+def test_a_rank_that_dies_fails_the_build_and_leaves_the_live_release(tmp_path):
+    home = import_release(tmp_path, "abc", fan(3), [])
+    live, folders = ReleaseStore(home).promoted(), set(home.glob("releases/*/"))
+    with two_ranks(home, "--epochs=1000000000") as torchrun:
+        deadline = time.monotonic() + 240
+        while set(home.glob("releases/*/")) == folders:  # Until rank 0 has begun its release.
+            assert time.monotonic() < deadline
+            assert torchrun.poll() is None
+            time.sleep(0.05)
+        started = torchrun.children(recursive=True)
+        next(it for it in torchrun.children() if it.environ()["RANK"] == "1").kill()
+        torchrun.communicate(timeout=120)
+    assert torchrun.returncode == 1
+    _, left = psutil.wait_procs(started, timeout=10)
+    assert [it for it in left if it.status() != psutil.STATUS_ZOMBIE] == []
+    assert ReleaseStore(home).promoted() == live
+    assert sorted(ids(Engine.open(home).retrieve())) == ["a", "b", "c"]
