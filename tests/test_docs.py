@@ -11,11 +11,19 @@ import pytest
 from tests.servers import running
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(script, folder):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "capture_output": True}
+    result = subprocess.run(["bash", "-ec", script], text=True, **options)
+    assert result.returncode == 0, (script, result.stdout, result.stderr)
+    return result.stdout
 
 
 def requests_of(page):
@@ -28,11 +36,13 @@ def test_the_requests_in_a_page_succeed(page, tmp_path):
         for block in requests_of(page):
             script = block.replace("http://127.0.0.1:8080", server.url)
             script = script.replace("curl ", "curl --noproxy '*' --fail-with-body ")
-            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-            result = subprocess.run(
-                ["bash", "-ec", script], cwd=tmp_path, env={"PATH": path}, capture_output=True
-            )
-            assert result.returncode == 0, (block, result.stdout)
+            run(script, tmp_path)
+
+
+def test_the_quick_start_goes_from_files_to_answers(tmp_path):
+    page = ROOT / "docs" / "quickstart.md"
+    commands = [block for block in blocks(page, "bash") if block not in requests_of(page)]
+    assert "running" in run("".join(commands), tmp_path).rpartition("score")[2]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -118,5 +118,5 @@ def test_an_unreachable_server_is_named():
 
 def test_a_missing_locust_names_the_extra(stand_in, monkeypatch):
     monkeypatch.setitem(sys.modules, "locust", None)
-    with pytest.raises(InputError, match=r"shortlist\[load\]"):
+    with pytest.raises(InputError, match=r"\[load\]"):
         run_load(stand_in.url, rate=10, seconds=1, k=10, budget_ms=None)

@@ -31,7 +31,7 @@ def test_a_log_of_impressions_is_refused(tmp_path):
 
 def test_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r"onnxscript.*shortlist\[train\]"):
+    with pytest.raises(InputError, match=r"onnxscript.*\[train\]"):
         train_towers(Job(shop(), TrainOptions()), tmp_path, ignore_progress)
 
 

@@ -165,7 +165,7 @@ def _check_installed() -> None:
     if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
         raise InputError(
             f"Training needs packages that are not installed: {', '.join(missing)}. "
-            "Install Shortlist with its `train` extra: pip install 'shortlist[train]'"
+            "Install Shortlist with its `train` extra: pip install '.[train]'"
         )
 
 
