@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from shortlist.cli.groups import Reading
+from shortlist.build import inputs
 from shortlist.engine import Engine
 from shortlist.release import Release
 from shortlist_index.errors import InputError, NotFoundError
@@ -73,13 +73,13 @@ def test_a_damaged_release_is_named_never_returned_to_and_can_be_replaced(home):
 
 
 def test_a_build_cannot_undo_a_rollback(home, monkeypatch):
-    read = Reading.read
+    read = inputs.read
 
     def read_during_a_rollback(*arguments):
         assert ReleaseStore(home).rollback(lambda _: None) == "v1"
         return read(*arguments)
 
-    monkeypatch.setattr(Reading, "read", read_during_a_rollback)
+    monkeypatch.setattr(inputs, "read", read_during_a_rollback)
     with pytest.raises(AssertionError, match="changed while it was being built"):
         build(home, "v3")
     assert states(home) == {"v1": "live", "v2": "", "v3": ""}

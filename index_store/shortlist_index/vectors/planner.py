@@ -70,7 +70,8 @@ class Planner:
         # Deep enough for a filter that falls at random, by three standard deviations.
         depth = blocked + round((k + 3 * (k * (1 - share)) ** 0.5) / share)
         # A search misses most among its last results, and here those may be the ones wanted.
-        effort, wider = self._index_effort(depth), self._index_effort(k + 3 * (depth - k))
+        extra = 2 * (depth - k) ** 2 // depth
+        effort, wider = self._index_effort(depth), self._index_effort(depth + extra)
         if effort is None or wider is None:
             return None
         rows = self._index.candidates(query, effort.candidates, wider.breadth)
