@@ -44,6 +44,7 @@ class Postgres:
         self.column_types = {"position_key": "BIGINT PRIMARY KEY", "bytes": "BYTEA"}
         self._settings, self._patience = _settings(url), patience
         self._pipeline: Pipeline | None = None
+        self._attempt: Future[Pipeline] | None = None
         self._in_transaction = False
         self._dial(wait=3 * _CONNECT_SECONDS)
 
@@ -107,7 +108,7 @@ class Postgres:
     def _reconnected(self) -> Pipeline:
         if self._in_transaction:
             raise _failed(ConnectionError("the connection was lost"))
-        attempt: Future[Pipeline] | None = self._attempt
+        attempt = self._attempt
         has_failed = attempt and attempt.done() and attempt.exception()
         if not attempt or (has_failed and monotonic() > self._dialled + _RETRY_SECONDS):
             attempt = self._dial(wait=self._patience)
@@ -129,7 +130,7 @@ class Postgres:
             except Exception as error:  # Raised again in the caller.
                 attempt.set_exception(error)
 
-        self._attempt: Future[Pipeline] | None = attempt
+        self._attempt = attempt
         self._dialled, self._wait_until = monotonic(), monotonic() + wait
         threading.Thread(target=connect, daemon=True).start()
         return attempt

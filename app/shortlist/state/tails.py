@@ -36,7 +36,7 @@ class Trail(NamedTuple):
         return Trail(self.item[places], self.time[places], self.type[places], self.weight[places])
 
 
-_NO_EVENTS = Trail(*(np.empty(0, it) for it in (np.int32, np.int64, np.uint16, np.float32)))
+_NO_EVENTS = Trail._make(np.empty(0, it) for it in (np.int32, np.int64, np.uint16, np.float32))
 
 
 class Tail:
@@ -56,10 +56,10 @@ class Tail:
         self.unknown |= {self._length + at: items[at] for at in (rows < 0).nonzero()[0].tolist()}
         codes = {name: type_of(name) for name in {*types}}
         start, self._length = self._length, self._length + len(events)
-        self._columns = Trail(*(grown(it, self._length) for it in self._columns))
-        added = rows, times, [*map(codes.__getitem__, types)], weights
-        for column, values in zip(self._columns, added, strict=True):
-            column[start : self._length] = values
+        columns = self._columns = Trail._make(grown(it, self._length) for it in self._columns)
+        added = slice(start, self._length)
+        columns.item[added], columns.time[added], columns.weight[added] = rows, times, weights
+        columns.type[added] = [*map(codes.__getitem__, types)]
         self.last_position = max(positions)
 
     def trail(self, ids: LiveIds) -> Trail:

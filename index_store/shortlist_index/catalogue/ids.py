@@ -110,10 +110,10 @@ def _find(text: Bytes, offsets: Offsets, slots: Rows, joined: Bytes, count: int)
         starts[position + 1] = end + 1
         rows[position] = _home_slot(joined, starts[position], end, len(slots))
         prefetch(slots, rows[position])
-    for slot in rows:
-        prefetch(offsets, slots[slot] + 1)
-    for slot in rows:
-        prefetch(text, offsets[max(slots[slot], 0)])
+    for home in rows:
+        prefetch(offsets, slots[home] + 1)
+    for home in rows:
+        prefetch(text, offsets[max(slots[home], 0)])
     for position in range(count):
         slot, start, end = np.int64(rows[position]), starts[position], starts[position + 1] - 1
         while slots[slot] != UNKNOWN:

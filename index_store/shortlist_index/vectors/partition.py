@@ -5,7 +5,7 @@ filter's bitmap, and the items of one answer lie close together in memory.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -45,7 +45,8 @@ def partition(count: int, read: Callable[[Rows], Matrix]) -> tuple[Rows, Partiti
     used = sizes > 0
     # The mean of a scattered cell is short, which would rank the cell below its best rows.
     mean_lengths = np.bincount(cells, lengths, cell_count)[used] / sizes[used]
-    codes, lowest, steps = as_bytes(unit_length(centroids[used]) * mean_lengths[:, None])
+    stretched: Any = unit_length(centroids[used]) * mean_lengths[:, None]
+    codes, lowest, steps = as_bytes(stretched)
     centroids = (lowest + steps * codes).astype(np.float32)  # So that bytes lose nothing.
     order = np.argsort(cells, kind="stable").astype(np.int32)
     return order, Partition(centroids, np.concatenate([[0], np.cumsum(sizes[used])]))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -59,11 +60,10 @@ def requests(shop: Shop) -> dict[str, Callable[[], Body]]:
     user, label, number = shop.user, shop.label, shop.number
     one_label = {label: shop.value(label)}
     made: dict[str, Callable[[], Body]] = {
-        f"k = {k:,}": lambda k=k: user(k=k)
-        for k in (10, 100, 1000, 10_000)  # type: ignore[misc]
+        f"k = {k:,}": partial(user, k=k) for k in (10, 100, 1000, 10_000)
     }
     for source in ("ann", "related", "popular", "trending", "fresh", "again"):
-        made[f"`{source}` alone"] = lambda source=source: user(sources=[source])  # type: ignore[misc]
+        made[f"`{source}` alone"] = partial(user, sources=[source])
     made |= {
         "unknown user": lambda: user(user="nobody"),
         "one seed": lambda: {"seed": shop.some(1), "k": 100},
