@@ -60,7 +60,11 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def s3():
+    """The URL of a bucket on loopback."""
+    from s3fs import S3FileSystem
+
     from tests.services import s3_server
 
     with s3_server() as environment, mock.patch.dict(os.environ, environment):
-        yield
+        S3FileSystem().mkdir("releases")
+        yield "s3://releases"

@@ -58,7 +58,9 @@ class Server(httpx.Client):
 
 @contextmanager
 def running(*arguments, module="shortlist", **environment):
-    command = [sys.executable, "-m", module, *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    if "--port" not in command:
+        command += ["--port", "0"]
     if "--budget-ms" not in command:  # So that a busy machine degrades and refuses nothing.
         command += ["--budget-ms", "60000"]
     with subprocess.Popen(

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -55,7 +56,7 @@ class PostgresServer:
 
     def stop(self):
         """With no warning to its clients, and no checkpoint."""
-        self._process.send_signal(3)
+        self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
 
     @contextmanager
@@ -104,9 +105,17 @@ def postgres_server():
 @contextmanager
 def s3_server():
     """SeaweedFS. Yields the environment that sends an S3 client there, and nowhere else."""
-    command = [program("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command = [
+        program("weed"),
+        "-logtostderr",
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+    ]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64"]
     command += ["-volume.max=100", "-volume.minFreeSpace=10MiB", "-master.peers=none"]
+    command += ["-master.electionTimeout=500ms"]  # Its first write waits for one.
     names = [
         f"{it}.port{kind}" for it in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     ]
@@ -117,7 +126,6 @@ def s3_server():
         "AWS_SECRET_ACCESS_KEY": PASSWORD,
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_ENDPOINT_URL": endpoint,
-        "FSSPEC_S3_ENDPOINT_URL": endpoint,
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,

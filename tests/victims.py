@@ -10,7 +10,6 @@ from shortlist.journal.entries import Event, ItemWrite, PersonWrite, unpack_item
 from shortlist.journal.opening import Journal
 from shortlist.journal.upkeep import tidy
 from shortlist.journal.writer import Writer
-from shortlist_index.store.manifest import verify
 from shortlist_index.store.releases import ReleaseStore
 
 BATCH_ROWS = 600
@@ -97,7 +96,7 @@ def publish(report, home, life):
         store.promote(name)
         report(name)
         if number % 3 == 2:
-            store.rollback(verify)
+            store.rollback()
             store.promote(name)
         store.prune(store.ids())
 

@@ -14,7 +14,7 @@ from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import ReleaseError
 from shortlist_index.store.files import load_array, load_arrays, load_json
-from shortlist_index.store.manifest import FORMAT, Manifest, read_manifest, verify
+from shortlist_index.store.manifest import FORMAT, MANIFEST, Manifest, read_manifest, verify
 from shortlist_index.store.releases import Hold, ReleaseStore
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
@@ -156,15 +156,24 @@ def read_about(folder: Path) -> About:
 
 def absorbed_by_all(store: ReleaseStore, journal: str) -> int:
     """One that cannot be read may yet be restored, and counts as holding nothing."""
+
+    def absorbed(release_id: str) -> int:
+        with store.peek(release_id, "about.json") as folder:
+            return read_about(folder).lineage.absorbed_of(journal)
+
     try:
-        return min(read_about(store.folder(it)).lineage.absorbed_of(journal) for it in store.ids())
+        return min(map(absorbed, store.ids()))
     except (OSError, ValueError):
         return 0
 
 
 def summaries(store: ReleaseStore) -> list[ReleaseSummary]:
     states = dict(zip(store.promoted(), ("live", "previous"), strict=False))
-    return [_summary(store.folder(it), states.get(it, "")) for it in store.ids()]
+    found = []
+    for release_id in store.ids():
+        with store.peek(release_id, MANIFEST, "about.json", INDEX_SETTINGS) as folder:
+            found.append(_summary(folder, states.get(release_id, "")))
+    return found
 
 
 def _summary(folder: Path, state: str) -> ReleaseSummary:

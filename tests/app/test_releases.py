@@ -76,7 +76,7 @@ def test_a_build_cannot_undo_a_rollback(home, monkeypatch):
     read = inputs.read
 
     def read_during_a_rollback(*arguments):
-        assert ReleaseStore(home).rollback(lambda _: None) == "v1"
+        assert ReleaseStore(home).rollback() == "v1"
         return read(*arguments)
 
     monkeypatch.setattr(inputs, "read", read_during_a_rollback)

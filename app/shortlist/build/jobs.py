@@ -26,7 +26,7 @@ from shortlist.schema import Quality
 from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.errors import InputError
-from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.store.opening import open_store
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_models.data.dataset import Dataset
@@ -150,7 +150,7 @@ def import_vectors(
 
 def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> Built:
     """From the live release's own data and settings, and the journal."""
-    store = ReleaseStore(home)
+    store = open_store(home)
     promoted, about = store.promoted(), read_about(store.live_folder())
     release = ReleaseOptions(about.lineage.index, about.lineage.recall, name)
     make: Callable[[Workshop], Model] = makers.reindexed
@@ -178,7 +178,7 @@ class _Job:
             as_of=_microseconds(release.as_of),
             name=release.name,
             promote=release.promote,
-            promoted=promoted or ReleaseStore(home).promoted(),
+            promoted=promoted or open_store(home).promoted(),
         )
         self._progress = progress
         self._report: ReadReport | None = None

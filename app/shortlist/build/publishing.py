@@ -21,6 +21,7 @@ from shortlist.release import Lineage, Release
 from shortlist.schema import encode_json
 from shortlist.state.view import View
 from shortlist_index.errors import ReleaseError
+from shortlist_index.store.opening import open_store
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.data.dataset import Dataset, no_events
 
@@ -60,7 +61,7 @@ class Published(NamedTuple):
 def publish(
     build: Build, make: Callable[[Workshop], Model], check: Callable[[View], None] = lambda _: None
 ) -> Published:
-    store = ReleaseStore(build.home)
+    store = open_store(build.home)
     release_id = store.new_id(build.name)
     with store.building(release_id) as folder, TemporaryDirectory(dir=folder) as files:
         shutil.copymode(folder, files)  # Or the release would inherit a mode for its owner alone.

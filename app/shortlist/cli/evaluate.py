@@ -46,12 +46,12 @@ def evaluate(
     from shortlist.config import Config
     from shortlist.release import Release
     from shortlist.state.view import View
-    from shortlist_index.store.releases import ReleaseStore
+    from shortlist_index.store.opening import open_store
 
     if release and split == "daily":
         raise InputError("--split daily trains day by day. Drop --release, or use another split.")
     options = learning.options()
-    tested = Release.open(ReleaseStore(home).folder(release)) if release else None
+    tested = Release.open(open_store(home).folder(release)) if release else None
     dataset, _ = reading.read(events, items, home)
     has_times = dataset.events.time is not None
     if split in ("time", "daily") and not has_times:

@@ -26,10 +26,12 @@ _UPKEEP_KEEPS = 3
 
 
 def _store(home: Path) -> "ReleaseStore":
-    from shortlist_index.store.releases import ReleaseStore
+    from shortlist_index.store.opening import open_store
 
-    if not (store := ReleaseStore(home)).ids():
-        raise ReleaseError(f"There is no release in {home}. Name another folder with --home.")
+    if not (store := open_store(home)).ids():
+        raise ReleaseError(
+            f"There is no release in {store.place}. Name another folder with --home."
+        )
     return store
 
 
@@ -74,9 +76,7 @@ def promote(id: Annotated[str, Argument(help="A release.")], home: Home = DEFAUL
 @app.command()
 def rollback(home: Home = DEFAULT_HOME) -> None:
     """Return to the release that was live before. Writes are kept."""
-    from shortlist_index.store import manifest
-
-    print(f"Release {_store(home).rollback(manifest.verify)} is live.")
+    print(f"Release {_store(home).rollback()} is live.")
 
 
 @app.command()
@@ -86,15 +86,16 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check every file against its checksum. Exits with 1 if any differs."""
-    from shortlist_index.store import manifest
-
     store, faults = _store(home), dict[str, str | None]()
-    for folder in [store.folder(it) for it in ids or store.ids()]:
+    known = store.ids()
+    for name in ids or known:
         try:
-            manifest.verify(folder)
-            faults[folder.name] = None
+            store.verify(name)
+            faults[name] = None
         except ReleaseError as error:
-            faults[folder.name] = str(error)
+            if name not in known:
+                raise
+            faults[name] = str(error)
     if json:
         print_json(faults)
     else:

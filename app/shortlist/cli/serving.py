@@ -1,5 +1,6 @@
 """`serve` and `demo`."""
 
+import os
 import shutil
 import tempfile
 from dataclasses import replace
@@ -52,14 +53,14 @@ def serve(
     """Serve the live release over HTTP, and follow it as it changes."""
     from shortlist.http import workers as server
     from shortlist.http.children import Settings
-    from shortlist_index.store.releases import ReleaseStore
+    from shortlist_index.store.opening import open_store
 
     settings = Settings(
         home, host, port, workers or server.usable_cores(), budget_ms, logs_requests=log_requests
     )
     if period := span_option("--retrain-every", retrain_every):
         settings = replace(settings, retrain_seconds=period / SECOND)
-    if (empty or period) and not ReleaseStore(home).promoted():
+    if (empty or period) and not open_store(home).promoted():
         from shortlist.build.publishing import publish_empty
 
         publish_empty(home)
@@ -88,6 +89,8 @@ def demo(
     from shortlist.http import workers as server
     from shortlist.http.children import Settings
 
+    for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
+        os.environ.pop(name, None)
     stderr.print("Starting. The first run also compiles the search for this processor.")
     with tempfile.TemporaryDirectory() as scratch:
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))

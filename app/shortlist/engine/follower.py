@@ -17,14 +17,14 @@ from shortlist.retrieval.query import decode
 from shortlist.schema import Request
 from shortlist.state.view import View
 from shortlist_index.errors import InputError, ReleaseError, ShortlistError, UnavailableError
-from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.store.opening import open_store
 
 _RETRY_SECONDS = 5
 
 
 class Follower:
     def __init__(self, home: Path, device: Device | None) -> None:
-        self._home, self._device, self._store = home, device, ReleaseStore(home)
+        self._home, self._device, self._store = home, device, open_store(home)
         self._seen, self._retry_at = self._stamp(), math.inf
         self.error: str | None = None
         """Why the View is behind the home folder, if it is."""

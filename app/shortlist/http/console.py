@@ -19,8 +19,7 @@ from shortlist.http.telemetry import Telemetry
 from shortlist.release import summaries
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist_index.errors import ReleaseError
-from shortlist_index.store import manifest
-from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.store.opening import open_store
 
 _FOLDER = Path(__file__).parents[1] / "console"
 _MEDIA_TYPES = {
@@ -102,7 +101,7 @@ def _reading_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
 
 def _release_routes(engine: Engine) -> APIRouter:
     """Plain functions, which FastAPI runs in threads: a checksum reads a whole release."""
-    router, store = APIRouter(), ReleaseStore(engine.home)
+    router, store = APIRouter(), open_store(engine.home)
 
     @router.get("/releases")
     def releases() -> Response:
@@ -115,13 +114,7 @@ def _release_routes(engine: Engine) -> APIRouter:
     @router.post("/releases/{id}/rollback")
     def rollback(id: str) -> Response:
         """It names where it expects to land, since the page may be hours old."""
-
-        def check(folder: Path) -> None:
-            if folder.name != id:
-                raise ReleaseError(f"The previous release is now {folder.name}. Reload the list.")
-            manifest.verify(folder)
-
-        return after(lambda: store.rollback(check))
+        return after(lambda: store.rollback(expected=id))
 
     def after(change: Callable[[], object]) -> Response:
         try:

@@ -15,7 +15,7 @@ from shortlist.http.logs import logger
 from shortlist.http.problems import problem
 from shortlist.schema import DEFAULT_BUDGET_MS
 from shortlist_index.errors import ShortlistError, UnavailableError
-from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.store.opening import open_store
 
 
 class MountedApp:
@@ -69,6 +69,6 @@ def create_app(
     key in the environment, it serves only retrieve and the probes.
     """
     home = Path(home).absolute()
-    ReleaseStore(home).live_folder()  # So that a wrong path or config stops the backend's start.
+    open_store(home).live_folder()  # So that a wrong path or config stops the backend's start.
     read_config(home)
     return MountedApp(home, budget_ms, device)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from shortlist.http.children import REINDEX_WANTED, Settings
+from shortlist_index.store.opening import shared_url
 from shortlist_index.store.releases import ReleaseStore
 
 _PAUSE_AFTER_FAILURE_SECONDS = 300
@@ -33,7 +34,8 @@ class Upkeep:
         elif now >= self._next_reindex and self._wanted.exists():
             release_id = self._wanted.read_text()
             self._wanted.unlink()
-            if [release_id] == ReleaseStore(self._home).promoted()[:1]:
+            # Replicas that share a store would all build at once, so there it is left to a job.
+            if not shared_url() and [release_id] == ReleaseStore(self._home).promoted()[:1]:
                 self._start()
 
     def stop(self) -> None:

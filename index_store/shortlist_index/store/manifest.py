@@ -32,7 +32,7 @@ def seal(folder: Path, release_id: str) -> None:
     """Write the manifest of everything in the folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
-    created = datetime.now(UTC).replace(microsecond=0)
+    created = datetime.now(UTC)
     save_json(folder / MANIFEST, Manifest(FORMAT, release_id, created, checksums))
 
 

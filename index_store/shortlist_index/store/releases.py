@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,20 +21,22 @@ class ReleaseStore:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.root = home / "releases"
+        self.place = str(home)
+        """Where messages say that the releases are."""
         self._pointer = self.root / "_live"
 
     def promoted(self) -> list[str]:
         """The live release's id, and then those that a rollback would return to, in turn."""
         return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
 
-    def revision(self) -> tuple[int, list[str]]:
+    def revision(self) -> object:
         """It changes with every promotion and rollback."""
         return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self.promoted()
 
     def live_folder(self) -> Path:
         if not (promoted := self.promoted()):
             raise ReleaseError(
-                f"There is no live release in {self.home}. Build one with `shortlist train` or "
+                f"There is no live release in {self.place}. Build one with `shortlist train` or "
                 "`shortlist import`, name another folder with --home, or start with none by "
                 "`shortlist serve --empty`."
             )
@@ -42,24 +44,33 @@ class ReleaseStore:
 
     def ids(self) -> list[str]:
         """Oldest first."""
-        folders = [it for it in self.root.glob("*") if _is_valid(it.name) and it.is_dir()]
+        folders = [it for it in self.root.glob("*") if is_valid(it.name) and it.is_dir()]
         return [it.name for it in sorted(folders, key=lambda it: it.stat().st_mtime_ns)]
 
     def folder(self, release_id: str) -> Path:
-        if not (_is_valid(release_id) and (self.root / release_id).is_dir()):
+        if not (is_valid(release_id) and (self.root / release_id).is_dir()):
             raise ReleaseError(f"There is no release named {release_id!r} in {self.root}.")
         return self.root / release_id
+
+    def verify(self, release_id: str) -> None:
+        """Raises ReleaseError unless every file matches its checksum."""
+        verify(self.folder(release_id))
+
+    @contextmanager
+    def peek(self, release_id: str, *names: str) -> Iterator[Path]:
+        """A folder with at least those of its files, unchecked, which is cheap in any store."""
+        yield self.folder(release_id)
 
     def new_id(self, name: str | None = None) -> str:
         """Check the name that a build was given, or make one."""
         if name is None:
             return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
-        if not _is_valid(name):
+        if not is_valid(name):
             raise InputError(
                 f"--name {name!r} must be 1 to 64 letters, digits, dots, dashes or underscores, "
                 "and start with a letter or digit."
             )
-        if (self.root / name).exists():
+        if self._is_taken(name):
             raise InputError(f"Release {name} exists already. Choose another --name.")
         return name
 
@@ -68,7 +79,7 @@ class ReleaseStore:
         """Yield an empty folder, and publish it if the block ends well. One build at a time."""
         self.root.mkdir(parents=True, exist_ok=True)
         draft = self.root / "_building"
-        with _opened(self.root) as lock:
+        with opened(self.root) as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -81,7 +92,7 @@ class ReleaseStore:
             try:
                 yield draft
                 seal(draft, release_id)
-                _move_durably(draft, self.root / release_id)
+                self._publish(draft, release_id)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
@@ -96,15 +107,13 @@ class ReleaseStore:
 
     def promote_verified(self, release_id: str) -> None:
         """For one that was built some time ago, and may have been damaged since."""
-        verify(self.folder(release_id))
+        self.verify(release_id)
         self.promote(release_id)
 
-    def rollback(self, check: Callable[[Path], object]) -> str:
-        """Return to the release that was live before, once `check` has passed it."""
+    def rollback(self, expected: str | None = None) -> str:
+        """Return to the release that was live before, once it has passed its checksums."""
         with self._pointing() as promoted:
-            if len(promoted) < 2:
-                raise ReleaseError("There is no earlier release to roll back to.")
-            check(self.folder(promoted[1]))
+            self._check_previous(promoted, expected)
             self._point_at(promoted[1:])
         return promoted[1]
 
@@ -113,7 +122,7 @@ class ReleaseStore:
         pruned = []
         with self._pointing() as promoted:
             for release_id in [it for it in self.ids() if it in {*candidates} - {*promoted[:2]}]:
-                with _opened(self.folder(release_id)) as lock, suppress(BlockingIOError):
+                with opened(self.folder(release_id)) as lock, suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     self.folder(release_id).rename(self.root / f"_pruned.{release_id}")
                     pruned.append(release_id)
@@ -121,10 +130,23 @@ class ReleaseStore:
                 self._point_at([it for it in promoted if it not in pruned])
             for remains in self.root.glob("_pruned.*"):
                 shutil.rmtree(remains)
-        with _opened(self.root) as lock, suppress(BlockingIOError):
+        with opened(self.root) as lock, suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(self.root / "_building", ignore_errors=True)
         return pruned
+
+    def _check_previous(self, promoted: list[str], expected: str | None) -> None:
+        if len(promoted) < 2:
+            raise ReleaseError("There is no earlier release to roll back to.")
+        if expected not in (None, promoted[1]):
+            raise ReleaseError(f"The previous release is now {promoted[1]}. Reload the list.")
+        self.verify(promoted[1])
+
+    def _is_taken(self, release_id: str) -> bool:
+        return (self.root / release_id).exists()
+
+    def _publish(self, draft: Path, release_id: str) -> None:
+        move_durably(draft, self.root / release_id)
 
     @contextmanager
     def _pointing(self) -> Iterator[list[str]]:
@@ -136,7 +158,7 @@ class ReleaseStore:
     def _point_at(self, release_ids: list[str]) -> None:
         draft = self.root / "_live.new"
         draft.write_text("".join(f"{it}\n" for it in release_ids))
-        _move_durably(draft, self._pointer)
+        move_durably(draft, self._pointer)
 
 
 class Hold:
@@ -148,12 +170,12 @@ class Hold:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
-def _is_valid(release_id: str) -> bool:
+def is_valid(release_id: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", release_id) is not None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
@@ -161,7 +183,7 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _move_durably(source: Path, target: Path) -> None:
+def move_durably(source: Path, target: Path) -> None:
     for path in [*source.rglob("*"), source]:
         _sync(path)
     source.replace(target)
@@ -169,5 +191,5 @@ def _move_durably(source: Path, target: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
+    with opened(path) as descriptor:
         os.fsync(descriptor)

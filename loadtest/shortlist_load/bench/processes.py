@@ -81,13 +81,13 @@ def run(command: Command) -> str:
 
 
 @contextmanager
-def serving(command: Command) -> Iterator[Server]:
+def serving(command: Command, **settings: str) -> Iterator[Server]:
     """Run a one-thread server that takes `--port`, from when it is ready until the block ends."""
     port = free_port()
     api = Api(f"http://127.0.0.1:{port}")
     process = subprocess.Popen(
         [*command, "--port", str(port)],
-        env=environment() | {"OMP_NUM_THREADS": "1"},
+        env=environment() | {"OMP_NUM_THREADS": "1"} | settings,
         stdout=subprocess.DEVNULL,
     )
     try:

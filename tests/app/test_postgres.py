@@ -1,0 +1,129 @@
+"""What is particular to a journal on PostgreSQL."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import psycopg
+import pytest
+
+from shortlist.engine import Engine
+from shortlist.journal import copying
+from shortlist.journal.database import KEYS, TABLES, JournalError
+from shortlist.journal.entries import Event, Exposure
+from shortlist.journal.opening import Journal
+from shortlist.journal.pipeline import Pipeline
+from shortlist.journal.writer import Writer
+from shortlist_load.bench.processes import free_port
+from tests.services import PASSWORD
+from tests.shops import fan, ids, import_release, post, put_items, put_users
+
+
+@pytest.fixture
+def home(tmp_path):
+    return import_release(tmp_path / "home", [*"abcde"], fan(5))
+
+
+@pytest.fixture
+def url(postgres, monkeypatch):
+    monkeypatch.setenv("SHORTLIST_JOURNAL", url := postgres.new_url())
+    return url
+
+
+def tables(journal):
+    return {it: sorted(journal.db.run(f"SELECT * FROM {it}"), key=repr) for it in KEYS}
+
+
+def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
+    with Engine.open(home) as engine:
+        post(engine, *[("u", item) for item in "abc"], ("gone", "a"))
+        put_items(engine, {"id": "é'?", "vector": [1, 0]})
+        put_users(engine, {"id": "u", "aliases": ["visitor"]})
+        engine.erase_user("gone")
+        before = engine.retrieve(user="visitor").items
+    seen = [(Exposure(user, "e", d, "v", 1, 2, 0.1, 0, b"\0"), 0) for user in "uv" for d in "xy"]
+    Writer(Journal(home)).write(lambda it: it.add_exposures(seen))
+    original, url = tables(Journal(home)), postgres.new_url()
+    assert {*re.findall(r"TABLE IF NOT EXISTS (\w+)", " ".join(TABLES))} == {*original}
+    assert all(original.values())
+
+    with mock.patch.dict("os.environ", SHORTLIST_JOURNAL=url):
+        assert "shortlist journal copy" in cli("recommend", "--user", "u", "--home", home).err
+    monkeypatch.setattr(copying, "_ROWS_A_READ", 3)
+    result = cli("journal", "copy", url, "--home", home, "--json")
+    assert json.loads(result.out) == {name: len(rows) for name, rows in original.items()}
+    assert "holds a journal already" in cli("journal", "copy", url, "--home", home).err
+    monkeypatch.setenv("SHORTLIST_JOURNAL", url)
+    assert tables(Journal(home)) == original
+    assert Engine.open(home).retrieve(user="visitor").items == before
+    Engine.open(home).erase_user("u")
+    assert cli("releases", "prune", "--events-older-than", "1d", "--home", home).status == 0
+    assert Journal(home).db.run("SELECT unwiped FROM head") == [(0,)]
+
+
+def test_positions_become_visible_in_order(url, tmp_path):
+    def write(_):
+        writer = Writer(Journal(tmp_path))  # They race to make the tables, too.
+        for _ in range(25):
+            writer.write(lambda it: it.add_events([Event("u", "a", "view", 0, 1)] * 2))
+
+    with ThreadPoolExecutor(4) as threads:
+        writers, db = [threads.submit(write, it) for it in range(4)], Journal(tmp_path).db
+        queries = ["SELECT position FROM head", "SELECT count(*) FROM events"]
+        while not all(it.done() for it in writers):
+            head, events = db.read([(it, ()) for it in queries])
+            assert head == events
+    assert [it.result() for it in writers] == [None] * 4
+    assert db.run("SELECT count(*), max(position) FROM events") == [(200, 200)]
+
+
+def test_a_batch_takes_one_round_trip(url, home):
+    engine, threads, exchange = Engine.open(home), [], Pipeline.exchange
+    post(engine, ("u", "a"))
+    put_items(engine, {"id": "n"})
+    put_users(engine, {"id": "u", "fields": {"age": 30}})
+
+    def counted(*arguments):
+        threads.append(threading.current_thread())
+        return exchange(*arguments)
+
+    with mock.patch.object(Pipeline, "exchange", counted):
+        answers = engine.retrieve_batch([{"user": "u"}, {"user": "u\0"}, {}])
+    assert ["a" in ids(it) for it in answers] == [False, True, True]
+    assert threads.count(threading.current_thread()) == 1
+
+
+def test_a_write_that_loses_its_connection_applies_nothing(url, tmp_path):
+    journal = Journal(tmp_path)
+
+    def change(transaction):
+        transaction.add_events([Event("u", "a", "view", 0, 1)])
+        with psycopg.connect(url) as other:
+            (backend,) = journal.db.run("SELECT pg_backend_pid()")
+            other.execute("SELECT pg_terminate_backend(%s, 5000)", backend)
+        transaction.add_events([Event("u", "b", "view", 0, 1)])
+
+    with pytest.raises(JournalError):
+        Writer(journal).write(change)
+    assert (journal.head().position, journal.db.run("SELECT * FROM events")) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "postgresql://me:{password}@127.0.0.1:{port}/db",
+        "postgresql://me:%{password}@127.0.0.1:{port}/db",
+        "postgresql://me:a@{password}@127.0.0.1:{port}/db",
+        "postgresql://me:{password}/a@127.0.0.1:{port}/db",
+        "mysql://me:{password}@127.0.0.1:{port}/db",
+    ],
+)
+def test_no_error_shows_the_password(bad, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGHOSTADDR", "127.0.0.1")  # However it is misread, no name is looked up.
+    Journal(tmp_path)
+    url = bad.format(password=PASSWORD, port=free_port())
+    result = cli("journal", "copy", url, "--home", tmp_path)
+    assert result.status == 2
+    assert "journal" in result.err and PASSWORD not in result.err
