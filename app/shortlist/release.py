@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shortlist.schema import Quality, ReleaseSummary
+from shortlist.reports import Quality, ReleaseSummary
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import ReleaseError

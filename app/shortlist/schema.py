@@ -27,44 +27,44 @@ ExcludeSeen = bool | list[str] | dict[str, bool | str]
 Flag = Literal["cold_start", "exhausted", "degraded"]
 
 
-def _about(description: str) -> Meta:
+def about(description: str) -> Meta:
     return Meta(description=description)
 
 
 class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """Ask for the best k items. A field that is left out, or null, takes its default."""
 
-    user: Annotated[Id | None, _about("Whose stored history to use.")] = None
+    user: Annotated[Id | None, about("Whose stored history to use.")] = None
     history: Annotated[
-        Ids | None, _about("Items, oldest first, added to the history for this request only.")
+        Ids | None, about("Items, oldest first, added to the history for this request only.")
     ] = None
     seed: Annotated[
-        Id | Ids | None, _about("The item on screen, or a cart. Alone, it finds similar items.")
+        Id | Ids | None, about("The item on screen, or a cart. Alone, it finds similar items.")
     ] = None
-    vector: Annotated[list[float] | None, _about("A query vector, in place of the tower's.")] = None
-    context: Annotated[dict[str, Scalar] | None, _about("Named values for the tower.")] = None
+    vector: Annotated[list[float] | None, about("A query vector, in place of the tower's.")] = None
+    context: Annotated[dict[str, Scalar] | None, about("Named values for the tower.")] = None
     k: Annotated[
-        Annotated[int, Meta(ge=1, le=MAX_LIST)] | None, _about("How many items; 10 by default.")
+        Annotated[int, Meta(ge=1, le=MAX_LIST)] | None, about("How many items; 10 by default.")
     ] = None
-    filter: Annotated[dict[str, Any] | None, _about('Such as {"price": {"$lte": 80}}.')] = None
-    exclude: Annotated[Ids | None, _about("Items to leave out; also the way to page.")] = None
+    filter: Annotated[dict[str, Any] | None, about('Such as {"price": {"$lte": 80}}.')] = None
+    exclude: Annotated[Ids | None, about("Items to leave out; also the way to page.")] = None
     exclude_seen: Annotated[
         ExcludeSeen | None,
-        _about('true, false, event types, or {"purchase": true, "view": "24h"}.'),
+        about('true, false, event types, or {"purchase": true, "view": "24h"}.'),
     ] = None
     sources: Annotated[
         Annotated[list[Source], Meta(min_length=1, max_length=100)] | None,
-        _about("Where candidates come from. With one, its own order and scores come back."),
+        about("Where candidates come from. With one, its own order and scores come back."),
     ] = None
-    scenario: Annotated[str | None, _about("A name from shortlist.toml.")] = None
+    scenario: Annotated[str | None, about("A name from shortlist.toml.")] = None
     fields: Annotated[
-        Annotated[list[str], Meta(max_length=MAX_LIST)] | None, _about("Attributes to return.")
+        Annotated[list[str], Meta(max_length=MAX_LIST)] | None, about("Attributes to return.")
     ] = None
     budget_ms: Annotated[
-        Annotated[float, Meta(gt=0, le=60_000)] | None, _about("In place of the server's budget.")
+        Annotated[float, Meta(gt=0, le=60_000)] | None, about("In place of the server's budget.")
     ] = None
     explain: Annotated[
-        bool | None, _about("Add stage timings, the search plan and each score's parts.")
+        bool | None, about("Add stage timings, the search plan and each score's parts.")
     ] = None
 
 
@@ -115,9 +115,7 @@ class Answer(Struct, omit_defaults=True):
 
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
 FieldValue = Scalar | list[str] | None
-Fields = Annotated[
-    dict[Text, FieldValue], _about("Merged in. One may be new, and null clears one.")
-]
+Fields = Annotated[dict[Text, FieldValue], about("Merged in. One may be new, and null clears one.")]
 
 
 class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -126,18 +124,18 @@ class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     type: Annotated[str, Meta(min_length=1, max_length=64)] = "event"
     time: Annotated[
         str | int | float | None,
-        _about("ISO 8601, or epoch seconds or milliseconds. Default: now."),
+        about("ISO 8601, or epoch seconds or milliseconds. Default: now."),
     ] = None
     weight: Annotated[float, Meta(ge=0, le=1e9)] = 1
     id: Annotated[
-        Id | None, _about("An id that was sent before is ignored, so retries are safe.")
+        Id | None, about("An id that was sent before is ignored, so retries are safe.")
     ] = None
-    request_id: Annotated[Text | None, _about("Of the answer that showed the item.")] = None
+    request_id: Annotated[Text | None, about("Of the answer that showed the item.")] = None
     position: Annotated[
-        Annotated[int, Meta(ge=0, le=1_000_000)] | None, _about("In it, from 1.")
+        Annotated[int, Meta(ge=0, le=1_000_000)] | None, about("In it, from 1.")
     ] = None
     propensity: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None, _about("As the answer gave it, if it did.")
+        Annotated[float, Meta(gt=0, le=1)] | None, about("As the answer gave it, if it did.")
     ] = None
 
 
@@ -148,7 +146,7 @@ class Events(Struct, forbid_unknown_fields=True):
 class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     id: Id
     fields: Fields = {}
-    vector: Annotated[list[float] | None, _about("In the live release's space.")] = None
+    vector: Annotated[list[float] | None, about("In the live release's space.")] = None
 
 
 class ItemChanges(Struct, forbid_unknown_fields=True):
@@ -160,7 +158,7 @@ class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=Fals
     fields: Fields = {}
     follow: Ids = []
     unfollow: Ids = []
-    aliases: Annotated[Ids, _about("Ids whose history becomes this user's, as at a login.")] = []
+    aliases: Annotated[Ids, about("Ids whose history becomes this user's, as at a login.")] = []
 
 
 class UserChanges(Struct, forbid_unknown_fields=True):
@@ -190,86 +188,7 @@ class UserRecord(Struct):
     fields: dict[str, Any]
     follows: list[str]
     aliases: list[str]
-    history: Annotated[list[PastEvent], _about("The latest 10,000 events, oldest first.")]
-
-
-class JournalStatus(Struct):
-    position: int
-    absorbed: int
-    """How much of it the release was built from."""
-    changed_items: int
-
-
-class Percentiles(Struct):
-    count: int
-    p50_ms: float | None
-    p99_ms: float | None
-
-
-class Latency(Percentiles):
-    """Over the last minute, and all workers."""
-
-    budget_ms: float
-    within_budget: bool
-    share_inside_budget: Annotated[float | None, _about("Of answers, each by its own budget.")]
-    degraded: int
-    shed: Annotated[int, _about("Requests refused with 503. They are not in `count`.")]
-    live_recall: Annotated[float | None, _about("Of sampled searches, against exact ones.")]
-    sources: Annotated[dict[str, float], _about("The share of returned items that each proposed.")]
-    stages: dict[str, Percentiles]
-    scenarios: dict[str, Percentiles]
-
-
-class IndexStatus(Struct):
-    kind: str
-    recall_target: float
-    recall: dict[int, float]
-    """What the build measured, by k."""
-
-
-class Quality(Struct):
-    """Measured through the serving path, on events that the model had not learned from."""
-
-    split: str
-    cases: int
-    recall_at_100: float
-    ndcg_at_10: float
-    popular_ndcg_at_10: float
-
-
-class ReleaseSummary(Struct):
-    id: str
-    state: Annotated[str, _about("live, previous, or empty.")]
-    created: datetime | None = None
-    origin: str = ""
-    index: str = ""
-    recall: float | None = None
-    quality: Quality | None = None
-
-
-class Placement(Struct, omit_defaults=True):
-    """Where the tower and the search really run."""
-
-    tower: str
-    search: str
-    search_method: str | None = None
-    tower_reason: str | None = None
-
-
-class Status(Struct):
-    release: str
-    created: datetime
-    age_seconds: int
-    load_error: Annotated[str | None, _about("Why a newer release or config is not in use.")]
-    device: str
-    placement: Placement
-    index: IndexStatus
-    quality: Quality | None
-    items: int
-    items_without_vector: int
-    users: int
-    journal: JournalStatus
-    latency: Latency
+    history: Annotated[list[PastEvent], about("The latest 10,000 events, oldest first.")]
 
 
 class Sample(Struct):
@@ -277,59 +196,6 @@ class Sample(Struct):
 
     users: list[str]
     items: list[str]
-
-
-class Estimate(Struct):
-    """With its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-Finding = Literal["better", "worse", "not yet known", "invalid"]
-Guardrail = Literal["held", "breached", "not yet known"]
-
-
-class VariantReport(Struct):
-    """The fields from `finding` on compare it with the control, and are null for that one."""
-
-    name: str
-    share: float
-    release: str | None
-    users: int
-    conversion: Annotated[Estimate | None, _about("The share of users who reached the goal.")]
-    click_rate: Annotated[Estimate | None, _about("Clicks for each impression.")]
-    slow: Annotated[Estimate | None, _about("The share of first answers, late or degraded.")]
-    p50_ms: float | None
-    p99_ms: float | None
-    items_shown: Annotated[int, _about("Distinct, in the first ten of `coverage_users` answers.")]
-    finding: Finding | None = None
-    conversion_change: Estimate | None = None
-    click_rate_change: Estimate | None = None
-    latency: Guardrail | None = None
-    coverage: Guardrail | None = None
-
-
-class ExperimentReport(Struct):
-    name: str
-    scenario: str | None
-    goal: str
-    running: bool
-    started: datetime | None
-    users: int
-    planned_users: int
-    crossed_users: Annotated[int, _about("Who met two variants, under ids that a login joined.")]
-    coverage_users: int
-    sample_ratio_p: float
-    sample_ratio_ok: bool
-    control: str
-    variants: list[VariantReport]
-    summary: str
-
-
-class ExperimentReports(Struct):
-    experiments: list[ExperimentReport]
 
 
 class Problem(Struct):

@@ -12,9 +12,10 @@ import xxhash
 from shortlist.build.counts import time_fields, write_counts
 from shortlist.config import Config
 from shortlist.release import CONTEXT_FILE, EXPOSURE_FILE, About, Lineage, Metric, Origin, Release
+from shortlist.reports import Quality
 from shortlist.retrieval.query import decode
 from shortlist.retrieval.tower import embed
-from shortlist.schema import Quality, Request
+from shortlist.schema import Request
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_ROWS, Matrix, Rows
 from shortlist_index.catalogue.catalogue import Catalogue

@@ -13,9 +13,9 @@ import numpy as np
 
 from shortlist.build.assemble import Model, Plan, assemble, draft_view
 from shortlist.build.replay import Case, Outcome, cases_of, examples_of, replay
+from shortlist.reports import Quality
 from shortlist.retrieval.blend import FIXED
 from shortlist.retrieval.signals import SIGNALS
-from shortlist.schema import Quality
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError

@@ -8,7 +8,7 @@ from shortlist.build.fitting import LEAST_CASES
 from shortlist.build.replay import cases_of, replay
 from shortlist.config import Config
 from shortlist.release import Release
-from shortlist.schema import Quality
+from shortlist.reports import Quality
 from shortlist.state.view import View
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Z_95, Estimate

@@ -22,7 +22,7 @@ from shortlist.build.ranking_import import check_ranker, import_ranker, options_
 from shortlist.build.towers import TowerOptions
 from shortlist.config import read_config
 from shortlist.release import Metric, Origin, read_about
-from shortlist.schema import Quality
+from shortlist.reports import Quality
 from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.errors import InputError

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json, printable
-from shortlist.schema import Estimate, ExperimentReport, VariantReport
+from shortlist.reports import Estimate, ExperimentReport, VariantReport
 from shortlist_index.errors import InputError
 
 app = typer.Typer(help="Report on the A/B tests of shortlist.toml.", no_args_is_help=True)

@@ -9,15 +9,8 @@ from urllib.parse import quote
 
 from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
 from shortlist.client.exchange import Call, Result
-from shortlist.schema import (
-    Accepted,
-    Answer,
-    ExperimentReports,
-    ItemRecord,
-    Sample,
-    Status,
-    UserRecord,
-)
+from shortlist.reports import ExperimentReports, Status
+from shortlist.schema import Accepted, Answer, ItemRecord, Sample, UserRecord
 
 if TYPE_CHECKING:
     from shortlist.client.clients import AsyncClient, Client

@@ -27,6 +27,7 @@ from shortlist.journal.entries import ItemWrite
 from shortlist.journal.opening import READ_PATIENCE_SECONDS, WRITE_PATIENCE_SECONDS, Journal
 from shortlist.journal.reading import read
 from shortlist.journal.writer import Writer
+from shortlist.reports import ExperimentReports, Latency, Status
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, Answer, Request, parse
 from shortlist.state.view import View
@@ -217,7 +218,7 @@ class Engine:
         self._writer.purge()
         return Accepted(1)
 
-    def status(self, latency: schema.Latency | None = None) -> schema.Status:
+    def status(self, latency: Latency | None = None) -> Status:
         """What is being served. Latency is a server's to measure, so by default it counts none."""
         with suppress(JournalError), self.current():
             pass
@@ -225,11 +226,11 @@ class Engine:
         with self._reading:
             return records.status(self.view, self._follower.error, latency)
 
-    def experiments(self) -> schema.ExperimentReports:
+    def experiments(self) -> ExperimentReports:
         """A report on each experiment of shortlist.toml."""
         self.check_usable()
         self._exposures.flush()
-        return schema.ExperimentReports(reports(self.home, self.view.config.experiments.values()))
+        return ExperimentReports(reports(self.home, self.view.config.experiments.values()))
 
     def sample(self, count: int = 10) -> schema.Sample:
         """Ids of the release that have not been deleted or erased since."""

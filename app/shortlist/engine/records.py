@@ -8,16 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shortlist.schema import (
-    MAX_LIST,
-    IndexStatus,
-    ItemRecord,
-    JournalStatus,
-    Latency,
-    PastEvent,
-    Status,
-    UserRecord,
-)
+from shortlist.reports import IndexStatus, JournalStatus, Latency, Status
+from shortlist.schema import MAX_LIST, ItemRecord, PastEvent, UserRecord
 from shortlist.state.view import View
 from shortlist_index.errors import NotFoundError
 from shortlist_index.times import DAY, to_datetime

@@ -10,7 +10,7 @@ from shortlist.config import Experiment, Variant
 from shortlist.experiments.outcomes import Gathered, Outcomes, gather
 from shortlist.experiments.statistics import difference, proportion, ratio, sample_ratio_p, z_for
 from shortlist.journal.opening import Journal
-from shortlist.schema import Estimate, ExperimentReport, Finding, Guardrail, VariantReport
+from shortlist.reports import Estimate, ExperimentReport, Finding, Guardrail, VariantReport
 from shortlist_index.times import to_datetime
 
 MISMATCH_BELOW_P = 0.001

@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist.schema import Estimate
+from shortlist.reports import Estimate
 
 Values = NDArray[np.float64]
 

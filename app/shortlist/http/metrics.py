@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 
 from shortlist.http.tallies import UPPER_EDGES_SECONDS, Sum, read_tallies
 from shortlist.http.telemetry import COUNTER_AT, SCENARIO, SERVER, SOURCES, STAGE, named
+from shortlist.reports import Status
 from shortlist.retrieval.blend import ORIGINS
-from shortlist.schema import Status
 
 _EVERY_HALF_DOUBLING = slice(79, 384, 8)  # From 31 microseconds to 17 seconds.
 _BY_SCENARIO = {

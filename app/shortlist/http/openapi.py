@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
-from shortlist import schema
+from shortlist import reports, schema
 from shortlist.http.problems import PROBLEM_JSON
 from shortlist_index.errors import OverloadError
 
 _REFERENCE = "#/components/schemas/{name}"
 _BODIES = [
     it
-    for it in vars(schema).values()
+    for it in (vars(schema) | vars(reports)).values()
     if isinstance(it, type) and issubclass(it, msgspec.Struct) and it is not msgspec.Struct
 ]
 _INTRODUCTION = (

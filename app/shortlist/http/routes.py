@@ -11,7 +11,8 @@ from shortlist.engine import Engine
 from shortlist.http import metrics
 from shortlist.http.openapi import documented
 from shortlist.http.telemetry import Telemetry
-from shortlist.schema import MAX_LIST, ExperimentReports, Sample, Status, encode_json
+from shortlist.reports import ExperimentReports, Status
+from shortlist.schema import MAX_LIST, Sample, encode_json
 
 
 def json_response(body: object) -> Response:

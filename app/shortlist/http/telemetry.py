@@ -12,9 +12,9 @@ from shortlist.engine import Job
 from shortlist.engine.auditing import Auditor
 from shortlist.http import logs
 from shortlist.http.tallies import WINDOW_SECONDS, Sum, Tally, read_seconds, read_tallies
+from shortlist.reports import Latency, Percentiles
 from shortlist.retrieval.blend import ORIGIN_NAMES, ORIGINS
 from shortlist.retrieval.pipeline import STAGES
-from shortlist.schema import Latency, Percentiles
 
 Counter = Literal[
     "inside_budget", "degraded", "shed", "refused", "failed", "audits", "audit_recall"

@@ -8,7 +8,7 @@ from shortlist.config import Config
 from shortlist.device.lane import Device, DeviceRelease, TowerPlace
 from shortlist.journal.reading import Question, Update
 from shortlist.release import Release
-from shortlist.schema import Placement
+from shortlist.reports import Placement
 from shortlist.state.exposure import Exposure
 from shortlist.state.items import Items
 from shortlist.state.trends import Trends
