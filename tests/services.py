@@ -115,7 +115,6 @@ def s3_server():
     ]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64"]
     command += ["-volume.max=100", "-volume.minFreeSpace=10MiB", "-master.peers=none"]
-    command += ["-master.electionTimeout=500ms"]  # Its first write waits for one.
     names = [
         f"{it}.port{kind}" for it in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     ]

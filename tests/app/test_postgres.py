@@ -15,6 +15,7 @@ from shortlist.journal.database import KEYS, TABLES, JournalError
 from shortlist.journal.entries import Event, Exposure
 from shortlist.journal.opening import Journal
 from shortlist.journal.pipeline import Pipeline
+from shortlist.journal.reading import _own_events_of
 from shortlist.journal.writer import Writer
 from shortlist_load.bench.processes import free_port
 from tests.services import PASSWORD
@@ -93,6 +94,14 @@ def test_a_batch_takes_one_round_trip(url, home):
         answers = engine.retrieve_batch([{"user": "u"}, {"user": "u\0"}, {}])
     assert ["a" in ids(it) for it in answers] == [False, True, True]
     assert threads.count(threading.current_thread()) == 1
+
+
+def test_a_history_is_read_by_its_index_even_when_two_users_hold_every_event(url, tmp_path):
+    db = Journal(tmp_path).db
+    db.run("INSERT INTO events SELECT n, n % 2, 'a', 'view', 0, 1 FROM generate_series(1, 20000) n")
+    db.run("ANALYZE events")
+    db.run("PREPARE own AS " + _own_events_of(1).replace("?", "$1", 1).replace("?", "$2"))
+    assert "events_by_user" in str(db.run("EXPLAIN EXECUTE own ('nobody', 0)"))
 
 
 def test_a_write_that_loses_its_connection_applies_nothing(url, tmp_path):

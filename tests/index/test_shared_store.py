@@ -3,14 +3,20 @@
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 
+pytest.importorskip("fsspec")  # `make test-gpu` has none.
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from shortlist.engine import Engine
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store import shared
 from shortlist_index.store.bucket import Bucket
 from shortlist_index.store.releases import Hold
 from shortlist_index.store.shared import SharedStore
+from tests.shops import fan, import_release
 
 
 @pytest.fixture(params=["s3", "file"])
@@ -111,6 +117,23 @@ def test_the_cache_keeps_only_what_is_in_use(machine, monkeypatch):
     monkeypatch.setattr(shared, "_UNUSED_SECONDS", -1)
     replica.folder("new")
     assert {it.parent.name for it in replica.home.rglob("tower")} == {"held", "new"}
+
+
+def test_an_outage_of_the_store_leaves_the_release_serving(tmp_path, monkeypatch):
+    def fail(*_):
+        raise ConnectionError("unplugged")
+
+    monkeypatch.setenv("SHORTLIST_RELEASES", f"file://{tmp_path}/shared")
+    monkeypatch.setattr(shared, "_POLL_SECONDS", 0)
+    import_release(tmp_path / "builder", [*"ab"], fan(2))
+    with Engine.open(tmp_path / "replica") as engine:
+        with monkeypatch.context() as outage:
+            outage.setattr(LocalFileSystem, "cat_file", fail)
+            engine.refresh()
+            assert "unplugged" in engine.status().load_error
+            assert len(engine.retrieve().items) == 2
+        engine.refresh()
+        assert engine.status().load_error is None
 
 
 def test_a_pointer_that_a_crash_left_empty_is_passed_over(machine, url):

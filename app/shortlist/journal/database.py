@@ -69,6 +69,8 @@ class Database(Protocol):
     """One connection, for one thread at a time. Each method raises JournalError."""
 
     column_types: dict[str, str]
+    tuning: tuple[str, ...]
+    """Statements to run once the tables are made."""
     is_remote: bool
     """Whether each call is a round trip over a network."""
 

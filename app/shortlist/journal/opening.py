@@ -82,8 +82,8 @@ def connect(url: str, patience: float = _BUILD_PATIENCE_SECONDS) -> Database:
 
 
 def create_tables(db: Database) -> None:
-    for table in TABLES:
-        db.run(table.format(**db.column_types))
+    for statement in (*TABLES, *db.tuning):
+        db.run(statement.format(**db.column_types))
 
 
 def _shared_url() -> str:

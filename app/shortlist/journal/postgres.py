@@ -38,6 +38,8 @@ _BEGIN_WRITING = (
 
 class Postgres:
     is_remote = True
+    # Or while a few users hold most events, the planner seeks everyone's by scanning the table.
+    tuning: tuple[str, ...] = ("ALTER TABLE events ALTER user_id SET (n_distinct = -0.1)",)
 
     def __init__(self, url: str, patience: float) -> None:
         """A call fails once the server has been silent for `patience` seconds."""

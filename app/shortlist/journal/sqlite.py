@@ -15,6 +15,7 @@ JOURNAL_FILE = "journal.sqlite"
 
 class Sqlite:
     is_remote = False
+    tuning: tuple[str, ...] = ()
 
     def __init__(self, path: Path) -> None:
         self.column_types = {"position_key": "INTEGER PRIMARY KEY", "bytes": "BLOB"}
