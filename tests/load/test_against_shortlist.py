@@ -10,7 +10,8 @@ from shortlist_load.bench import workload, wrk
 from shortlist_load.bench.overload_client import arrivals, offer
 from shortlist_load.bench.processes import python, serving
 from shortlist_load.bench.recall import Truth
-from shortlist_load.bench.serve import import_release, served_recall
+from shortlist_load.bench.releases import import_release
+from shortlist_load.bench.serve import served_recall
 
 USERS = 50
 

@@ -1,24 +1,22 @@
 """`make bench`: each feature through each interface, on a small, a large and a real catalogue."""
 
-import http.client
 import random
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from shortlist import Engine
+from shortlist_load.bench.connection import Call, Send, connected
 from shortlist_load.bench.features_cases import WRITES, Shop, requests, scenarios, shop_of
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.processes import Command, python, run, serving
-from shortlist_load.bench.serve import import_release
+from shortlist_load.bench.releases import import_release
 from shortlist_load.bench.workload import cached
 
 SECONDS_A_CELL = 0.12
@@ -45,33 +43,18 @@ def seconds(command: Command) -> str:
     return f"{perf_counter() - started:.1f} s"
 
 
-def sender(url: str) -> tuple[http.client.HTTPConnection, Callable[[str, str, Any], bytes]]:
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
-
-    def send(method: str, path: str, body: Any) -> bytes:
-        connection.request(method, path, msgspec.json.encode(body))
-        response = connection.getresponse()
-        answer = response.read()
-        if response.status != 200:
-            raise RuntimeError(answer.decode())
-        return answer
-
-    return connection, send
-
-
 def time_calls(home: Path, shop: Shop) -> Column:
     """Microseconds in process, for each request of a batch, and over HTTP."""
     command = python("shortlist", "serve", "--home", home, "--workers", "1", "--budget-ms", "9999")
     started, column = perf_counter(), {}
     with serving(command) as server:
         column["`serve`, until ready"] = f"{perf_counter() - started:.1f} s"
-        connection, send = sender(server.api.url)
-        with Engine.open(home) as engine, closing(connection):
+        with Engine.open(home) as engine, connected(server.api.url) as send:
             for name, make in requests(shop).items():
                 figures = (
                     microseconds(make, lambda it: engine.retrieve(**it)),
                     microseconds(batches_of(make), engine.retrieve_batch, BATCH),
-                    microseconds(make, lambda it: send("POST", "/v1/retrieve", it)),
+                    microseconds(make, lambda it: send(Call.of("POST", "/v1/retrieve", it))),
                 )
                 column[name] = " / ".join(figures)
             for name, write in WRITES.items():
@@ -83,12 +66,12 @@ def batches_of(make: Callable[[], Any]) -> Callable[[], list[Any]]:
     return lambda: [make() for _ in range(BATCH)]
 
 
-def time_write(
-    engine: Engine, send: Callable[[str, str, Any], bytes], shop: Shop, write: Any
-) -> str:
+def time_write(engine: Engine, send: Send, shop: Shop, write: Any) -> str:
     method, noun, call, rows = write
     in_process = microseconds(lambda: rows(shop), getattr(engine, call))
-    by_http = microseconds(lambda: rows(shop), lambda it: send(method, f"/v1/{noun}", {noun: it}))
+    by_http = microseconds(
+        lambda: rows(shop), lambda it: send(Call.of(method, f"/v1/{noun}", {noun: it}))
+    )
     return f"{in_process} / - / {by_http}"
 
 
@@ -142,4 +125,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

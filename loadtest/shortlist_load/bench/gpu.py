@@ -11,10 +11,9 @@ import typer
 
 from shortlist_index.arrays import Mask, Matrix, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.errors import ShortlistError
 from shortlist_index.vectors.backend import HOST, Backend, open_gpu
 from shortlist_index.vectors.sweep import Ask, Sweep
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark
 
 WIDTH = 128
 FILTERS = 4
@@ -72,11 +71,7 @@ def main(
     seed: int = 0,
     cpu: Annotated[bool, typer.Option("--cpu", help="Try the benchmark with no GPU.")] = False,
 ) -> None:
-    try:
-        backend = HOST if cpu else open_gpu()
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    backend = HOST if cpu else open_gpu()
     vectors = make_vectors(items, backend, seed)
     shared = torch.utils.dlpack.from_dlpack(vectors)
     random = np.random.default_rng(seed + 1)
@@ -102,4 +97,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

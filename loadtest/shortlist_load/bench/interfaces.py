@@ -14,7 +14,7 @@ import typer
 
 from shortlist import AsyncClient, Client, Engine
 from shortlist.arguments import Request
-from shortlist_load.bench.output import print_table
+from shortlist_load.bench.output import print_table, run_benchmark
 from shortlist_load.bench.processes import pinned, python, require, serving, two_cores
 
 BATCH = 64
@@ -81,4 +81,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,24 +16,22 @@ import msgspec
 import numpy as np
 import typer
 
-from shortlist_index.errors import ShortlistError
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_load.bench import live_journal
 from shortlist_load.bench.cache import cached_folder
+from shortlist_load.bench.connection import Call, connected
 from shortlist_load.bench.live_journal import HEAVY_ONE_IN, HEAVY_USER, JOURNAL
 from shortlist_load.bench.live_traffic import (
     RETRIEVES_A_SECOND,
-    Call,
     Calls,
     Chore,
     Timings,
-    connected,
     retrieve_beside,
     send_all,
 )
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.processes import Server, pinned, python, require, serving, two_cores
-from shortlist_load.bench.serve import import_release
+from shortlist_load.bench.releases import import_release
 from shortlist_load.bench.workload import cached
 
 BATCH, BULK = 100, 10_000
@@ -193,28 +190,23 @@ def main(
     seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 3,
 ) -> None:
     """Measure durable writes, retrieves beside writes and swaps, and a long journal."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
-    try:
-        require("taskset")
-        server_core, client_core = two_cores()
-        say("Preparing the workload")
-        workload = cached(data, items, seed)
-        built = cached_folder(workload.folder / "live", partial(import_release, workload=workload))
-        os.sched_setaffinity(0, {client_core})
-        bench = Bench(built, workload.folder, Calls(items, seed), items, seconds, server_core)
-        measures: dict[str, Callable[[Bench], None]] = {
-            "writes": writes,
-            "latency": latency,
-            "journal": partial(journal, events=events),
-        }
-        print(f"{items:,} items, one worker, {RETRIEVES_A_SECOND} retrieves a second.")
-        for part in parts or Part:
-            print()
-            measures[part](bench)
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    require("taskset")
+    server_core, client_core = two_cores()
+    say("Preparing the workload")
+    workload = cached(data, items, seed)
+    built = cached_folder(workload.folder / "live", partial(import_release, workload=workload))
+    os.sched_setaffinity(0, {client_core})
+    bench = Bench(built, workload.folder, Calls(items, seed), items, seconds, server_core)
+    measures: dict[str, Callable[[Bench], None]] = {
+        "writes": writes,
+        "latency": latency,
+        "journal": partial(journal, events=events),
+    }
+    print(f"{items:,} items, one worker, {RETRIEVES_A_SECOND} retrieves a second.")
+    for part in parts or Part:
+        print()
+        measures[part](bench)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

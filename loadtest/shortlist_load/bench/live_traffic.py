@@ -1,31 +1,19 @@
 """Readers and writers that keep to a schedule, and the bodies that they send."""
 
 import secrets
-import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http import HTTPStatus
-from http.client import HTTPConnection
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
-import msgspec
 import numpy as np
 
-from shortlist_index.errors import InputError
+from shortlist_load.bench.connection import Call, connected
 from shortlist_load.bench.workload import ITEM_PREFIX, USER_PREFIX, USERS, WIDTH
 
 RETRIEVES_A_SECOND = 400
 K = 100
-
-
-class Call(NamedTuple):
-    method: str
-    path: str
-    body: bytes
 
 
 class Calls:
@@ -36,7 +24,7 @@ class Calls:
 
     def retrieve(self, user: str | None = None) -> Call:
         user = user or f"{USER_PREFIX}{self._rng.integers(USERS)}"
-        return _call("POST", "/v1/retrieve", {"user": user, "k": K})
+        return Call.of("POST", "/v1/retrieve", {"user": user, "k": K})
 
     def event_rows(self, count: int, user: str | None = None) -> list[dict[str, str]]:
         users, items = (self._rng.integers(it, size=count).tolist() for it in (USERS, self._items))
@@ -50,7 +38,7 @@ class Calls:
         ]
 
     def events(self, count: int, user: str | None = None) -> Call:
-        return _call("POST", "/v1/events", {"events": self.event_rows(count, user)})
+        return Call.of("POST", "/v1/events", {"events": self.event_rows(count, user)})
 
     def items(self, count: int) -> Call:
         """New prices, and one in ten a new item with its vector."""
@@ -61,28 +49,7 @@ class Calls:
         for change in changes[::10]:
             vector = self._rng.normal(0, WIDTH**-0.5, WIDTH).round(4).tolist()
             change |= {"id": secrets.token_hex(8), "vector": vector}
-        return _call("PUT", "/v1/items", {"items": changes})
-
-
-def _call(method: str, path: str, body: object) -> Call:
-    return Call(method, path, msgspec.json.encode(body))
-
-
-@contextmanager
-def connected(url: str) -> Iterator[Callable[[Call], bytes]]:
-    with closing(HTTPConnection(urlsplit(url).netloc, timeout=120)) as connection:
-
-        def send(call: Call) -> bytes:
-            connection.request(*call)
-            response = connection.getresponse()
-            content = response.read()
-            if response.status != HTTPStatus.OK:
-                raise InputError(f"{call.path} answered {response.status}: {content[:200]!r}.")
-            return content
-
-        connection.connect()
-        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        yield send
+        return Call.of("PUT", "/v1/items", {"items": changes})
 
 
 def send_all(url: str, calls: Sequence[Call], connections: int) -> float:

@@ -1,7 +1,22 @@
-"""What benchmarks print: progress on stderr, and Markdown tables, ready for the docs, on stdout."""
+"""A benchmark as a command: progress on stderr, and Markdown tables for the docs on stdout."""
 
+import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import typer
+
+from shortlist_index.errors import ShortlistError
+
+
+def run_benchmark(main: Callable[..., None]) -> None:
+    """Exit with 2 for an error that a user can act on."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers stop too.
+    try:
+        typer.run(main)
+    except ShortlistError as error:
+        say(str(error))
+        sys.exit(2)
 
 
 def say(message: str) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,16 +11,16 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from shortlist_index.errors import ShortlistError
 from shortlist_load.api import Api, Status
 from shortlist_load.bench import baseline_build, wrk
 from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.overload_client import Calls, arrivals, offer
 from shortlist_load.bench.overload_soak import soak
 from shortlist_load.bench.processes import Server, pinned, python, require, serving, two_cores
 from shortlist_load.bench.recall import Truth
-from shortlist_load.bench.serve import BASELINE, KS, SHORTLIST, import_release
+from shortlist_load.bench.releases import import_release
+from shortlist_load.bench.serve import BASELINE, KS, SHORTLIST
 from shortlist_load.bench.workload import Workload, cached
 
 K, BUDGET_MS = 100, 20
@@ -193,16 +192,11 @@ def main(
     reuse: Annotated[bool, typer.Option("--reuse", help="Keep the last run's release.")] = False,
 ) -> None:
     """Overload Shortlist and the baseline, kill a worker, then soak. Exits with 1 on a miss."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
-    try:
-        checks = benchmark(cached(data, items, seed), seconds, soak_minutes, reuse)
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    checks = benchmark(cached(data, items, seed), seconds, soak_minutes, reuse)
     print("", *(f"{'met' if ok else 'MISSED':<7}{aim}" for aim, ok in checks.items()), sep="\n")
     if not all(checks.values()):
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -16,7 +16,7 @@ from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 from shortlist_index.arrays import Mask
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.quality_sets import LOGS, Log, log_in
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
@@ -135,4 +135,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shortlist_load.bench import ranker_bandit, ranker_bias, ranker_exploring, ranker_speed
-from shortlist_load.bench.output import say
+from shortlist_load.bench.output import run_benchmark, say
 from shortlist_load.bench.ranker_served import shortlist
 from shortlist_load.bench.ranker_world import World
 from shortlist_models.ranking.serving import RANKER_FILE
@@ -52,4 +52,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -4,25 +4,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from shortlist import Answer, Item
 from shortlist_load.api import Api
 from shortlist_load.bench.processes import Server, python, run, serving
 from shortlist_load.bench.ranker_world import Places
-
-
-class Item(msgspec.Struct):
-    id: str
-    score: float
-    propensity: float | None = None
-
-
-class Answer(msgspec.Struct):
-    items: list[Item]
-    release: str
-    flags: list[str]
-    took_ms: float
 
 
 def shortlist(home: Path, *arguments: Any) -> str:

@@ -17,7 +17,7 @@ from shortlist_load.bench import wrk
 from shortlist_load.bench.cache import cached_folder
 from shortlist_load.bench.output import print_table, say
 from shortlist_load.bench.processes import pinned, python, require, run, serving, two_cores
-from shortlist_load.bench.serve import import_release
+from shortlist_load.bench.releases import import_release
 from shortlist_load.bench.workload import ITEM_PREFIX, USER_PREFIX, USERS, cached
 
 AIM = 0.7

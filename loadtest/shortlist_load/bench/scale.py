@@ -1,6 +1,5 @@
 """Ten times the catalogue: the build's memory, a worker's start, and a whole request's latency."""
 
-import signal
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -11,14 +10,13 @@ import msgspec
 import psutil
 import typer
 
-from shortlist_index.errors import ShortlistError
 from shortlist_index.store.files import load_json, save_json
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.building import INDEX_SETTINGS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_load.bench import wrk
 from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.processes import (
     environment,
     failure,
@@ -28,6 +26,7 @@ from shortlist_load.bench.processes import (
     serving,
     two_cores,
 )
+from shortlist_load.bench.releases import import_command
 from shortlist_load.bench.workload import Workload, cached
 
 K = 100
@@ -42,13 +41,9 @@ class Build(msgspec.Struct):
     """With the pages of mapped files, which the kernel takes back when memory is short."""
 
 
-def import_release(home: Path, workload: Workload) -> None:
+def measured_import(home: Path, workload: Workload) -> None:
     """Run `shortlist import`, and keep the peaks of its memory beside the release."""
-    command = python(
-        *("shortlist", "import", "--items", workload.items, "--vectors", workload.vectors),
-        *("--tower", workload.tower, "--events", workload.events, "--home", home),
-    )
-    build = Build()
+    command, build = import_command(home, workload), Build()
     with psutil.Popen(command, env=environment(), stdout=2) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
@@ -65,7 +60,7 @@ def import_release(home: Path, workload: Workload) -> None:
 def built_home(data: Path, items: int, seed: int) -> Path:
     say(f"Preparing {items:,} items")
     workload = cached(data, items, seed)
-    return cached_folder(workload.folder / "scale", partial(import_release, workload=workload))
+    return cached_folder(workload.folder / "scale", partial(measured_import, workload=workload))
 
 
 def build_figures(home: Path, items: int) -> dict[str, str]:
@@ -121,13 +116,8 @@ def main(
     seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 3,
 ) -> None:
     """Build and serve a catalogue beside one a tenth its size. Each is built only once."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
-    try:
-        benchmark(data, (items // 10, items), seed, seconds)
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    benchmark(data, (items // 10, items), seed, seconds)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -7,9 +7,9 @@ from typing import Annotated
 import faiss
 import typer
 
-from shortlist_index.errors import InputError, ShortlistError
+from shortlist_index.errors import InputError
 from shortlist_load.bench import search_sets, workload
-from shortlist_load.bench.output import print_table, say
+from shortlist_load.bench.output import print_table, run_benchmark, say
 from shortlist_load.bench.search_ours import Ours
 from shortlist_load.bench.search_peers import Peer, open_peers
 from shortlist_load.bench.search_race import (
@@ -137,17 +137,13 @@ def main(
     reuse: Annotated[bool, typer.Option("--reuse", help="Keep Shortlist's last index.")] = False,
 ) -> None:
     """Race Shortlist's search against its peers, with and without filters."""
-    try:
-        if vectors:
-            benchmark(search_sets.of_vectors(vectors, data), reuse)
-        if release:
-            benchmark(search_sets.of_release(release, data), reuse)
-        if not vectors and not release:
-            benchmark(search_sets.of_workload(workload.cached(data, items, seed)), reuse)
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    if vectors:
+        benchmark(search_sets.of_vectors(vectors, data), reuse)
+    if release:
+        benchmark(search_sets.of_release(release, data), reuse)
+    if not vectors and not release:
+        benchmark(search_sets.of_workload(workload.cached(data, items, seed)), reuse)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

@@ -1,7 +1,6 @@
 """A whole request, on one core: Shortlist beside the baseline server, at the same ANN recall."""
 
 import shutil
-import signal
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import product
@@ -13,26 +12,23 @@ import numpy as np
 import typer
 
 from shortlist_index.arrays import Rows
-from shortlist_index.errors import ShortlistError
 from shortlist_index.store.files import load_json
 from shortlist_index.store.releases import ReleaseStore
-from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
+from shortlist_index.vectors.building import INDEX_SETTINGS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_load.api import Api
 from shortlist_load.bench import baseline_build, wrk
 from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, say
-from shortlist_load.bench.processes import Server, pinned, python, require, run, serving, two_cores
+from shortlist_load.bench.output import print_table, run_benchmark, say
+from shortlist_load.bench.processes import Server, pinned, python, require, serving, two_cores
 from shortlist_load.bench.recall import TARGET_RECALL, Truth
+from shortlist_load.bench.releases import import_release, train_on
 from shortlist_load.bench.workload import (
     ITEM_PREFIX,
-    QUERIES,
     USER_PREFIX,
     Workload,
     cached,
-    run_tower,
 )
-from shortlist_models.training.launch import TOWER_FILE
 
 KS = (100, 1_000)
 CONNECTIONS = (16, 1)
@@ -72,29 +68,6 @@ class Result(msgspec.Struct, frozen=True):
             f"{self.recall:.3f}",
             str(self.timing.failed),
         ]
-
-
-def import_release(home: Path, workload: Workload) -> None:
-    files: list[str | Path] = [
-        *("--items", workload.items),
-        *("--vectors", workload.vectors),
-        *("--tower", workload.tower),
-        *("--events", workload.events),
-    ]
-    run(python("shortlist", "import", *files, "--home", home))
-
-
-def train_on(folder: Path, source: Workload) -> None:
-    """Write a workload with the same log, but the vectors and tower of a trained release."""
-    workload, home = Workload(folder), folder / "shortlist"
-    shutil.copy(source.items, workload.items)
-    shutil.copy(source.events, workload.events)
-    run(python("shortlist", "train", workload.events, "--items", workload.items, "--home", home))
-    release = ReleaseStore(home).live_folder()
-    rows = np.argsort(np.load(release / "item_lines.npy"))
-    np.save(workload.vectors, np.load(release / VECTORS)[rows])
-    shutil.copy(release / TOWER_FILE, workload.tower)
-    np.save(workload.queries, run_tower(workload, workload.histories()[:QUERIES]))
 
 
 def served_recall(api: Api, truth: Truth, k: int) -> float:
@@ -182,16 +155,11 @@ def main(
     ] = False,
 ) -> None:
     """Race Shortlist against the baseline server. Exits with 1 if the race was not a fair one."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
-    try:
-        results = benchmark(data, items, seed, seconds, reuse, trained)
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    results = benchmark(data, items, seed, seconds, reuse, trained)
     if any(result.timing.failed or result.recall < TARGET_RECALL for result in results):
         say(f"These figures do not count: requests failed, or recall was under {TARGET_RECALL}.")
         raise typer.Exit(1)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)
