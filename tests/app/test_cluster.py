@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 from shortlist_index.store.opening import open_store
-from shortlist_load.bench.processes import free_port
+from shortlist_load.bench.harness.processes import free_port
 from tests.conftest import run_cli
 from tests.servers import FULL, eventually, serving
 from tests.services import PASSWORD, nginx

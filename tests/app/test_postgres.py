@@ -17,7 +17,7 @@ from shortlist.journal.opening import Journal
 from shortlist.journal.pipeline import Pipeline
 from shortlist.journal.reading import _own_events_of
 from shortlist.journal.writer import Writer
-from shortlist_load.bench.processes import free_port
+from shortlist_load.bench.harness.processes import free_port
 from tests.services import PASSWORD
 from tests.shops import fan, ids, import_release, post, put_items, put_users
 

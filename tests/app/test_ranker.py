@@ -22,7 +22,7 @@ from shortlist.retrieval.ranker import features_of
 from shortlist.schema import Request
 from shortlist_index.arrays import Hits
 from shortlist_index.times import DAY
-from shortlist_load.bench.ranker_world import ATTENTION, World
+from shortlist_load.bench.ranker.world import ATTENTION, World
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 from tests.conftest import run_cli

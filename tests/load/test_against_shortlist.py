@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from shortlist_load.bench import workload, wrk
-from shortlist_load.bench.overload_client import arrivals, offer
-from shortlist_load.bench.processes import python, serving
-from shortlist_load.bench.recall import Truth
-from shortlist_load.bench.releases import import_release
+from shortlist_load.bench.harness import workload, wrk
+from shortlist_load.bench.harness.processes import python, serving
+from shortlist_load.bench.harness.recall import Truth
+from shortlist_load.bench.harness.releases import import_release
+from shortlist_load.bench.overload.client import arrivals, offer
 from shortlist_load.bench.serve import served_recall
 
 USERS = 50

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
-from shortlist_load.bench import baseline, baseline_build, workload
-from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.recall import TARGET_RECALL, Truth
+from shortlist_load.bench.baseline import building, server
+from shortlist_load.bench.harness import workload
+from shortlist_load.bench.harness.cache import cached_folder
+from shortlist_load.bench.harness.recall import TARGET_RECALL, Truth
 
 ITEMS, USERS, K = 1_000, 40, 10
 
@@ -28,7 +29,7 @@ def truth(small):
 @pytest.fixture(scope="module")
 def indexes(small, truth, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baseline")
-    baseline_build.build(folder, small, truth, [K])
+    building.build(folder, small, truth, [K])
     return folder
 
 
@@ -63,21 +64,21 @@ def test_truth_is_the_best_unseen_items(small, truth):
 def test_neighbours_are_the_most_frequent_companions():
     histories = np.random.default_rng(0).integers(50, size=(60, 6), dtype=np.int32)
     counts = Counter(pair for rows in histories for pair in permutations(rows, 2))
-    for item, listed in enumerate(baseline_build.neighbours(histories, items=51)):
+    for item, listed in enumerate(building.neighbours(histories, items=51)):
         companions = [other for other in range(51) if other != item and counts[item, other]]
         expected = sorted(companions, key=lambda other: -counts[item, other])[:20]
         assert listed.tolist() == expected + [-1] * (20 - len(expected))
 
 
 def test_the_baseline_probes_no_more_than_the_recall_needs(indexes, truth):
-    plan = baseline_build.read_plans(indexes)[K]
-    index = faiss.read_index(baseline_build.index_path(indexes, K))
+    plan = building.read_plans(indexes)[K]
+    index = faiss.read_index(building.index_path(indexes, K))
     fewer = msgspec.structs.replace(plan, probes=plan.probes - 1)
-    assert baseline_build.recall_of(index, fewer, truth, K) < TARGET_RECALL
+    assert building.recall_of(index, fewer, truth, K) < TARGET_RECALL
 
 
 def test_the_baseline_serves_k_unseen_items_at_the_target_recall(small, indexes, truth):
-    client = TestClient(baseline.create_app(baseline.Recommender(small, indexes)))
+    client = TestClient(server.create_app(server.Recommender(small, indexes)))
 
     def rows(user, **fields):
         answer = client.post("/v1/retrieve", json={"user": f"user-{user}", "k": K, **fields})

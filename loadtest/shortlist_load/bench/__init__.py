@@ -1,4 +1,7 @@
-"""Benchmarks that run Shortlist beside a peer, on one machine, in one run."""
+"""Benchmarks that run Shortlist beside a peer, on one machine, in one run.
+
+Each name here is a `make bench-NAME`, but for `harness` and `baseline`, which they share.
+"""
 
 import os
 

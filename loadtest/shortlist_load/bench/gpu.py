@@ -13,7 +13,7 @@ from shortlist_index.arrays import Mask, Matrix, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.vectors.backend import HOST, Backend, open_gpu
 from shortlist_index.vectors.sweep import Ask, Sweep
-from shortlist_load.bench.output import print_table, run_benchmark
+from shortlist_load.bench.harness.output import print_table, run_benchmark
 
 WIDTH = 128
 FILTERS = 4

@@ -14,8 +14,8 @@ import typer
 
 from shortlist import AsyncClient, Client, Engine
 from shortlist.arguments import Request
-from shortlist_load.bench.output import print_table, run_benchmark
-from shortlist_load.bench.processes import pinned, python, require, serving, two_cores
+from shortlist_load.bench.harness.output import print_table, run_benchmark
+from shortlist_load.bench.harness.processes import pinned, python, require, serving, two_cores
 
 BATCH = 64
 

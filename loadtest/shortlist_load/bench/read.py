@@ -11,7 +11,7 @@ from typing import Annotated
 import duckdb
 import typer
 
-from shortlist_load.bench.output import print_table, run_benchmark
+from shortlist_load.bench.harness.output import print_table, run_benchmark
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 

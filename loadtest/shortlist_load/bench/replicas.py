@@ -1,7 +1,6 @@
 """What a shared journal costs a replica: the same release and writes, on SQLite and PostgreSQL."""
 
 import shutil
-import signal
 import tempfile
 from functools import partial
 from itertools import product
@@ -11,14 +10,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from shortlist_index.errors import ShortlistError
 from shortlist_load.api import Api
-from shortlist_load.bench import wrk
-from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, say
-from shortlist_load.bench.processes import pinned, python, require, run, serving, two_cores
-from shortlist_load.bench.releases import import_release
-from shortlist_load.bench.workload import ITEM_PREFIX, USER_PREFIX, USERS, cached
+from shortlist_load.bench.harness import wrk
+from shortlist_load.bench.harness.cache import cached_folder
+from shortlist_load.bench.harness.output import print_table, run_benchmark, say
+from shortlist_load.bench.harness.processes import pinned, python, require, run, serving, two_cores
+from shortlist_load.bench.harness.releases import import_release
+from shortlist_load.bench.harness.workload import ITEM_PREFIX, USER_PREFIX, USERS, cached
 
 AIM = 0.7
 RUNS = 3
@@ -79,15 +77,10 @@ def main(
     seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 3,
 ) -> None:
     """Exits with 1 if a busy replica on PostgreSQL keeps under 70% of its throughput."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers stop too.
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            is_met = benchmark(url, data, items, seconds, Path(scratch))
-    except ShortlistError as error:
-        say(str(error))
-        raise typer.Exit(2) from None
+    with tempfile.TemporaryDirectory() as scratch:
+        is_met = benchmark(url, data, items, seconds, Path(scratch))
     raise typer.Exit(not is_met)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_benchmark(main)

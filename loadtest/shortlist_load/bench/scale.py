@@ -14,10 +14,10 @@ from shortlist_index.store.files import load_json, save_json
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.building import INDEX_SETTINGS
 from shortlist_index.vectors.effort import IndexSettings
-from shortlist_load.bench import wrk
-from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, run_benchmark, say
-from shortlist_load.bench.processes import (
+from shortlist_load.bench.harness import wrk
+from shortlist_load.bench.harness.cache import cached_folder
+from shortlist_load.bench.harness.output import print_table, run_benchmark, say
+from shortlist_load.bench.harness.processes import (
     environment,
     failure,
     pinned,
@@ -26,8 +26,8 @@ from shortlist_load.bench.processes import (
     serving,
     two_cores,
 )
-from shortlist_load.bench.releases import import_command
-from shortlist_load.bench.workload import Workload, cached
+from shortlist_load.bench.harness.releases import import_command
+from shortlist_load.bench.harness.workload import Workload, cached
 
 K = 100
 RUNS = 3

@@ -17,13 +17,21 @@ from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.building import INDEX_SETTINGS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_load.api import Api
-from shortlist_load.bench import baseline_build, wrk
-from shortlist_load.bench.cache import cached_folder
-from shortlist_load.bench.output import print_table, run_benchmark, say
-from shortlist_load.bench.processes import Server, pinned, python, require, serving, two_cores
-from shortlist_load.bench.recall import TARGET_RECALL, Truth
-from shortlist_load.bench.releases import import_release, train_on
-from shortlist_load.bench.workload import (
+from shortlist_load.bench.baseline import building
+from shortlist_load.bench.harness import wrk
+from shortlist_load.bench.harness.cache import cached_folder
+from shortlist_load.bench.harness.output import print_table, run_benchmark, say
+from shortlist_load.bench.harness.processes import (
+    Server,
+    pinned,
+    python,
+    require,
+    serving,
+    two_cores,
+)
+from shortlist_load.bench.harness.recall import TARGET_RECALL, Truth
+from shortlist_load.bench.harness.releases import import_release, train_on
+from shortlist_load.bench.harness.workload import (
     ITEM_PREFIX,
     USER_PREFIX,
     Workload,
@@ -110,14 +118,14 @@ def benchmark(
         folder = workload.folder.with_name(f"{workload.folder.name}-trained")
         workload = Workload(cached_folder(folder, partial(train_on, source=workload)))
     truth = Truth.of(workload, max(KS))
-    build_baseline = partial(baseline_build.build, workload=workload, truth=truth, ks=KS)
+    build_baseline = partial(building.build, workload=workload, truth=truth, ks=KS)
     indexes = cached_folder(workload.folder / "baseline", build_baseline)
     home = workload.folder / "shortlist"
     if home.exists() and not (reuse or trained):
         shutil.rmtree(home)
     cached_folder(home, partial(import_release, workload=workload))
 
-    theirs = python("shortlist_load.bench.baseline", workload.folder, indexes)
+    theirs = python("shortlist_load.bench.baseline.server", workload.folder, indexes)
     # wrk cannot tell a degraded answer, which is cheaper, so the budget is one that cuts nothing.
     ours = python("shortlist", "serve", "--home", home, "--workers", "1", "--budget-ms", "5000")
     with (
@@ -128,7 +136,7 @@ def benchmark(
         results = list(race(servers, truth, seconds, client_core))
         memory = [f"{name} {server.private_mb():,.0f} MB" for name, server in servers.items()]
 
-    with serving(pinned(server_core, python("shortlist_load.bench.empty"))) as empty:
+    with serving(pinned(server_core, python("shortlist_load.bench.baseline.empty"))) as empty:
         floor = wrk.measure(empty.api.url, k=1, connections=16, seconds=2, core=client_core, seed=0)
 
     print(f"{items:,} items, seed {seed}, one core; the median of {RUNS} runs of {seconds} s.\n")
@@ -139,7 +147,7 @@ def benchmark(
         f"The floor at k = 100: an empty route on uvicorn takes {1e6 / floor.requests_per_s:.0f} "
         f"µs a request, and our search alone {index.microseconds.get(index.kind, 0):.0f} µs."
     )
-    for k, plan in baseline_build.read_plans(indexes).items():
+    for k, plan in building.read_plans(indexes).items():
         print(f"The baseline's index at k = {k:,}: {plan}.")
     return results
 

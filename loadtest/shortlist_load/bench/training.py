@@ -13,7 +13,7 @@ import pyarrow as pa
 import typer
 
 from shortlist_index.times import DAY
-from shortlist_load.bench.output import print_table, run_benchmark, say
+from shortlist_load.bench.harness.output import print_table, run_benchmark, say
 from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.splits import latest_share
 from shortlist_models.training.launch import Job, train_towers

@@ -1,0 +1,1 @@
+"""The servers that Shortlist's is measured against."""

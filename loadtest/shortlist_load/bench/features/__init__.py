@@ -1,0 +1,1 @@
+"""`make bench`: each feature through each interface."""

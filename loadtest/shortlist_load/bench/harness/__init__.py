@@ -1,0 +1,1 @@
+"""What the benchmarks share: a workload, processes, clients and output."""

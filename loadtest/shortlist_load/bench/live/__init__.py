@@ -1,0 +1,1 @@
+"""`make bench-live`: writes, and what they cost readers."""

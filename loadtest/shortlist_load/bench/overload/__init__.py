@@ -1,0 +1,1 @@
+"""`make bench-overload`: a server past its capacity."""

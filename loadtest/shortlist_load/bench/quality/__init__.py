@@ -1,0 +1,1 @@
+"""`make bench-quality`: recommendations on public logs, beside ALS."""

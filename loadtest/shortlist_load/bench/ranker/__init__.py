@@ -1,0 +1,1 @@
+"""`make bench-ranker`: the ranker and exploration."""

@@ -1,0 +1,1 @@
+"""`make bench-search`: the search alone, beside its peers."""
