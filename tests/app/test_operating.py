@@ -6,8 +6,8 @@ import socket
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from time import perf_counter
+from contextlib import ExitStack, suppress
+from time import perf_counter, sleep
 
 import numpy as np
 import pytest
@@ -200,13 +200,69 @@ def test_pipelined_requests_are_answered_in_order(server):
             assert found == [(200, 3), (200, 0), (422, 0), (200, 2)]
 
 
-def test_a_body_that_stalls_is_given_up_on(server):
+def post_of(body, length=None):
+    return (
+        b"POST /v1/retrieve HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (length or len(body)) + body
+    )
+
+
+def sent_while_stopped(server, connection, data, then_close=False):
+    """The worker finds all of it in one read."""
+    (worker,) = server.workers()
+    worker.suspend()
+    try:
+        connection.sendall(data)
+        if then_close:
+            connection.shutdown(socket.SHUT_WR)
+    finally:
+        worker.resume()
+    return connection.makefile("rb")
+
+
+def test_a_body_does_not_count_towards_the_next_requests_head(server):
     with connect(server) as connection:
-        connection.sendall(
-            b"POST /v1/retrieve HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
-        )
-        assert len(server.ids(user="u1")) == 10
-        assert read_answer(connection)[0] == 408
+        reader = sent_while_stopped(server, connection, post_of(b" " * 65_000 + b"{}") + GET[:9])
+        assert read_answer(connection, reader)[0] == 200
+        connection.sendall(GET[9:])
+        assert read_answer(connection, reader)[0] == 200
+
+
+def test_a_caller_that_closes_its_side_gets_its_answers_unless_a_body_is_short(server):
+    costly = post_of(b'{"k": 9000}')
+    for data, statuses in [(costly, [200]), (costly + GET, [200, 200]), (post_of(b"{}", 9), [])]:
+        with connect(server) as connection:
+            reader = sent_while_stopped(server, connection, data, then_close=True)
+            assert [read_answer(connection, reader)[0] for _ in statuses] == statuses
+            assert reader.read() == b""
+
+
+def test_a_pipeline_past_the_limit_ends_its_connection(server):
+    with connect(server) as connection, suppress(ConnectionResetError):
+        reader = sent_while_stopped(server, connection, b"GET /readyz HTTP/1.1\r\n\r\n" * 1100)
+        assert reader.read() == b""
+    assert len(server.ids(user="u1")) == 10
+
+
+def test_a_caller_that_stalls_in_sending_or_in_reading_is_given_up_on(server):
+    (worker,) = server.workers()
+    large = post_of(json.dumps({"k": 600, "fields": ["title"]}).encode())
+    with connect(server) as sending, connect(server) as reading:
+        sending.sendall(post_of(b"{", 9))
+        reading.sendall(large * 200)
+        port = reading.getsockname()[1]
+
+        def is_held():
+            return any(it.raddr and it.raddr.port == port for it in worker.net_connections())
+
+        assert eventually(is_held)
+        asked = perf_counter()
+        while is_held():  # Asking for more must not buy more time.
+            assert perf_counter() < asked + 30
+            with suppress(ConnectionError):
+                reading.sendall(GET)
+            assert len(server.ids(user="u1")) == 10
+            sleep(0.5)
+        assert read_answer(sending)[0] == 408
 
 
 def test_sigterm_lets_a_request_finish(tmp_path):

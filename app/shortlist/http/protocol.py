@@ -25,6 +25,8 @@ from shortlist_index.errors import OverloadError
 
 MAX_HEAD_BYTES = 65_000
 MAX_CONNECTIONS = 10_000
+MAX_PIPELINED = 1000
+"""uvicorn reads on after each answer, so its queue could grow by thousands for each that left."""
 PATIENCE_SECONDS = 10
 """For a whole request to arrive, and for a caller to read its answer."""
 
@@ -60,11 +62,12 @@ class Protocol(HttpToolsProtocol):
         self._app, self._batcher = app, app.retriever.batcher
         self._direct_body: bytes | None = None
         """None for a request that goes through ASGI."""
-        self._arrived = 0.0
+        self._arrived = self._last_drained = perf_counter()
+        self._requests_read = 0
         self._head_bytes: int | None = 0
         """None once the head has ended."""
-        self._waiting_since: float | None = perf_counter()
-        """Since when it has been the caller's turn, in the middle of a request or an answer."""
+        self._waiting_since: float | None = self._arrived
+        """None between requests."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._socket_option = transport.get_extra_info("socket").getsockopt
@@ -73,11 +76,19 @@ class Protocol(HttpToolsProtocol):
             self._end_with(OverloadError())
 
     def data_received(self, data: bytes) -> None:
+        before = self._requests_read
         super().data_received(data)
-        if self._head_bytes is not None and self._waiting_since:
+        if len(self.pipeline) > MAX_PIPELINED:
+            self.transport.abort()  # A refusal would be taken for the answer to the first of them.
+        elif self._head_bytes is not None and self._requests_read == before:  # It was all head.
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._end_with(_head_too_large())
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """A caller that has sent whole requests and closed its side may still be reading."""
+        self.shutdown()
+        return self._waiting_since is None
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -108,6 +119,7 @@ class Protocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._waiting_since = None
+        self._requests_read += 1
         if self._direct_body is None:
             super().on_message_complete()
         elif self._batcher.sheds(self._arrived):
@@ -159,12 +171,8 @@ class Protocol(HttpToolsProtocol):
         if self.pipeline:
             self.on_response_complete()
 
-    def pause_writing(self) -> None:
-        self._waiting_since = perf_counter()
-        super().pause_writing()
-
     def resume_writing(self) -> None:
-        self._waiting_since = None
+        self._last_drained = perf_counter()
         super().resume_writing()
 
     def send_400_response(self, msg: str) -> None:
@@ -174,14 +182,15 @@ class Protocol(HttpToolsProtocol):
         )
 
     def end_if_slow(self, now: float) -> None:
-        if self._waiting_since and now - self._waiting_since > PATIENCE_SECONDS:
-            if self.transport.get_write_buffer_size():
-                self.transport.abort()
-            else:
-                detail = f"The request took past the limit of {PATIENCE_SECONDS} s to arrive."
-                self._end_with(HTTPException(408, detail))
-        elif isinstance(self.cycle, _DirectCycle) and now - self._arrived > self.timeout_keep_alive:
-            self.shutdown()
+        if not self.transport.get_write_buffer_size():
+            self._last_drained = now
+        if now - self._last_drained > PATIENCE_SECONDS:
+            self.transport.abort()
+        elif self._waiting_since and now - self._waiting_since > PATIENCE_SECONDS:
+            detail = f"The request took past the limit of {PATIENCE_SECONDS} s to arrive."
+            self._end_with(HTTPException(408, detail))
+        elif not self.timeout_keep_alive_task and now - self._arrived > self.timeout_keep_alive:
+            self.shutdown()  # uvicorn has no timer after a direct answer, or after a blank line.
 
     def _end_with(self, error: Exception) -> None:
         if not self.transport.is_closing():
