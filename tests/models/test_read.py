@@ -137,9 +137,11 @@ def test_a_random_where_still_accounts_for_every_row(read):
             "2024-01-25 08:00:00.000 -0530", "2024-01-25 13:30:00 UTC", "2024-01-25 01:30 PM",
             "2024-01-25T13:30Z", "2024/1/25 13:30", "1706189400", "1706189400.0", "1706189400000",
             "1706189400000000", "1706189400000000000", "20240125133000", "1/25/24 1:30 pm",
-            "25/01/2024 13:30:00", "25.01.24 13:30", "25-Jan-24 13:30", "January 25, 2024 1:30 PM",
+            "25/01/2024 13:30:00", "25.1.2024 13:30", "25-Jan-24 13:30", "January 25, 2024 1:30 PM",
         ]),
         ("45316.5625", "excel"),
+        ("24/01/25 13:30", "%y/%m/%d %H:%M"),
+        ("25.01.24 13:30", "%d.%m.%y"),
         ("24-01-25 13h30", "%y-%m-%d %Hh%M"),
         ("25/01/24 13:30", "%d/%m/%Y %H:%M"),
     ],
@@ -154,6 +156,17 @@ def test_one_late_row_or_the_option_settles_day_and_month(read):
     march = datetime(2024, 3, 4, 0, 5, tzinfo=UTC)
     assert read(log + "a,x,04/25/2024\n")[1].time_span[0] == march
     assert read(log, time_format="%d/%m/%Y")[1].time_span[0] == march + timedelta(days=30)
+
+
+def test_a_short_year_needs_the_option_unless_it_cannot_come_first(read):
+    def log(*days):
+        return "user,item,time\n" + "".join(f"a,x,{it}\n" for it in days)
+
+    for days in (["24/02/04"], ["23.12.31 9:00", "24.01.02 9:00"], ["15/01/01", "24/01/01"]):
+        with pytest.raises(InputError, match=r"line 2.*year first or last.*--time-format"):
+            read(log(*days))
+    for other in ("1/03/04", "25/02/2004", "24/02/99"):
+        assert datetime(2004, 2, 24, tzinfo=UTC) in read(log("24/02/04", other))[1].time_span
 
 
 @pytest.mark.parametrize(

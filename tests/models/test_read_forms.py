@@ -122,6 +122,15 @@ def test_the_first_accent_may_come_late_in_a_file(tmp_path, encoding):
     assert dataset.items["id"][-1].as_py() == "é€"
 
 
+@pytest.mark.parametrize("encodings", [("cp1252", "utf-8"), ("utf-8", "cp1252")])
+@pytest.mark.parametrize("gap", [0, BLOCK_BYTES // 400])
+def test_a_file_in_two_encodings_is_refused(tmp_path, encodings, gap):
+    first, last = ("a,café\n".encode(it) for it in encodings)
+    log = save(tmp_path / "log", b"user,item\n" + first + b"a,%s\n" % (b"x" * 500) * gap + last)
+    with pytest.raises(InputError, match=r"log.* as UTF-8"):
+        read_dataset([str(log)], None, None, ReadOptions())
+
+
 @pytest.mark.parametrize("id", ["™", "×", "ł", "Ñ"])  # noqa: RUF001
 def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, id):
     log = save(tmp_path / "log", f"user,item\na,{id}\n")

@@ -209,6 +209,8 @@ def _as_utf8(path: Path, name: str, scratch: Path) -> Path:
         raise _not_text(name)
     if match.encoding == "utf_8" and not match.bom and not has_returns:
         return path
+    if match.encoding == "cp1252":
+        _refuse_any_utf8(path, name)
     copy = scratch / uuid4().hex
     encoding = "utf-8-sig" if match.encoding == "utf_8" else match.encoding
     with path.open(encoding=encoding) as text, copy.open("w", encoding="utf-8", newline="") as out:
@@ -217,6 +219,17 @@ def _as_utf8(path: Path, name: str, scratch: Path) -> Path:
         except UnicodeError as error:
             raise _not_text(name) from error
     return copy
+
+
+def _refuse_any_utf8(path: Path, name: str) -> None:
+    """Windows-1252 takes nearly any bytes, and would read the é of an appended part as Ã©."""
+    with path.open(encoding="utf-8", errors="replace") as text:
+        for number, line in enumerate(text, 1):
+            if not line.isascii() and "\N{REPLACEMENT CHARACTER}" not in line:
+                raise InputError(
+                    f"{name}, line {number}: this is UTF-8, but other lines are Windows-1252. "
+                    "Name the parts as separate files, or save each as UTF-8 and join them again."
+                )
 
 
 def _not_text(name: str) -> InputError:

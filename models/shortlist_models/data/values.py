@@ -186,4 +186,24 @@ def _has_day_first(sheet: Sheet, column: str, rows: str = "true") -> bool:
             "could have the day or the month first. "
             "Pass --time-format '%d/%m/%Y' or --time-format '%m/%d/%Y'.",
         )
+    if not month_first:
+        _refuse_if_year_may_lead(sheet, column, rows)
     return bool(day_first)
+
+
+def _refuse_if_year_may_lead(sheet: Sheet, column: str, rows: str) -> None:
+    """24/02/04 is settled by first parts that pass this year, and vary more than the last do."""
+    ((is_in_doubt,),) = sheet.db.sql(f"""SELECT bool_and(day NOT NULL) AND (
+            max(year(day)) <= year(now())
+            OR max(year(day)) - min(year(day)) <= max(day(day)) - min(day(day)))
+        FROM (SELECT with_year_first(cell) AS day
+            FROM (SELECT DISTINCT left({column}, 10) AS cell FROM {sheet.table}
+                WHERE may_lead_with_day({column}) AND {rows})
+            WHERE date_part_at(cell, 1) NOT NULL)""").fetchall()
+    if is_in_doubt:
+        sheet.refuse(
+            column,
+            f"with_year_first({column}) NOT NULL AND {rows}",
+            "could have the year first or last. Pass the whole pattern, such as "
+            "--time-format '%y/%m/%d %H:%M' or --time-format '%d/%m/%y'.",
+        )

@@ -83,6 +83,9 @@ CREATE MACRO may_lead_with_day(cell) AS
 CREATE MACRO date_part_at(cell, place) AS
     try_cast(regexp_extract(cell, '^(\d\d?)[-/.] ?(\d\d?)[-/.] ?\d\d', place) AS INTEGER);
 
+CREATE MACRO with_year_first(cell) AS try_strptime(
+    replace(regexp_extract(cell, '^(\d\d[/.]\d\d?[/.]\d\d)(\D|$)', 1), '.', '/'), '%y/%m/%d');
+
 -- 01-02-03 is left out: its year could come first.
 CREATE MACRO date_pattern() AS '(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?\d{4}'
     || '|\d\d?[/.]\d\d?[/.]\d\d|\d\d?[- ][a-z]{3,9}[- ]\d\d(?:\d\d)?|[a-z]{3,9} \d\d?,? \d{4})'
