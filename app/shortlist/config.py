@@ -147,6 +147,10 @@ class Config(Struct, frozen=True):
         tried = (it.recipe for it in self.variants().values())
         return any(it.explore for it in (self.defaults, *self.scenarios.values(), *tried))
 
+    def for_variants(self) -> "Config":
+        """What the View of a variant's release needs. Its recipes come from this one."""
+        return Config(self.events, Recipe(explore=self.explores()))
+
     def releases(self) -> set[str]:
         """Those that any experiment names, running or not."""
         variants = (it for experiment in self.experiments.values() for it in experiment.variants)

@@ -157,6 +157,15 @@ def test_a_variant_may_serve_another_release_which_prune_spares(home, cli):
     assert {engine.retrieve(user=it, **request).release for it in USERS[:20]} == {"v2"}
 
 
+def test_a_variant_on_another_release_explores_as_the_control_does(home):
+    import_release(home, ITEMS, fan(40), (), "--name", "v2", "--no-promote")
+    configure(home, "[defaults]\nexplore = 1" + TEST.format(50, 50, 'release = "v2"'))
+    engine = Engine.open(home)
+    answers = [engine.retrieve(user=it, scenario="home") for it in USERS[:20]]
+    served = {(it.release, *it.items[0].sources) for it in answers}
+    assert served == {("v1", "explore"), ("v2", "explore")}
+
+
 def test_an_exposure_is_erased_with_its_user_even_before_it_is_written(home):
     one, other = Engine.open(home), Engine.open(home)
     variant(one, "written-away")

@@ -73,7 +73,7 @@ class Follower:
                 name = variant.release or release.id
                 if name != release.id and name not in view.beside:
                     other = self._variant_release(key, name, held)
-                    view.beside[name] = self._caught_up(other, Config(config.events), journal)
+                    view.beside[name] = self._caught_up(other, config.for_variants(), journal)
                 self._check(key, variant.recipe, view.beside.get(name, view))
             for it in (*view.beside.values(), view):
                 _warm_up(it, journal)
