@@ -17,6 +17,7 @@ from shortlist_index.store.releases import ReleaseStore
 from tests.conftest import run_cli
 from tests.servers import FULL, demo_home, eventually, serving
 from tests.shops import fan, ids, import_release, post
+from tests.towers import node, save_tower
 
 EVENTS = [("old", "a", "view", 1704067200), ("x", "b", "view", 1704067201)]
 
@@ -57,6 +58,13 @@ def test_releases_are_listed_promoted_and_rolled_back(home):
     assert states(home) == {"v1": "live", "v2": "", "v3": ""}
 
 
+def test_each_change_to_the_store_can_be_reported_as_json(home):
+    build(home, "v3", "--no-promote")
+    commands = ["promote", "v3"], ["rollback"], ["prune"]
+    reports = [json.loads(releases(home, *it, "--json").out) for it in commands]
+    assert reports == [{"live": "v3"}, {"live": "v2"}, {"pruned": ["v3"]}]
+
+
 def test_a_damaged_release_is_named_never_returned_to_and_can_be_replaced(home):
     for name in ("v1", "v2"):
         (home / "releases" / name / "about.json").write_text("{")
@@ -70,6 +78,20 @@ def test_a_damaged_release_is_named_never_returned_to_and_can_be_replaced(home):
     assert states(home) == {"v1": "unreadable", "v2": "previous unreadable", "v3": "live"}
     post(Engine.open(home), ("u", "a"))
     assert releases(home, "prune", "--events-older-than", "1d").out == "Pruned v1.\n"
+
+
+def test_another_releases_tower_of_the_same_shapes_is_refused_by_checksum(tmp_path):
+    home, nodes = tmp_path / "home", [node("Gather", "table context.slot", "query")]
+    for name, value in (("v1", 1), ("v2", 2)):
+        inputs, table = {"context.slot": (np.int64,)}, np.full((1, 2), value, np.float32)
+        tower = save_tower(tmp_path / "tower.onnx", inputs, nodes, table=table)
+        build(home, name, "--tower", tower)
+    engine, store = Engine.open(home), ReleaseStore(home)
+    shutil.copy(store.folder("v2") / "user_tower.onnx", store.folder("v1"))
+    store.promote("v1")
+    engine.refresh()
+    assert "user_tower.onnx does not match" in engine.status().load_error
+    assert engine.retrieve(user="old").release == "v2"
 
 
 def test_a_build_cannot_undo_a_rollback(home, monkeypatch):
@@ -124,6 +146,18 @@ def test_erasure_takes_a_users_events_out_of_every_workers_trends(home):
     assert ids(engine.retrieve(sources=["trending"], k=1)) == ["c"]
     Engine.open(home).erase_user("u")
     assert ids(engine.retrieve(sources=["trending"], k=1)) == ["b"]
+
+
+def test_a_wipe_that_a_reader_held_up_fails_and_stays_owed(home, monkeypatch):
+    monkeypatch.setattr("shortlist.journal.sqlite._BUSY_SECONDS", 0.01)
+    post(engine := Engine.open(home), ("erased-user", "a"))
+    with closing(sqlite3.connect(home / "journal.sqlite")) as reader:
+        reader.executescript("BEGIN; SELECT * FROM events")
+        engine.erase_user("erased-user")
+        result = releases(home, "prune")
+        assert (result.status != 0, "still reading" in result.err) == (True, True)
+    assert releases(home, "prune").status == 0
+    assert not any(b"erased-user" in it.read_bytes() for it in home.glob("journal*"))
 
 
 def test_a_newer_journal_is_refused_by_name(home):

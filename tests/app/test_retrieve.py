@@ -129,6 +129,23 @@ def test_excluding_the_best_brings_up_the_next(letters):
     assert ids(letters.retrieve(vector=[1, 0], sources=["ann"], k=2, exclude=["a"])) == ["b", "c"]
 
 
+def test_a_seed_and_exclusions_take_no_places(tmp_path):
+    engine = Engine.open(import_release(tmp_path / "home", "abcdefghij", fan(10)))
+    assert ids(engine.retrieve(seed="a", k=3, exclude=["b", "c"])) == ["d", "e", "f"]
+
+
+def test_a_set_of_ids_and_an_exclusion_both_hold_and_an_empty_set_gives_nothing(letters):
+    assert ids(letters.retrieve(filter={"id": {"$in": ["b", "d"]}}, exclude=["d"])) == ["b"]
+    assert ids(letters.retrieve(filter={"id": {"$in": []}})) == []
+
+
+@pytest.mark.parametrize("kind", ["exact", "ivf-sq", "ivf-pq", "hnsw"])
+def test_of_four_items_the_search_finds_the_one_allowed(tmp_path, kind):
+    engine = Engine.open(import_release(tmp_path / "home", "abcd", fan(4), (), "--index", kind))
+    (item,) = engine.retrieve(vector=[1, 0], k=1, filter={"id": "b"}).items
+    assert (item.id, item.sources) == ("b", ["ann"])
+
+
 def test_asking_for_more_than_there_is_says_exhausted(letters):
     answer = letters.retrieve(vector=[1, 0], k=9)
     assert (sorted(ids(answer)), answer.flags) == (list("abcde"), ["exhausted"])

@@ -1,10 +1,15 @@
 """Event types, shortlist.toml, and the sources that depend on time."""
 
+import json
 from datetime import UTC, datetime, timedelta
+from time import perf_counter
 
+import pyarrow.parquet as pq
 import pytest
 
-from shortlist.engine import Engine
+from shortlist.engine import Engine, Job
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.schema import Request
 from shortlist_index.errors import InputError
 from tests.shops import fan, ids, import_release
 
@@ -88,6 +93,28 @@ def test_a_request_overrides_the_defaults_but_filters_add_up(configured):
     assert len(engine.retrieve().items) == 1
     assert set(ids(engine.retrieve(k=10))) == {"c", "e"}
     assert ids(engine.retrieve(k=10, filter={"id": {"$in": ["b", "c"]}})) == ["c"]
+
+
+def test_the_default_filter_and_a_deletion_hold_however_an_item_is_placed(tmp_path, cli):
+    home = import_release(tmp_path / "home", ITEMS, fan(6), EVENTS)
+    (home / "shortlist.toml").write_text("""
+        defaults.filter = { stock = true }
+        scenarios.plain = { filter = {} }
+        scenarios.pinned.pin = [{ id = "b", position = 1 }, { id = "a", position = 2 }]
+        scenarios.exploring.explore = 1
+        scenarios.capped.cap = { stock = 1 }
+        scenarios.filled.sources = ["related"]""")
+    engine = Engine.open(home)
+    engine.delete_item("a")
+    for scenario in ("plain", "pinned", "exploring", "capped", "filled"):
+        assert set(ids(engine.retrieve(user="new0", scenario=scenario))) == {"c", "e"}
+    late = Job(Request(user="new0"), perf_counter() - 60, may_degrade=True)
+    degraded = json.loads(engine.answer([late], Stopwatch())[0])
+    assert "degraded" in degraded["flags"]
+    printed = json.loads(cli("recommend", "--user", "new0", "--json", "--home", home).out)
+    assert [{it["id"] for it in each["items"]} for each in (degraded, printed)] == [{"c", "e"}] * 2
+    assert cli("recommend", "--all", "--output", home / "all.parquet", "--home", home).status == 0
+    assert set(pq.read_table(home / "all.parquet")["item"].to_pylist()) == {"c", "e"}
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ def test_an_event_moves_the_vector_the_seen_set_and_every_source(engine):
         assert history(life, "u") == ["e"]
 
 
+def test_the_next_answer_drops_what_was_just_taken_and_keeps_its_length(engine):
+    first, *_ = ids(engine.retrieve(user="x", k=3))
+    post(engine, ("x", first))
+    after = ids(engine.retrieve(user="x", k=3))
+    assert (first in after, len(after)) == (False, 3)
+
+
 def test_live_events_follow_the_events_table(engine):
     post(engine, ("u", "e", "purchase"), ("u", "e", "cancel"), ("u", "d", "dislike"))
     post(engine, ("u", "c", "impression"))
@@ -114,6 +121,18 @@ def test_an_item_with_only_fields_is_embedded_by_the_item_tower(tmp_path):
     assert "n" in ids(reindexed(engine).retrieve(seed=like.id, sources=["ann"], k=20))
 
 
+def test_a_learned_blend_takes_no_candidates_and_the_largest_vectors(tmp_path):
+    engine = Engine.open(demo_home(tmp_path))
+    sizes = {"none": 0, "huge": 1e15, "opposite": -1e15}
+    width = engine.view.items.width
+    put_items(engine, *[{"id": name, "vector": [it] * width} for name, it in sizes.items()])
+    (item,) = engine.retrieve(user="u1", filter={"id": "none"}, explain=True).items
+    assert (item.id, item.sources) == ("none", ["fill"])
+    scores = [it.score for it in engine.retrieve(history=["huge"], k=10_000).items]
+    assert len(scores) == engine.status().items - 1
+    assert np.isfinite(scores).all()
+
+
 def test_a_deleted_item_is_gone_from_every_source_until_it_is_put(engine):
     engine.delete_item("a")
     for life in in_every_life(engine):
@@ -153,6 +172,19 @@ def test_a_write_outlives_the_items_file_until_the_file_changes(engine):
 def test_an_event_in_both_the_file_and_the_journal_counts_once(engine):
     post(engine, {"user": "old", "item": "a", "type": "view", "time": LONG_AGO.isoformat()})
     assert history(Engine.open(build(engine.home)), "old") == ["a", "b"]
+
+
+def test_with_no_log_the_live_releases_events_stand_in(engine, tmp_path):
+    post(engine, ("old", "c"), ("gone", "c"))
+    reindexed(engine)
+    engine.erase_user("gone")
+    (users := tmp_path / "users.csv").write_text("id,age\nnew,20\nx,30\n")
+    for options in ((), ("--users", users), ()):
+        life = Engine.open(import_release(engine.home, [*"zca"], fan(3), (), *options))
+        assert [history(life, it) for it in ("old", "x")] == [["a", "c"], ["a"]]
+        assert ids(life.retrieve(sources=["popular"])) == ["a", "c", "z"]
+        assert "gone" not in life.sample().users
+    assert life.get_user("x").fields == {"age": 30}
 
 
 def test_follows_give_the_newest_items_of_those_followed(engine):
@@ -227,6 +259,17 @@ def test_trends_are_the_same_whenever_a_worker_started(engine):
     early, late = (it.retrieve(sources=["trending"]) for it in (engine, Engine.open(engine.home)))
     assert early.items == late.items
     assert ids(early)[2] == "d"
+
+
+def test_an_event_that_came_before_its_item_counts_in_every_workers_trends(engine):
+    post(engine, ("u", "n"), ("v", "n", "purchase"), ("w", "n", "purchase"), ("u", "never"))
+    engine.retrieve()
+    post(engine, ("w", "n", "cancel"))
+    engine.retrieve()
+    put_items(engine, {"id": "n"})
+    early, late = (it.retrieve(sources=["trending"]) for it in (engine, Engine.open(engine.home)))
+    assert early.items == late.items
+    assert ids(early)[0] == "n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Folding the journal into a build's data, so that no retrain loses a write."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shortlist.build.folding_items import FileValues, fold_items, with_values
+from shortlist.journal.entries import Written
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import CONTEXT_FILE, EXPOSURE_FILE, Release
 from shortlist.schema import ERASED_PREFIX
@@ -44,6 +45,19 @@ def dataset_of(release: Release) -> Dataset:
     )
     items = release.items.table().take(np.argsort(lines))
     return Dataset(items, release.users.table(), events, about.listed_users, lines[release.absent])
+
+
+def with_events_of(live: Release, given: Dataset) -> Dataset:
+    """For items that came with no log. With no users file, the release's users stand in too."""
+    own = dataset_of(live)
+    lines = _rows_in(own.items["id"], given.items["id"]).fill_null(-1).to_numpy()
+    events = replace(own.events, item=lines[own.events.item])
+    events = events.where(events.item >= 0)
+    if not given.listed_users:
+        return Dataset(given.items, own.users, events, own.listed_users)
+    users, events = _moved_to(given.users, own.users["id"].combine_chunks(), events, [], {})
+    events = events.where(np.argsort(events.user, kind="stable"))
+    return Dataset(given.items, users, events, given.listed_users)
 
 
 def spelled_as(live: Release, given: Dataset) -> Dataset:
@@ -121,18 +135,26 @@ def _fold_people(
     is_alias = np.asarray(pc.is_in(base.users["id"], names))
     users = _without_erased(base.users, is_erased).filter(is_listed | ~(is_erased | is_alias))
     records = {it.id: it.fields for it in people.values() if it.id and it.owner == it.digest}
-    active = old_ids.take(np.unique(events.user[events.user < len(old_ids)]))
-    needed = pc.unique(
-        pa.concat_arrays([active, written_ids, pa.array(sorted(records), pa.string())])
-    )
-    users = with_values(users, needed, records)
+    users, events = _moved_to(users, old_ids, events, [written_ids], records)
+    return users, events, written.set_column(1, "user", _rows_in(written_ids, users["id"]))
 
+
+def _moved_to(
+    users: pa.Table,
+    old_ids: pa.Array,
+    events: Events,
+    more_ids: Sequence[pa.Array],
+    records: Mapping[str, Mapping[str, Written]],
+) -> tuple[pa.Table, Events]:
+    """`users`, with any that it lacks, and the events by its rows instead of those of `old_ids`."""
+    active = old_ids.take(np.unique(events.user[events.user < len(old_ids)])).cast(pa.string())
+    needed = pa.concat_arrays([active, *more_ids, pa.array(sorted(records), pa.string())])
+    users = with_values(users, needed, records)
     rows: Rows = _rows_in(old_ids, users["id"]).fill_null(-1).to_numpy()
     is_session = events.user >= len(rows)
     moved = np.append(rows, -1).take(events.user, mode="clip")
     moved = np.where(is_session, events.user - len(rows) + len(users), moved).astype(np.int32)
-    written = written.set_column(1, "user", _rows_in(written_ids, users["id"]))
-    return users, replace(events, user=moved), written
+    return users, replace(events, user=moved)
 
 
 def _erasure_times(users: pa.Table, snapshot: Snapshot, base_position: int | None) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.build.assemble import Model, Plan, assemble
-from shortlist.build.folding import dataset_of, fold, spelled_as
+from shortlist.build.folding import dataset_of, fold, spelled_as, with_events_of
 from shortlist.build.folding_items import FILE_VALUES
 from shortlist.build.gate import objection
 from shortlist.build.written_vectors import with_written_vectors
@@ -71,10 +71,12 @@ def publish(
         if build.given is None:
             assert live
             base, listed = dataset_of(live), live.about.lineage.listed_items
-            position = live.about.lineage.absorbed_of(snapshot.identity)
         else:
             base = spelled_as(live, build.given) if live else build.given
             listed = len(base.items) * build.has_items_file
+        if live and (build.given is None or not len(build.given.events)):
+            base = base if build.given is None else with_events_of(live, base)
+            position = live.about.lineage.absorbed_of(snapshot.identity)
         folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of, position)
         dataset, file_values = folded
         (folder / FILE_VALUES).write_bytes(encode_json(file_values))

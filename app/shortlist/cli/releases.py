@@ -43,6 +43,13 @@ def _prune(store: "ReleaseStore", candidates: list[str]) -> list[str]:
     return store.prune([it for it in candidates if it not in named])
 
 
+def _say_live(release_id: str, json: bool) -> None:
+    if json:
+        print_json({"live": release_id})
+    else:
+        print(f"Release {release_id} is live.")
+
+
 @app.command("list")
 def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Show each release, oldest first, with its measured recall and quality."""
@@ -67,16 +74,18 @@ def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
 
 
 @app.command()
-def promote(id: Annotated[str, Argument(help="A release.")], home: Home = DEFAULT_HOME) -> None:
+def promote(
+    id: Annotated[str, Argument(help="A release.")], home: Home = DEFAULT_HOME, json: Json = False
+) -> None:
     """Make a release live, once it has passed its checksums."""
     _store(home).promote_verified(id)
-    print(f"Release {id} is live.")
+    _say_live(id, json)
 
 
 @app.command()
-def rollback(home: Home = DEFAULT_HOME) -> None:
+def rollback(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Return to the release that was live before. Writes are kept."""
-    print(f"Release {_store(home).rollback()} is live.")
+    _say_live(_store(home).rollback(), json)
 
 
 @app.command()
@@ -111,6 +120,7 @@ def prune(
         str | None, Option(metavar="SPAN", help="Also drop the journal's events past such as 90d.")
     ] = None,
     home: Home = DEFAULT_HOME,
+    json: Json = False,
 ) -> None:
     """Delete releases that are not live, previous or in use, and wipe what erasures left."""
     from shortlist.journal.upkeep import tidy
@@ -121,7 +131,10 @@ def prune(
     store = _store(home)
     pruned = _prune(store, store.ids()[: -keep or None])
     tidy(home, before, lambda identity: absorbed_by_all(store, identity))
-    print(f"Pruned {', '.join(pruned) or 'nothing'}.")
+    if json:
+        print_json({"pruned": pruned})
+    else:
+        print(f"Pruned {', '.join(pruned) or 'nothing'}.")
 
 
 @app.command()

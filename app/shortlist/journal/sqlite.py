@@ -12,6 +12,8 @@ from shortlist.journal.database import JournalError, Row, Statement
 
 JOURNAL_FILE = "journal.sqlite"
 
+_BUSY_SECONDS = 10
+
 
 class Sqlite:
     is_remote = False
@@ -26,7 +28,7 @@ class Sqlite:
                 raise PermissionError("it is read-only")
             self._lock = path.with_suffix(".lock").open("a")
             self._connection = sqlite3.connect(
-                path, timeout=10, isolation_level=None, check_same_thread=False
+                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
         except (OSError, sqlite3.Error) as error:
             raise JournalError(
@@ -37,6 +39,7 @@ class Sqlite:
             with self._alone():
                 self.run("PRAGMA journal_mode = WAL")
         self.run("PRAGMA synchronous = FULL")  # Anything less can lose a commit with the power.
+        self.run("PRAGMA fullfsync = ON")  # A plain fsync on macOS stops at the drive's cache.
         self.run("PRAGMA secure_delete = ON")
         self.run("PRAGMA journal_size_limit = 67108864")
         self.run("PRAGMA wal_autocheckpoint = 8000")
@@ -75,7 +78,12 @@ class Sqlite:
         with self._alone():
             if thoroughly:  # A page that was split keeps old copies of its rows in its gaps.
                 self.run("VACUUM")
-            self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+            # A reader that holds the log back is reported in the result, and not as an error.
+            ((is_blocked, *_),) = self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_blocked and thoroughly:
+            raise JournalError(
+                "The journal was not wiped, as a build or a backup is still reading it. Try again."
+            )
 
     def close(self) -> None:
         with self._alone():  # The last connection to close runs a checkpoint.

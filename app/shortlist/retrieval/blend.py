@@ -72,8 +72,8 @@ def blend(view: View, query: Query, proposals: Sequence[Hits]) -> Ranked:
     if len(proposals) == 1:
         return _alone(query, proposals[0])
     learned = view.release.about.blend if suits_learned_blend(query) else None
-    network = learned or FIXED
     candidates = gather(view, query, proposals, every_signal=learned is not None)
+    network = learned if learned and len(candidates.rows) else FIXED  # No rows, no more signals.
     scores = network.score(candidates.signals)
     bonuses = {} if query.sources is USUAL_SOURCES else _bonuses(query, proposals, candidates)
     for bonus in bonuses.values():

@@ -15,11 +15,16 @@ from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
 from shortlist.state.growing import grown
 from shortlist.state.orders import Order
-from shortlist_index.arrays import Offsets, Rows
+from shortlist_index.arrays import NO_ROWS, Offsets, Rows
 from shortlist_models.meanings import UNDO, Meaning, standing, type_weights
 
-_SLOT = np.dtype([("position", "i8"), ("pair", "i8"), ("value", "f8"), ("row", "i4")], align=True)
-"""An event that counts. `pair` is a hash of its user and item, and position 0 marks a free slot."""
+_SLOT = np.dtype(
+    [("position", "i8"), ("pair", "i8"), ("item", "i8"), ("value", "f8"), ("row", "i4")], align=True
+)
+"""A positive event. `pair` is a hash of its user and item, and position 0 marks a free slot.
+
+Until its item is put, its row is negative, and it waits under the hash `item`.
+"""
 
 
 class Trends(Order):
@@ -42,6 +47,8 @@ class Trends(Order):
         touched = [self._drop(passed)]
         if update.retracted:
             touched.append(self._drop(np.array(update.retracted)))
+        if update.items:
+            touched.append(self._count_waiting([it.id for it in update.items], ids))
         if update.recent:
             touched += self._count(update.recent, ids)
         rows = np.concatenate(touched)
@@ -60,13 +67,20 @@ class Trends(Order):
         events = np.empty(len(recent), _SLOT)
         events["position"], events["row"] = positions, ids.rows(items)
         events["pair"] = [*map(hash, zip(users, items, strict=True))]
-        events["value"] = self._clock.decay(np.array(times))
-        counted = events[(events["row"] >= 0) & (meanings > 0) & (np.array(weights) > 0)]
+        events["item"], events["value"] = [*map(hash, items)], self._clock.decay(np.array(times))
+        counted = events[(meanings > 0) & (np.array(weights) > 0)]
         self._window[counted["position"] % RECENT_EVENTS] = counted
-        self._tally(counted["row"], counted["value"], 1)
-        if UNDO in meanings:
-            return [counted["row"], self._undo(events[meanings == UNDO])]
-        return [counted["row"]]
+        rows = self._tally(counted["row"], counted["value"], 1)
+        return [rows, self._undo(events[meanings == UNDO])] if UNDO in meanings else [rows]
+
+    def _count_waiting(self, items: Sequence[str], ids: LiveIds) -> Rows:
+        slots = np.flatnonzero((self._window["row"] < 0) & (self._window["position"] > 0))
+        if not len(slots):
+            return NO_ROWS
+        row_of = dict(zip(map(hash, items), ids.rows(items).tolist(), strict=True))
+        slots = slots[np.isin(self._window["item"][slots], [*row_of])]
+        self._window["row"][slots] = [row_of[it] for it in self._window["item"][slots].tolist()]
+        return self._tally(self._window["row"][slots], self._window["value"][slots], 1)
 
     def _undo(self, undos: NDArray[np.void]) -> Rows:
         is_involved = np.isin(self._window["pair"], undos["pair"]) & (self._window["position"] > 0)
@@ -82,11 +96,12 @@ class Trends(Order):
         slots = positions % RECENT_EVENTS
         held = self._window["position"][slots]
         slots = slots[(held > 0) & (held <= positions)]
-        rows = self._window["row"][slots]
-        self._tally(rows, self._window["value"][slots], -1)
         self._window["position"][slots] = 0
-        return rows
+        return self._tally(self._window["row"][slots], self._window["value"][slots], -1)
 
-    def _tally(self, rows: Rows, values: NDArray[np.float64], sign: int) -> None:
+    def _tally(self, rows: Rows, values: NDArray[np.float64], sign: int) -> Rows:
+        """Returns the rows that changed."""
+        rows, values = rows[rows >= 0], values[rows >= 0]
         np.add.at(self._counts, rows, np.int32(sign))
         np.add.at(self._sums, rows, sign * values)
+        return rows

@@ -36,7 +36,14 @@ class Events:
     def __len__(self) -> int:
         return len(self.user)
 
-    def where(self, keep: Mask) -> Self:
+    def where(self, keep: Mask | Offsets) -> Self:
+        """Those that are marked, or those at these positions."""
+
+        def rows_of(table: pa.Table | None) -> pa.Table | None:
+            if table is None:
+                return None
+            return table.filter(keep) if keep.dtype == np.bool_ else table.take(keep)
+
         return replace(
             self,
             user=self.user[keep],
@@ -44,8 +51,8 @@ class Events:
             time=None if self.time is None else self.time[keep],
             type=self.type[keep],
             weight=self.weight[keep],
-            context=None if self.context is None else self.context.filter(keep),
-            exposure=None if self.exposure is None else self.exposure.filter(keep),
+            context=rows_of(self.context),
+            exposure=rows_of(self.exposure),
         )
 
     def is_impression(self) -> Mask:
