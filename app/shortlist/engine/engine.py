@@ -19,6 +19,7 @@ from shortlist.device.choice import DeviceName, named_device
 from shortlist.device.lane import Device
 from shortlist.engine import answering, checking, records
 from shortlist.engine.answering import Job, Outcome
+from shortlist.engine.aside import Aside
 from shortlist.engine.follower import Follower
 from shortlist.experiments.log import ExposureLog
 from shortlist.experiments.report import reports
@@ -52,13 +53,14 @@ class Engine:
         self._writer = Writer(Journal(home, WRITE_PATIENCE_SECONDS))
         self.waits_for_network = self._journal.db.is_remote
         """If so, no method may be called on an event loop."""
+        self._aside = Aside(home, device)
+        self._exposures = ExposureLog(self._writer)
         self._reading, self._following = threading.Lock(), threading.Lock()
-        self._device, self._reading_aside = device, threading.Lock()
-        self._aside: tuple[View, Journal] | None = None
-        self._exposures, self._closed = ExposureLog(self._writer), threading.Event()
+        self._process = os.getpid()
+
+        self._closed = threading.Event()
         weakref.finalize(self, self._closed.set)
         followed = weakref.ref(self), self._writer, self._exposures, self._closed
-        self._process = os.getpid()
         self._thread = threading.Thread(target=_follow, args=followed, daemon=True)
         self._thread.start()
 
@@ -79,11 +81,10 @@ class Engine:
             return
         self._closed.set()
         self._thread.join()
-        with self._reading, self._reading_aside:
+        with self._reading:
             self._journal.db.close()
-            if self._aside:
-                self._aside[1].db.close()
-            del self.view, self._aside
+            del self.view
+        self._aside.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +131,7 @@ class Engine:
             yield outcome if isinstance(outcome, InputError) else _decode_answer(outcome)
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
+        """One batch, from parsed requests to encoded answers. A server calls this."""
         with self._reading:
             return self._answer(self.view, self._journal, jobs, stopwatch)
 
@@ -143,21 +145,13 @@ class Engine:
 
     def answer_aside(self, job: Job, stopwatch: Stopwatch) -> bytes:
         """For a costly request. It reads a second View, so it holds up no call to `answer`."""
-        with self._reading_aside:
-            if self._aside is None:
-                journal = Journal(self.home, READ_PATIENCE_SECONDS)
-                self._aside = self._twin(self.view, journal), journal
-            (view, journal), outcome = self._aside, None
+        outcome = None
+        with self._aside.borrowed(lambda: self.view) as (view, journal):
             while outcome is None:
                 (outcome,) = self._answer(view, journal, [job], stopwatch)
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
-
-    def _twin(self, view: View, journal: Journal) -> View:
-        twin = View(view.release, view.config, self._device, journal.identity)
-        twin.beside = {name: self._twin(it, journal) for name, it in view.beside.items()}
-        return twin
 
     def add_events(self, events: Iterable[arguments.Event]) -> Accepted:
         """Record what users did. It counts from the next request."""
@@ -187,8 +181,7 @@ class Engine:
             kinds = dict(view.items.attributes.fields)
         items = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
         self._writer.write(lambda it: it.put_items(items))
-        with suppress(JournalError), self.current():  # So that an idle server re-indexes too.
-            pass
+        self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
 
     def get_item(self, item_id: Id) -> schema.ItemRecord:
@@ -220,8 +213,7 @@ class Engine:
 
     def status(self, latency: Latency | None = None) -> Status:
         """What is being served. Latency is a server's to measure, so by default it counts none."""
-        with suppress(JournalError), self.current():
-            pass
+        self._try_to_catch_up()
         latency = latency or records.unmeasured(self.budget_ms)
         with self._reading:
             return records.status(self.view, self._follower.error, latency)
@@ -248,13 +240,17 @@ class Engine:
     def current(self, user_ids: Sequence[str] = ()) -> Iterator[View]:
         """The View, up to date for these users, and for this thread alone."""
         self.check_usable()
-        question = {*user_ids}
+        users = {*user_ids}
         while True:
             with self._reading:  # Let go between slices, so that others are answered meanwhile.
                 view = self.view
-                if not view.absorb(read(self._journal, view.question(question))):
+                if not view.absorb(read(self._journal, view.question(users))):
                     yield view
                     return
+
+    def _try_to_catch_up(self) -> None:
+        with suppress(JournalError), self.current():
+            pass
 
     def refresh(self) -> None:
         """Take up a new release or config now. Otherwise that happens within a second."""
@@ -263,8 +259,7 @@ class Engine:
             if view := self._follower.next(self.view):
                 with self._reading:
                     self.view = view
-                with self._reading_aside:
-                    self._aside = None
+                self._aside.forget()
             if self._follower.error not in (None, before):
                 logger.error(
                     "Still serving release %s: %s", self.view.release.id, self._follower.error
