@@ -24,7 +24,7 @@ os.register_at_fork(  # Or a backend's forked workers would all make the same dr
 
 def explore(view: View, query: Query, page: Ranked) -> Ranked:
     """The page keeps its length, pins and caps. Other items move down, and the last drop out."""
-    if view.exposure is None or query.sources in (("again",), ("following",)):
+    if view.showings is None or query.sources in (("again",), ("following",)):
         return page
     free = np.flatnonzero(page.origins != PINNED)
     wanted = query.recipe.explore * len(free)
@@ -37,7 +37,7 @@ def explore(view: View, query: Query, page: Ranked) -> Ranked:
         pool = fitting if len(fitting) >= count else within_caps(view, query, page.rows, pool)
     if not len(pool):
         return page
-    chosen, chances = choose(*view.exposure.counts(pool), count, wanted, _random)
+    chosen, chances = choose(*view.showings.counts(pool), count, wanted, _random)
     query.propensities = dict(zip(pool[chosen].tolist(), chances.tolist(), strict=True))
 
     is_taken = np.zeros(len(free), np.bool_)
@@ -54,8 +54,8 @@ def explore(view: View, query: Query, page: Ranked) -> Ranked:
 
 
 def _pool(view: View, query: Query, on_page: Rows, size: int) -> Rows:
-    assert view.exposure
+    assert view.showings
     blocked = np.concatenate([query.eligible.blocked_rows(), on_page])
-    eligible, order = Eligible(query.eligible.allowed, blocked), view.exposure.promising
+    eligible, order = Eligible(query.eligible.allowed, blocked), view.showings.promising
     rows = order.leaders(eligible, size).rows
     return rows if len(rows) > size - _RIVALS else order.first(eligible, size).rows

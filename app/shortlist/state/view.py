@@ -9,7 +9,7 @@ from shortlist.device.lane import Device, DeviceRelease, TowerPlace
 from shortlist.journal.reading import Question, Update
 from shortlist.release import Release
 from shortlist.reports import Placement
-from shortlist.state.exposure import Exposure
+from shortlist.state.showings import LiveShowings
 from shortlist.state.items import Items
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
@@ -41,7 +41,9 @@ class View:
         self.items = Items(release, on_device)
         self.users = Users(release, self.absorbed, self.items.ids, config.events)
         self.trends = Trends(release, config.events)
-        self.exposure = Exposure(release, self.items, config.events) if config.explores() else None
+        self.showings: LiveShowings | None = None
+        if config.explores():
+            self.showings = LiveShowings(release, self.items, config.events)
         self.placement = self._place(on_device) if on_device else Placement("cpu", "cpu")
 
     def question(self, user_ids: Collection[str]) -> Question:
@@ -55,8 +57,8 @@ class View:
             if update.items:
                 self.items.absorb(update.items, self.absorbed)
             self.trends.absorb(update, self.position, self.items.ids)
-            if self.exposure:
-                self.exposure.absorb(update.recent)
+            if self.showings:
+                self.showings.absorb(update.recent)
             self.position = update.head.position
         return self.users.absorb(update)
 

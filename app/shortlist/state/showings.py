@@ -25,7 +25,7 @@ _AWAITED_CLICKS = 50_000
 _EDGE_OF_THE_NEW = 0.5
 
 
-class Exposure:
+class LiveShowings:
     def __init__(self, release: Release, items: Items, meanings: Mapping[str, Meaning]) -> None:
         self._items, self._meanings, self._size = items, meanings, len(items.ids)
         self._shown, self._clicks = (grown(it, self._size) for it in release.showings)
