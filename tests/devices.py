@@ -37,7 +37,7 @@ def with_room_for(backend, vectors, bytes_a_value):
 
 if __name__ == "__main__":  # `serve`, with the pretend GPU.
     from shortlist.http.children import Settings
-    from shortlist.http.workers import serve
+    from shortlist.http.parent import serve
 
     settings = Settings(Path(sys.argv[1]), "127.0.0.1", 0, 2, 1000, pretend_gpu, needs_gpu=True)
     serve(settings, functools.partial(print, flush=True))

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from shortlist.build import export
-from shortlist.engine import Engine
+from shortlist.engine import Engine, export
 from tests.shops import fan, ids, import_release
 
 USERS = [f"{number:03}" for number in range(70)]

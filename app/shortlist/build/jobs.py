@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 
 from shortlist.build import inputs, makers
 from shortlist.build.assemble import Announce, Model, Plan
-from shortlist.build.checks import check_tower
 from shortlist.build.importing import import_model
 from shortlist.build.inputs import Log, Place, Table
 from shortlist.build.publishing import Build, Workshop, publish
 from shortlist.build.ranking_import import check_ranker, import_ranker, options_for
+from shortlist.build.tower_checks import check_tower
 from shortlist.build.towers import TowerOptions
 from shortlist.config import read_config
 from shortlist.release import Metric, Origin, read_about
@@ -98,10 +98,10 @@ def train(
 
     With no tables, the live release's own stand in for them.
     """
-    job = _Job(Path(home), release, progress)
+    run = _Run(Path(home), release, progress)
     if any(it is not None for it in (events, items, users)):
-        job.read(events, items, users, reading)
-    return job.publish(partial(makers.trained, options=training, incremental=incremental))
+        run.read(events, items, users, reading)
+    return run.publish(partial(makers.trained, options=training, incremental=incremental))
 
 
 def import_vectors(
@@ -123,8 +123,8 @@ def import_vectors(
 ) -> Built:
     """Publish your own vectors, a row for each row of `items`, and any ONNX tower and ranker."""
     _check_choice("metric", metric, get_args(Metric))
-    job = _Job(Path(home), release, progress)
-    given = job.read(events, items, users, reading)
+    run = _Run(Path(home), release, progress)
+    given = run.read(events, items, users, reading)
     tower_file, ranker_file = _path(tower), _path(ranker)
     with TemporaryDirectory(prefix="shortlist-") as scratch:
         if isinstance(vectors, str | PathLike):
@@ -145,7 +145,7 @@ def import_vectors(
             check_tower(view, _path(check))
             check_ranker(view)
 
-        return job.publish(make, check_models)
+        return run.publish(make, check_models)
 
 
 def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> Built:
@@ -156,14 +156,14 @@ def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> 
     make: Callable[[Workshop], Model] = makers.reindexed
     if retrain and about.origin != "import":
         make = partial(makers.trained, options=about.training or TrainOptions(), incremental=False)
-    return _Job(home, release, progress, promoted).publish(make)
+    return _Run(home, release, progress, promoted).publish(make)
 
 
 def plan_for(home: Path, progress: Progress) -> Plan:
     return Plan(read_config(home).events, announce=progress.announce, advance=progress.advance)
 
 
-class _Job:
+class _Run:
     def __init__(
         self,
         home: Path,

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from shortlist.build.assemble import Model
-from shortlist.build.checks import trying_requests
 from shortlist.build.importing import keep_lengths
+from shortlist.build.tower_checks import trying_requests
 from shortlist.build.towers import TowerOptions, copy_tower, describe_inputs
 from shortlist.retrieval.pipeline import Stopwatch, retrieve
 from shortlist.retrieval.query import decode

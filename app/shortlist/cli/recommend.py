@@ -44,7 +44,7 @@ def recommend(
         raise InputError('--filter takes a JSON object, such as {"price": {"$lt": 9}}.') from None
     engine = Engine.open(home)
     if output:
-        from shortlist.build.export import export_all
+        from shortlist.engine.export import export_all
 
         with steps() as progress:
             progress.announce("Recommending")

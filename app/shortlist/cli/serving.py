@@ -51,12 +51,12 @@ def serve(
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Serve the live release over HTTP, and follow it as it changes."""
-    from shortlist.http import workers as server
+    from shortlist.http import parent
     from shortlist.http.children import Settings
     from shortlist_index.store.opening import open_store
 
     settings = Settings(
-        home, host, port, workers or server.usable_cores(), budget_ms, logs_requests=log_requests
+        home, host, port, workers or parent.usable_cores(), budget_ms, logs_requests=log_requests
     )
     if period := span_option("--retrain-every", retrain_every):
         settings = replace(settings, retrain_seconds=period / SECOND)
@@ -68,7 +68,7 @@ def serve(
         from shortlist_index.vectors.backend import open_gpu
 
         settings = replace(settings, open_gpu=open_gpu, needs_gpu=device == "cuda")
-    server.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
+    parent.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
 
 
 def demo(
@@ -86,7 +86,7 @@ def demo(
         print(f"Try: shortlist train {write_data}/events.csv --items {write_data}/items.csv")
         return
 
-    from shortlist.http import workers as server
+    from shortlist.http import parent
     from shortlist.http.children import Settings
 
     for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
@@ -96,4 +96,4 @@ def demo(
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
         shutil.copy(_DEMO_HOME.with_name("shortlist.toml"), home)
         settings = Settings(home, "127.0.0.1", port, 1, budget_ms)
-        server.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))
+        parent.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

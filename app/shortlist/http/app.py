@@ -15,7 +15,7 @@ from shortlist.http import logs, openapi, retrieve, swagger
 from shortlist.http.console import console_routes
 from shortlist.http.guard import Guard
 from shortlist.http.problems import problem
-from shortlist.http.routes import reporting_routes
+from shortlist.http.reporting import reporting_routes
 from shortlist.http.telemetry import Telemetry
 from shortlist.http.writes import writing_routes
 from shortlist_index.errors import InputError, OverloadError, ShortlistError

@@ -1,13 +1,14 @@
-"""Reading what a caller sent."""
+"""Reading what a caller sent, and writing JSON back."""
 
 from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from shortlist.schema import MAX_BODY_BYTES, MAX_LIST, Request, invalid, parse
+from shortlist.schema import MAX_BODY_BYTES, MAX_LIST, Request, encode_json, invalid, parse
 from shortlist_index.errors import InputError, UnavailableError
 
 _ID_LISTS = ("history", "seed", "exclude")
@@ -40,6 +41,10 @@ async def read_body(scope: Scope, receive: Receive) -> bytes:
                 raise UnavailableError("Too many large bodies are arriving. Try again shortly.")
     finally:
         _bytes_arriving -= size
+
+
+def json_response(body: object) -> Response:
+    return Response(encode_json(body), media_type="application/json")
 
 
 def request_from_body(body: bytes, /) -> Request:

@@ -13,8 +13,7 @@ from starlette.exceptions import HTTPException
 from shortlist import schema
 from shortlist.engine import Engine, Job
 from shortlist.engine.finding import find_items, title_field
-from shortlist.http.bodies import read_body
-from shortlist.http.routes import json_response
+from shortlist.http.bodies import json_response, read_body
 from shortlist.http.telemetry import Telemetry
 from shortlist.release import summaries
 from shortlist.retrieval.pipeline import Stopwatch

@@ -9,9 +9,8 @@ from fastapi import APIRouter, Path, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from shortlist.engine import Engine
-from shortlist.http.bodies import read_body
+from shortlist.http.bodies import json_response, read_body
 from shortlist.http.openapi import documented
-from shortlist.http.routes import json_response
 from shortlist.schema import (
     Accepted,
     Events,

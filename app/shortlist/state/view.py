@@ -9,8 +9,8 @@ from shortlist.device.lane import Device, DeviceRelease, TowerPlace
 from shortlist.journal.reading import Question, Update
 from shortlist.release import Release
 from shortlist.reports import Placement
-from shortlist.state.showings import LiveShowings
 from shortlist.state.items import Items
+from shortlist.state.showings import LiveShowings
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
 from shortlist_index.arrays import Floats, Rows

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from shortlist.engine import Engine
 from shortlist.engine.answering import catch_up
+from shortlist.engine.engine import Engine
 from shortlist.journal.opening import Journal
 from shortlist.retrieval.blend import ORIGIN_NAMES
 from shortlist.retrieval.pipeline import Stopwatch, retrieve

@@ -9,14 +9,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from shortlist.engine import Engine
 from shortlist.http import metrics
+from shortlist.http.bodies import json_response
 from shortlist.http.openapi import documented
 from shortlist.http.telemetry import Telemetry
 from shortlist.reports import ExperimentReports, Status
-from shortlist.schema import MAX_LIST, Sample, encode_json
-
-
-def json_response(body: object) -> Response:
-    return Response(encode_json(body), media_type="application/json")
+from shortlist.schema import MAX_LIST, Sample
 
 
 def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
