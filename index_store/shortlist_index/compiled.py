@@ -1,4 +1,4 @@
-"""How the loops of the request path are compiled, and two instructions that numba lacks."""
+"""How loops are compiled, and two instructions that numba lacks."""
 
 import inspect
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _SCALARS = {int: types.int64, float: types.float32}
 
 
 def kernel(function: Function) -> Function:
-    """Compile once, at import, for the annotated types. Arrays must be contiguous.
+    """For the request path: compile at import, for the annotated types of contiguous arrays.
 
     Left to itself numba compiles on first use, and again for each mix of mapped (read-only)
     and fresh arrays, which would stall a request for a second.
@@ -24,6 +24,11 @@ def kernel(function: Function) -> Function:
     signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
     compiler = numba.njit(signature, cache=True, nogil=True, fastmath=True, error_model="numpy")
     return cast(Function, compiler(function))
+
+
+def lazy_kernel(function: Function) -> Function:
+    """For a build's loops: compile at first use, so that a server, which runs none, never pays."""
+    return cast(Function, numba.njit(cache=True, nogil=True)(function))
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Offsets, Rows
+from shortlist_index.compiled import lazy_kernel
 from shortlist_models.data.dataset import Events
-from shortlist_models.jit import jit
 from shortlist_models.timeline import is_discovery, starts_instant
 
 AFTER, BEFORE, TOGETHER = range(3)
@@ -47,7 +47,7 @@ def item_neighbours(events: Events, item_count: int) -> Neighbours:
     return Neighbours(offsets, rows[: offsets[-1]], scores[: offsets[-1]])
 
 
-@jit
+@lazy_kernel
 def _scramble(first: int, second: int) -> np.uint64:
     """A hash of two numbers: an order that owes nothing to ids or to the file's order."""
     mixed = (np.uint64(first) << np.uint64(32)) + np.uint64(second)
@@ -56,7 +56,7 @@ def _scramble(first: int, second: int) -> np.uint64:
     return mixed
 
 
-@jit
+@lazy_kernel
 def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
     """Make the window a fair sample of a large basket, however its lines were sorted."""
     shuffled = item.copy()
@@ -70,7 +70,7 @@ def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
     return shuffled
 
 
-@jit
+@lazy_kernel
 def _fill_table(
     user: Rows,
     users: Offsets,
@@ -123,7 +123,7 @@ def _fill_table(
     return offsets
 
 
-@jit
+@lazy_kernel
 def _group_by_item(item: Rows, counts: NDArray[np.intp]) -> tuple[Offsets, Rows]:
     """Where each item's events start, and the events, by a counting sort."""
     starts = np.append(np.cumsum(counts), len(item))
@@ -134,7 +134,7 @@ def _group_by_item(item: Rows, counts: NDArray[np.intp]) -> tuple[Offsets, Rows]
     return starts, by_item
 
 
-@jit
+@lazy_kernel
 def _best(source: int, rows: Rows, scores: Floats, keys: Offsets, kept: Rows) -> int:
     """Put the places of the best positive scores, and of a few more, at the front of `kept`.
 
@@ -152,7 +152,7 @@ def _best(source: int, rows: Rows, scores: Floats, keys: Offsets, kept: Rows) ->
     return count
 
 
-@jit
+@lazy_kernel
 def _rank(keys: Offsets, at: int) -> int:
     """The place of one key, largest first. Equal keys keep their order."""
     key, rank = keys[at], 0
@@ -161,7 +161,7 @@ def _rank(keys: Offsets, at: int) -> int:
     return rank
 
 
-@jit
+@lazy_kernel
 def _threshold(keys: Offsets) -> int:
     """A key that the best reach, and few others, found by bisection. No score of 0 reaches it."""
     low = middle = 1 << 32

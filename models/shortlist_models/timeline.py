@@ -3,8 +3,8 @@
 import numpy as np
 
 from shortlist_index.arrays import Floats, Mask, Rows
+from shortlist_index.compiled import lazy_kernel
 from shortlist_models.data.dataset import Events
-from shortlist_models.jit import jit
 
 
 def starts_user(events: Events) -> Mask:
@@ -25,7 +25,7 @@ def is_discovery(events: Events, item_count: int) -> Mask:
     return _mark_first(events.user, events.item, events.is_positive(), item_count)
 
 
-@jit
+@lazy_kernel
 def _mark_first(user: Rows, item: Rows, is_positive: Mask, item_count: int) -> Mask:
     latest_user = np.full(item_count, -1, np.int32)
     is_first = np.zeros(len(user), np.bool_)
@@ -41,7 +41,7 @@ def strongest_weight(events: Events, item_count: int) -> Floats:
     return _largest_from_here(events.user, events.item, events.weight, item_count)
 
 
-@jit
+@lazy_kernel
 def _largest_from_here(user: Rows, item: Rows, weight: Floats, item_count: int) -> Floats:
     next_event = np.full(item_count, -1, np.int64)
     largest = weight.copy()
