@@ -34,8 +34,13 @@ class FrequencyEstimator:
 
     @classmethod
     def empty(cls, slots: int, hashes: int = len(_MULTIPLIERS)) -> Self:
-        tables = (np.zeros((hashes, slots), it) for it in (np.int64, np.float32, np.uint16))
-        return cls(*tables, now=np.zeros(1, np.int64))  # type: ignore[misc]
+        shape = hashes, slots
+        return cls(
+            last=np.zeros(shape, np.int64),
+            gap=np.zeros(shape, np.float32),
+            hits=np.zeros(shape, np.uint16),
+            now=np.zeros(1, np.int64),
+        )
 
     def observe(self, keys: Keys, alpha: float = ALPHA) -> None:
         """Take in one batch of draws."""

@@ -36,6 +36,8 @@ _TUNING_QUERIES = 1000
 
 Announce = Callable[[str], None]
 """Told what a build is about to do."""
+Advance = Callable[[int, int, float | None], None]
+"""Told the steps done, the steps in all, and any loss."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,7 @@ class Plan:
     recall: float = 0.95
     lineage: Lineage = field(default_factory=Lineage)
     announce: Announce = lambda _: None
-    advance: Callable[[int, int, float | None], None] = lambda *_: None
-    """Told the steps done, the steps in all, and any loss."""
+    advance: Advance = lambda *_: None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from shortlist_models.splits import Split, hold_out
 from shortlist_models.training.options import TrainOptions
 
 MOST_CASES = 50_000
+_PERIODS = {"time": "the latest tenth of the events", "last": "each user's last new item"}
 
 Found = TypeVar("Found")
 
@@ -149,6 +150,3 @@ def _some(found: list[Found]) -> list[Found]:
             "nothing to test on. Use a longer log, or try the other --split."
         )
     return found
-
-
-_PERIODS = {"time": "the latest tenth of the events", "last": "each user's last new item"}

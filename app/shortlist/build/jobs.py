@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shortlist.build import inputs, makers
-from shortlist.build.assemble import Announce, Model, Plan
+from shortlist.build.assemble import Advance, Announce, Model, Plan
 from shortlist.build.importing import import_model
 from shortlist.build.inputs import Log, Place, Table
 from shortlist.build.publishing import Build, Workshop, publish
@@ -64,8 +64,7 @@ class Progress:
 
     understood: Callable[[ReadReport], None] = lambda _: None
     announce: Announce = lambda _: None
-    advance: Callable[[int, int, float | None], None] = lambda *_: None
-    """Told the steps done, the steps in all, and any loss."""
+    advance: Advance = lambda *_: None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""/v1/retrieve, as a plain ASGI handler: FastAPI's routing would take longer than the search."""
+"""/v1/retrieve. FastAPI's routing would take longer than the search, so it never sees this route.
+
+Our own protocol calls `submit`. A mounted app, and any unusual request, come in by plain ASGI.
+"""
 
 import asyncio
 from collections.abc import Callable

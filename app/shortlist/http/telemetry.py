@@ -69,7 +69,7 @@ class Telemetry:
     def latency(self, budget_ms: float, seconds: int = WINDOW_SECONDS) -> Latency:
         sums = read_tallies(self.folder, seconds)
         scenarios = named(sums, SCENARIO)
-        total = Sum(*map(sum, zip(sums[SERVER], *scenarios.values(), strict=True)))  # type: ignore[arg-type]
+        total = Sum._make(map(sum, zip(sums[SERVER], *scenarios.values(), strict=True)))
         counted = {name: float(total.counters[at]) for name, at in COUNTER_AT.items()}
         count, p50_ms, p99_ms = msgspec.structs.astuple(_percentiles(total))
         items, *by_source = sums[SOURCES].counters.tolist()
@@ -101,8 +101,8 @@ class Telemetry:
     def _sample(self, job: Job, second: int) -> None:
         if job.ranked is None or job.query is None or job.view is None:
             return
-        named = _NAMES_ORIGIN[job.ranked.origins]
-        for at, count in enumerate([len(named), *named.sum(axis=0).tolist()]):
+        origins = _NAMES_ORIGIN[job.ranked.origins]
+        for at, count in enumerate([len(origins), *origins.sum(axis=0).tolist()]):
             self._sources.turn_to(second).count(at, count)
         if (recall := self._auditor.exchange(job.view, job.query)) is not None:
             self.count("audits")

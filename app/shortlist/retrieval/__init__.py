@@ -1,1 +1,1 @@
-"""The path of a request: decode, tower, sources, blend, fill, encode."""
+"""The stages of a request, from decode to encode. `pipeline` runs those between the two."""

@@ -81,10 +81,8 @@ class Filters:
         rows = np.concatenate([NO_ROWS, *(group.rows for group in self._groups)])
         # Every group but the last is full, and a whole number of words long.
         bits = np.concatenate([np.empty(0, np.uint64), *(it.bitmap.bits for it in matches)])
-        values = np.unpackbits(bits.view(np.uint8), count=len(rows), bitorder="little").view(
-            np.bool_
-        )
-        bitmap = bitmap.assigned(rows, values, self.present.size) & self.present
+        values = np.unpackbits(bits.view(np.uint8), count=len(rows), bitorder="little")
+        bitmap = bitmap.assigned(rows, values.view(np.bool_), self.present.size) & self.present
         return _Current(bitmap, min([until, *(it.until for it in matches)]))
 
     def _clause(self, filter: Mapping[str, Any]) -> Clause:

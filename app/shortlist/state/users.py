@@ -70,8 +70,9 @@ class Users:
         for asked, group in update.people.items():
             if len(group) == 1:  # A tombstone has no id of its own.
                 group[0].id = asked
-        erased = {it.id: it.erased_position for group in self._people.values() for it in group}
-        unfinished = self.tails.absorb(update.events, erased, self.code_of)  # type: ignore[arg-type]
+        groups = self._people.values()
+        erased = {it.id or "": it.erased_position for group in groups for it in group}
+        unfinished = self.tails.absorb(update.events, erased, self.code_of)
         return unfinished | {
             asked
             for asked, group in self._people.items()
@@ -83,8 +84,7 @@ class Users:
         if group is None and self.tails.of(user_id) is None:
             row = self.ids.rows([user_id]).item()
             return User(user_id, row, self.released_events(row))
-        members = group or [PersonState("", "", user_id)]
-        members = sorted(members, key=_owner_first)
+        members = sorted(group or [PersonState("", "", user_id)], key=_owner_first)
         names = [it.id or "" for it in members]
         is_erased = [it.erased_position > self._absorbed for it in members]
         rows = np.where(is_erased, UNKNOWN, self.ids.rows(names)).tolist()
@@ -95,10 +95,8 @@ class Users:
         record = written, members[0].follows, names[1:]
         if not trails:
             return User(names[0], rows[0], None, *record)
-        events, unknown = (
-            Trail.joined(trails),
-            [it for tail in tails for it in tail.unknown.values()],
-        )
+        events = Trail.joined(trails)
+        unknown = [it for tail in tails for it in tail.unknown.values()]
         if (events.time[1:] < events.time[:-1]).any():
             ranks = events.time[events.item < 0].argsort(kind="stable").tolist()
             events = events.at(events.time.argsort(kind="stable"))
@@ -171,7 +169,8 @@ class Users:
     def _since(self, exclude_seen: ExcludeSeen) -> Times:
         """For each event type, the time from which such an event makes its item seen."""
         if not isinstance(exclude_seen, Mapping):
-            exclude_seen = dict.fromkeys(exclude_seen or (), True)  # type: ignore[arg-type]
+            names = [] if isinstance(exclude_seen, bool) else exclude_seen
+            exclude_seen = dict.fromkeys(names, True)
         since = {name.lower(): _start_of(name, span) for name, span in exclude_seen.items()}
         starts = np.array([since.get(name, times.NEVER) for name in self.types], np.int64)
         starts[self._type_weights == HIDE] = _ALWAYS

@@ -23,18 +23,14 @@ class Vectors:
         self._searcher = searcher_for(release.folder, release.vectors, release.index, accelerator)
         self._indexed = ~Bitmap.of_rows(release.vectorless, self._count)
         self._searchable: WeakKeyDictionary[Bitmap, Bitmap] = WeakKeyDictionary()
-        self._waiting = set(release.vectorless.tolist())
+        self.waiting = set(release.vectorless.tolist())
+        """The rows with no usable vector."""
         # Slot 0 stands for none, and holds zeros.
         self._side: Matrix = np.zeros((1, self.width), np.float32)
         self._slot_of: Rows = NO_ROWS
         self._row_of: Rows = np.zeros(1, np.int32)
         self._usable: Rows = NO_ROWS
         self._slot_count = 1
-
-    @property
-    def waiting(self) -> set[int]:
-        """The rows with no usable vector."""
-        return self._waiting
 
     def reserve(self, size: int) -> None:
         """Rows up to `size` now exist."""
@@ -50,8 +46,8 @@ class Vectors:
         self._row_of[slots] = new
         self._side[self._slot_of[rows]] = vectors
         has_vector = vectors.any(axis=1)
-        self._waiting.difference_update(rows[has_vector].tolist())
-        self._waiting.update(rows[~has_vector].tolist())
+        self.waiting.difference_update(rows[has_vector].tolist())
+        self.waiting.update(rows[~has_vector].tolist())
         kept = np.setdiff1d(self._usable, self._slot_of[rows], assume_unique=True)
         self._usable = np.concatenate([kept, self._slot_of[rows[has_vector]]])
         if len(replaced := new[new < self._count]):
@@ -80,7 +76,7 @@ class Vectors:
 
     def search(self, searches: Sequence[Search]) -> list[Found]:
         """Only among the rows that have a vector."""
-        if not self._waiting and not len(self._usable) and self._slot_count == 1:
+        if not self.waiting and self._slot_count == 1:
             return self._searcher.search(searches)
         indexed = [Search(query, k, self.within_index(it)) for query, k, it in searches]
         found = self._searcher.search(indexed)

@@ -1,6 +1,6 @@
 """What was shown, where, and whether it was clicked."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +26,8 @@ class Impressions(NamedTuple):
     slot: Rows
     weight: Floats
 
-    def at(self, places: NDArray[np.generic]) -> "Impressions":
-        return Impressions(*(it[places] for it in self))  # type: ignore[index, arg-type]
+    def at(self, places: NDArray[Any]) -> "Impressions":
+        return Impressions._make(it[places] for it in self)
 
 
 def impressions_of(events: Events) -> Impressions:
