@@ -34,7 +34,7 @@ test-gpu: install-gpu ## Run the search tests on a GPU
 	$(GPU_VENV)/bin/pytest -m gpu tests/index tests/app/test_devices.py
 
 test: lint ## Run the linters, then the tests
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
 	$(BIN)/ruff check .

@@ -19,6 +19,8 @@ from tests.servers import FULL, eventually, serving
 from tests.services import PASSWORD, nginx
 from tests.shops import fan, import_release
 
+pytestmark = pytest.mark.xdist_group("s3")  # Its server is slow to start, so they share one.
+
 ITEMS = [f"i{number}" for number in range(50)]
 KEY = {"Authorization": "Bearer admin-key"}
 

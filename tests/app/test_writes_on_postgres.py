@@ -9,8 +9,9 @@ from tests.app import test_experiments, test_writes
 from tests.app.test_experiments import home  # noqa: F401
 from tests.app.test_writes import changing, engine  # noqa: F401
 
-# These copy or search SQLite's files, or never open a journal.
+# These copy or search SQLite's files, or hardly touch the journal.
 _LEFT_OUT = ("restored_from_an_older_backup", "no_file_holds", "simulated", "scipy", "bad_edit")
+_LEFT_OUT += ("later_layers", "another_release", "item_tower", "each_spelling")
 
 globals().update(
     (name, test)

@@ -18,6 +18,8 @@ from shortlist_index.store.releases import Hold
 from shortlist_index.store.shared import SharedStore
 from tests.shops import fan, import_release
 
+pytestmark = pytest.mark.xdist_group("s3")  # Its server is slow to start, so they share one.
+
 
 @pytest.fixture(params=["s3", "file"])
 def url(request, tmp_path):
