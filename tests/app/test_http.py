@@ -67,7 +67,13 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
 
 @pytest.mark.parametrize(
     "header",
-    [{"Host": "shop.example"}, {"Origin": "https://shop.example"}, {"X-Forwarded-For": "a"}],
+    [
+        {"Host": "shop.example"},
+        {"Origin": "https://shop.example"},
+        {"X-Forwarded-For": "a"},
+        {"X-Forwarded-Proto": "https"},
+        {"Via": "1.1 proxy"},
+    ],
 )
 def test_with_no_key_only_local_callers_are_served(server, header):
     assert_problem(server.get("/v1/retrieve", headers=header), 403, "SHORTLIST_ADMIN_KEY")

@@ -63,6 +63,7 @@ def test_each_change_to_the_store_can_be_reported_as_json(home):
     commands = ["promote", "v3"], ["rollback"], ["prune"]
     reports = [json.loads(releases(home, *it, "--json").out) for it in commands]
     assert reports == [{"live": "v3"}, {"live": "v2"}, {"pruned": ["v3"]}]
+    assert json.loads(releases(home, "reindex", "--json").out)["live"] is True
 
 
 def test_a_damaged_release_is_named_never_returned_to_and_can_be_replaced(home):
@@ -169,6 +170,14 @@ def test_a_newer_journal_is_refused_by_name(home):
     for command in ("reindex", "prune"):
         result = releases(home, command)
         assert (result.status, "format 99" in result.err) == (2, True)
+
+
+def test_a_release_that_no_server_could_start_with_is_held_back(home):
+    import_release(home, [{"id": "a", "stock": 1}], fan(1), (), "--name", "v3")
+    (home / "shortlist.toml").write_text("defaults.filter = { stock = 1 }")
+    with pytest.raises(AssertionError, match="`defaults` does not suit release v4"):
+        build(home, "v4")
+    assert Engine.open(home).retrieve().release == "v3"
 
 
 def test_the_gate_holds_back_shuffled_vectors_and_passes_the_same_ones_turned(shop, tmp_path):

@@ -16,6 +16,8 @@ from shortlist.build.folding import dataset_of, fold, spelled_as, with_events_of
 from shortlist.build.folding_items import FILE_VALUES
 from shortlist.build.gate import objection
 from shortlist.build.written_vectors import with_written_vectors
+from shortlist.config import CONFIG_FILE, read_config
+from shortlist.engine.follower import misfit
 from shortlist.journal.snapshot import Snapshot, take_snapshot
 from shortlist.release import Lineage, Release
 from shortlist.schema import encode_json
@@ -92,6 +94,11 @@ def publish(
     release = Release.open(store.folder(release_id))
     if not build.promote:
         return Published(release, False)
+    config = read_config(build.home)
+    # Once live, it would stop every server from starting. A bad edit is not its fault, though.
+    why = misfit(config, View(release, config))
+    if why and live and not misfit(config, View(live, config)):
+        return Published(release, False, f"In {CONFIG_FILE}, {why}")
     if live and (
         why := objection(release, live, dataset if len(dataset.events) else dataset_of(live))
     ):

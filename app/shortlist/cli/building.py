@@ -120,12 +120,12 @@ def import_(
     _report(built, home, json)
 
 
-def rebuild(home: Path, name: str | None, retrain: bool) -> None:
+def rebuild(home: Path, name: str | None, retrain: bool, json: bool = False) -> None:
     from shortlist.build import jobs
 
     with _shown() as progress:
         built = jobs.rebuild(home, name, retrain, progress)
-    _report(built, home, json=False)
+    _report(built, home, json)
 
 
 @contextmanager

@@ -138,9 +138,9 @@ def prune(
 
 
 @app.command()
-def reindex(home: Home = DEFAULT_HOME) -> None:
+def reindex(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Take everything that was written into a new release of the live model, with no training."""
-    building.rebuild(home, None, retrain=False)
+    building.rebuild(home, None, retrain=False, json=json)
 
 
 @app.command(hidden=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from shortlist.config import CONFIG_FILE, Config, Recipe, read_config
+from shortlist.config import CONFIG_FILE, Config, read_config
 from shortlist.device.lane import Device
 from shortlist.engine.answering import Job, answer, catch_up
 from shortlist.journal.opening import Journal
@@ -66,15 +66,13 @@ class Follower:
         journal = Journal(self._home)
         with closing(journal.db):
             view = self._caught_up(release, config, journal)
-            self._check("defaults", config.defaults, view)
-            for name, recipe in config.scenarios.items():
-                self._check(f"scenarios.{name}", recipe, view)
             for key, variant in config.variants().items():
                 name = variant.release or release.id
                 if name != release.id and name not in view.beside:
                     other = self._variant_release(key, name, held)
                     view.beside[name] = self._caught_up(other, config.for_variants(), journal)
-                self._check(key, variant.recipe, view.beside.get(name, view))
+            if why := misfit(config, view):
+                raise InputError(f"{self._home / CONFIG_FILE}: {why}")
             for it in (*view.beside.values(), view):
                 _warm_up(it, journal)
         return view
@@ -94,16 +92,24 @@ class Follower:
                 f"{self._home / CONFIG_FILE}: `{key}.release`: {error}"
             ) from None
 
-    def _check(self, key: str, recipe: Recipe, view: View) -> None:
-        """An empty release has no fields yet for a filter to name."""
+
+def misfit(config: Config, view: View) -> str | None:
+    """Why the config cannot be served from this View and those beside it, if it cannot."""
+    tables = [("defaults", config.defaults, view)]
+    tables += [(f"scenarios.{name}", it, view) for name, it in config.scenarios.items()]
+    views = {view.release.id: view} | view.beside
+    tables += [
+        (key, it.recipe, views[name])
+        for key, it in config.variants().items()
+        if (name := it.release or view.release.id) in views
+    ]
+    for key, recipe, own in tables:
         try:
-            if view.release.about.origin != "empty":
-                decode(view, recipe)
+            if own.release.about.origin != "empty":  # It has no fields yet for a filter to name.
+                decode(own, recipe)
         except InputError as error:
-            raise InputError(
-                f"{self._home / CONFIG_FILE}: `{key}` does not suit release {view.release.id}. "
-                f"{error}"
-            ) from None
+            return f"`{key}` does not suit release {own.release.id}. {error}"
+    return None
 
 
 def _opened(folder: Path, held: Sequence[Release]) -> Release:

@@ -19,7 +19,9 @@ _STATIC = frozenset(
     {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
 )
 """The same on every server, and a browser cannot send a key for them."""
-_FORWARDING = frozenset({b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip"})
+_FORWARDING = frozenset(
+    b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto x-real-ip".split()
+)
 
 
 def keys() -> dict[str, bytes]:

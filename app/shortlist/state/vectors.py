@@ -89,11 +89,12 @@ class Vectors:
 
     def within_index(self, eligible: Eligible) -> Eligible:
         allowed = eligible.allowed
-        if allowed not in self._searchable:
+        searchable = self._searchable.get(allowed)  # Read once: an audit asks from another thread.
+        if searchable is None:
             within = Bitmap.of_packed(allowed.bits.view(np.uint8), self._count)
-            self._searchable[allowed] = within & self._indexed
+            searchable = self._searchable[allowed] = within & self._indexed
         blocked = eligible.blocked_rows()
-        return Eligible(self._searchable[allowed], blocked[blocked < self._count])
+        return Eligible(searchable, blocked[blocked < self._count])
 
     def _with_side(self, hits: Hits, query: Floats, k: int, eligible: Eligible) -> Hits:
         scores = dot_rows(self._side, self._usable, query)
