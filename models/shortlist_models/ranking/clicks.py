@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Mask, Matrix, Rows
-from shortlist_models.listwise import Fit, backpropagated
+from shortlist_models.descent import Fit, backpropagated
 from shortlist_models.network import Network
 from shortlist_models.ranking.impressions import SLOTS, usual_rate
 
