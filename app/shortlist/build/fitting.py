@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from shortlist.build.assemble import Model, Plan, assemble, draft_view
-from shortlist.build.replay import Case, Outcome, cases_of, examples_of, replay
+from shortlist.build.replay import Case, Replayed, cases_of, examples_of, replay
 from shortlist.reports import Quality
 from shortlist.retrieval.blend import FIXED
 from shortlist.retrieval.signals import SIGNALS
@@ -110,7 +110,7 @@ def fit_blend(dataset: Dataset, holdout: Holdout, model: Model, plan: Plan) -> M
             for at, own in enumerate(measured):
                 _use(view, _fitted([*examples[:at], *examples[at + 1 :]]))
                 outcomes.append(replay(view, own))
-            learned = Outcome(*map(np.concatenate, zip(*outcomes, strict=True)))
+            learned = Replayed(*map(np.concatenate, zip(*outcomes, strict=True)))
             if not _is_worse(learned, served):
                 served, blend = learned, _fitted(examples)
     figures = served.recall_at_100(), served.ndcg_at_10(), popular.ndcg_at_10()
@@ -126,11 +126,11 @@ def _use(view: View, blend: Network) -> None:
     view.release.about = msgspec.structs.replace(view.release.about, blend=blend)
 
 
-def _is_worse(learned: Outcome, fixed: Outcome) -> bool:
+def _is_worse(learned: Replayed, fixed: Replayed) -> bool:
     """On the same cases, by more than a standard error, with both measures counting alike."""
     changes = [
         (measure(learned) - measure(fixed)) / max(measure(fixed).mean(), 1e-9)
-        for measure in (Outcome.ndcg_at_10, Outcome.recall_at_100)
+        for measure in (Replayed.ndcg_at_10, Replayed.recall_at_100)
     ]
     change = Estimate.of(np.sum(changes, axis=0))
     return change.mean < -change.margin / Z_95

@@ -7,7 +7,7 @@ import numpy as np
 
 from shortlist.build.assemble import Plan
 from shortlist.build.fitting import with_weights
-from shortlist.build.replay import context_of, rows_in
+from shortlist.build.replay import context_of, rows_by_id
 from shortlist.retrieval.blend import blend
 from shortlist.retrieval.pipeline import Stopwatch, propose
 from shortlist.retrieval.query import Query, decode
@@ -46,7 +46,7 @@ class Replay:
         events = self._events = dataset.events
         assert events.time is not None
         self._view, self._users, self._time = view, dataset.users["id"], events.time
-        self._rows = rows_in(view.release.items, dataset.items).astype(np.int32)
+        self._rows = rows_by_id(view.release.items, dataset.items).astype(np.int32)
         self._types = np.array([*map(view.users.code_of, events.type_names)], np.uint16)
         shown = impressions_of(with_weights(dataset, plan).events)
         shown = shown.at(held[shown.event] & (self._rows[events.item[shown.event]] >= 0))

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     targets: list[str]
 
 
-class Outcome(NamedTuple):
+class Replayed(NamedTuple):
     rows: Rows
     """[cases, DEPTH], padded with -1."""
     hits: Mask
@@ -71,14 +71,14 @@ def cases_of(dataset: Dataset, held: Mask, at_most: int) -> list[Case]:
     return cases
 
 
-def replay(view: View, cases: Sequence[Case], sources: list[Source] | None = None) -> Outcome:
+def replay(view: View, cases: Sequence[Case], sources: list[Source] | None = None) -> Replayed:
     """A target that the release doesn't know counts as missed."""
     rows, hits = np.full((len(cases), DEPTH), -1, np.int32), np.zeros((len(cases), DEPTH), np.bool_)
     for start, queries in _batches(view, cases, sources):
         for at, ranked in enumerate(retrieve(view, queries, Stopwatch()), start):
             rows[at, : len(ranked.rows)] = ranked.rows
             hits[at, : len(ranked.rows)] = _is_target(view, ranked.rows, cases[at])
-    return Outcome(rows, hits, np.array([len(case.targets) for case in cases], np.int32))
+    return Replayed(rows, hits, np.array([len(case.targets) for case in cases], np.int32))
 
 
 def examples_of(view: View, cases: Sequence[Case]) -> list[Example]:
@@ -102,7 +102,8 @@ def context_of(events: Events, event: int) -> dict[str, Scalar] | None:
     return {name: value for name, value in values.items() if isinstance(value, Scalar)}
 
 
-def rows_in(catalogue: Catalogue, table: pa.Table) -> Offsets:
+def rows_by_id(catalogue: Catalogue, table: pa.Table) -> Offsets:
+    """The catalogue's row for each of the table's ids, or -1."""
     rows = pc.index_in(table["id"].cast(pa.large_string()), catalogue.column("id"))
     return rows.fill_null(-1).to_numpy().astype(np.int64)
 

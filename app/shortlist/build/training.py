@@ -8,7 +8,7 @@ import numpy as np
 from shortlist.build.assemble import Model, Plan
 from shortlist.build.fitting import Holdout, fit_blend, with_weights
 from shortlist.build.ranking import fit_ranker, with_ranker_of
-from shortlist.build.replay import rows_in
+from shortlist.build.replay import rows_by_id
 from shortlist.build.towers import TowerOptions, describe_tower
 from shortlist.release import Release
 from shortlist_index.arrays import Mask
@@ -75,8 +75,8 @@ def new_to(live: Release, dataset: Dataset) -> Mask:
     users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
     is_action = np.array([it != IMPRESSION for it in live.about.event_types])[known.type]
     is_named = events.user < len(dataset.users)
-    user = rows_in(live.users, dataset.users)[events.user[is_named]]
-    item = rows_in(live.items, dataset.items)[events.item[is_named]]
+    user = rows_by_id(live.users, dataset.users)[events.user[is_named]]
+    item = rows_by_id(live.items, dataset.items)[events.item[is_named]]
     new = np.ones(len(events), np.bool_)
     if events.time is not None and live.about.clock:
         new = events.time > live.about.clock.newest
