@@ -11,7 +11,8 @@ from rich.console import Console
 from shortlist.cli.understood import print_understood
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.data.read import ReadReport, read_dataset
+from shortlist_models.data.read import read_dataset
+from shortlist_models.data.report import ReadReport
 
 
 @pytest.fixture

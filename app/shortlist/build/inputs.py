@@ -13,7 +13,8 @@ from shortlist.config import Config, read_config
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.data.read import ReadReport, read_dataset
+from shortlist_models.data.read import read_dataset
+from shortlist_models.data.report import ReadReport
 
 MANY_REPEATS = 0.2
 _UNNAMED_INDEX = "__index_level_"

@@ -16,7 +16,7 @@ from shortlist.schema import Request, Scalar, Source
 from shortlist.state.view import View
 from shortlist_index.arrays import Counts, Mask, Offsets, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
-from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
+from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.listwise import Example
 from shortlist_models.metrics import PerCase, ndcg, recall
 
@@ -48,8 +48,7 @@ class Replayed(NamedTuple):
 def cases_of(dataset: Dataset, held: Mask, at_most: int) -> list[Case]:
     """One for each user with positive events on both sides, in a random order that repeats."""
     events = dataset.events
-    is_positive = events.is_positive()
-    is_seen = np.array([name != IMPRESSION for name in events.type_names])[events.type]
+    is_positive, is_seen = events.is_positive(), ~events.is_impression()
     users = np.intersect1d(events.user[held & is_positive], events.user[~held & is_positive])
     item_ids, user_ids = (it["id"].combine_chunks() for it in (dataset.items, dataset.users))
     offsets, cases = events.offsets(int(users.max(initial=0)) + 1), []

@@ -60,8 +60,7 @@ class Events:
 
     def is_positive(self) -> Mask:
         """Mark the events that show interest in their item."""
-        shows_interest = np.array([name != IMPRESSION for name in self.type_names], np.bool_)
-        return shows_interest[self.type] & (self.weight > 0)
+        return ~self.is_impression() & (self.weight > 0)
 
     def offsets(self, user_count: int) -> Offsets:
         """User u's events are those from offsets[u] up to offsets[u + 1]."""

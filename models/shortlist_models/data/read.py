@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist_index.errors import InputError
+from shortlist_index.times import to_datetime
 from shortlist_models.data.advice import on_log, on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events
 from shortlist_models.data.files import expand
@@ -25,13 +26,10 @@ from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
 from shortlist_models.meanings import Meaning, is_purchase, meaning_of, type_weights
 
-__all__ = ["ReadReport", "read_dataset"]
-
 MEMORY_LIMIT = "3GB"
 """DuckDB spills to disk beyond this. The arrays that it fills take 21 bytes an event more."""
 MAX_THREADS = 8
 """Each thread needs its own share of that memory."""
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
 
 
@@ -122,7 +120,7 @@ def _time_span(events: Events) -> tuple[datetime, datetime] | None:
     if events.time is None:
         return None
     first, last = np.clip([events.time.min(), events.time.max()], *DATETIME_RANGE).tolist()
-    return EPOCH + timedelta(microseconds=first), EPOCH + timedelta(microseconds=last)
+    return to_datetime(first), to_datetime(last)
 
 
 def _repeat_share(events: Events, meanings: Mapping[str, Meaning]) -> float:
