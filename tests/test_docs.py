@@ -30,7 +30,7 @@ def requests_of(page):
     return [block for block in blocks(page, "bash") if block.startswith("curl")]
 
 
-@pytest.mark.parametrize("page", [*filter(requests_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*[*filter(requests_of, PAGES)]], ids=lambda page: page.name)
 def test_the_requests_in_a_page_succeed(page, tmp_path):
     with running("demo") as server:
         for block in requests_of(page):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from shortlist.cli.options import Json
+from shortlist.cli.options import Json, UnusedHome
 from shortlist.cli.output import print_json, steps
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def load(
     ] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with plots.")] = None,
     as_json: Json = False,
+    _: UnusedHome = None,
 ) -> None:
     """Send a realistic mix of requests at a steady rate, and check p99 against the budget.
 

@@ -15,6 +15,8 @@ Home = Annotated[
     Path,
     Option(envvar="SHORTLIST_HOME", metavar="DIR", help="The folder that holds the releases."),
 ]
+UnusedHome = Annotated[Path | None, Option("--home", hidden=True)]
+"""For the commands that need none, so that a script can pass it to every command."""
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from shortlist.cli.groups import span_option
-from shortlist.cli.options import DEFAULT_HOME, Home
+from shortlist.cli.options import DEFAULT_HOME, Home, UnusedHome
 from shortlist.cli.output import stderr
 from shortlist.schema import DEFAULT_BUDGET_MS
 from shortlist_index.times import SECOND
@@ -77,6 +77,7 @@ def demo(
     write_data: Annotated[
         Path | None, Option(metavar="DIR", help="Write the shop's CSV files, to try `train` on.")
     ] = None,
+    _: UnusedHome = None,
 ) -> None:
     """Serve a small built-in shop, and print a request to try."""
     if write_data:

@@ -124,7 +124,6 @@ class Batcher:
     def _deliver(
         self, batch: list[_Waiting], answers: list[bytes | Exception | None], stopwatch: Stopwatch
     ) -> None:
-        self._telemetry.record([entry.job for entry in batch], stopwatch.seconds)
         for entry, answer in zip(batch, answers, strict=True):
             if entry.future.cancelled():
                 continue
@@ -134,3 +133,4 @@ class Batcher:
                 entry.future.set_result(answer)
             else:
                 entry.future.set_exception(answer)
+        self._telemetry.record([entry.job for entry in batch], stopwatch.seconds)

@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +53,12 @@ class Tally:
 
     def __init__(self, folder: Path, name: str) -> None:
         draft = folder / f"{name.encode().hex()}.{os.getpid()}-{id(self)}.new"
-        self._lines = np.asarray(np.memmap(draft, np.float64, "w+", shape=_SHAPE))
-        draft.rename(draft.with_suffix(".tally"))
+        self._lines = np.zeros(_SHAPE)
+        # On a full disk these counts go unshared, and answers go on.
+        with suppress(OSError):
+            draft.write_bytes(self._lines.data)  # In full: a mapped hole would crash there later.
+            self._lines = np.asarray(np.memmap(draft, np.float64, "r+", shape=_SHAPE))
+            draft.rename(draft.with_suffix(".tally"))
         self._second = 0
         self._now = self._ever = self._lines[-1].data
 
