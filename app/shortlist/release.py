@@ -13,9 +13,10 @@ from shortlist.reports import Quality, ReleaseSummary
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import ReleaseError
+from shortlist_index.store.disk import Hold
 from shortlist_index.store.files import load_array, load_arrays, load_json
 from shortlist_index.store.manifest import FORMAT, MANIFEST, Manifest, read_manifest, verify
-from shortlist_index.store.releases import Hold, ReleaseStore
+from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
 from shortlist_index.vectors.effort import IndexSettings

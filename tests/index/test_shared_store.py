@@ -14,7 +14,7 @@ from shortlist.engine import Engine
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store import shared
 from shortlist_index.store.bucket import Bucket
-from shortlist_index.store.releases import Hold
+from shortlist_index.store.disk import Hold
 from shortlist_index.store.shared import SharedStore
 from tests.shops import fan, import_release
 

@@ -1,17 +1,15 @@
 """The folder of releases, and the pointer to the one that is live."""
 
-import fcntl
-import os
 import re
 import secrets
 import shutil
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
+from shortlist_index.store.disk import claimed, locked, move_durably
 from shortlist_index.store.manifest import seal, verify
 
 
@@ -79,13 +77,9 @@ class ReleaseStore:
         """Yield an empty folder, and publish it if the block ends well. One build at a time."""
         self.root.mkdir(parents=True, exist_ok=True)
         draft = self.root / "_building"
-        with opened(self.root) as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UnavailableError(
-                    f"Another build is running in {self.home}. Wait for it."
-                ) from None
+        with claimed(self.root) as is_ours:
+            if not is_ours:
+                raise UnavailableError(f"Another build is running in {self.home}. Wait for it.")
             self.new_id(release_id)  # Another build may have taken the name meanwhile.
             shutil.rmtree(draft, ignore_errors=True)  # What a killed build left.
             draft.mkdir()
@@ -122,17 +116,17 @@ class ReleaseStore:
         pruned = []
         with self._pointing() as promoted:
             for release_id in [it for it in self.ids() if it in {*candidates} - {*promoted[:2]}]:
-                with opened(self.folder(release_id)) as lock, suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self.folder(release_id).rename(self.root / f"_pruned.{release_id}")
-                    pruned.append(release_id)
+                with claimed(self.folder(release_id)) as is_ours:
+                    if is_ours:
+                        self.folder(release_id).rename(self.root / f"_pruned.{release_id}")
+                        pruned.append(release_id)
             if pruned:
                 self._point_at([it for it in promoted if it not in pruned])
             for remains in self.root.glob("_pruned.*"):
                 shutil.rmtree(remains)
-        with opened(self.root) as lock, suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(self.root / "_building", ignore_errors=True)
+        with claimed(self.root) as is_ours:
+            if is_ours:
+                shutil.rmtree(self.root / "_building", ignore_errors=True)
         return pruned
 
     def _check_previous(self, promoted: list[str], expected: str | None) -> None:
@@ -150,9 +144,7 @@ class ReleaseStore:
 
     @contextmanager
     def _pointing(self) -> Iterator[list[str]]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        with (self.root / "_live.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self.root / "_live.lock"):
             yield [it for it in self.promoted() if (self.root / it).is_dir()]
 
     def _point_at(self, release_ids: list[str]) -> None:
@@ -161,35 +153,5 @@ class ReleaseStore:
         move_durably(draft, self._pointer)
 
 
-class Hold:
-    """Keeps `prune` away from a release for as long as this object lives."""
-
-    def __init__(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-
 def is_valid(release_id: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", release_id) is not None
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def move_durably(source: Path, target: Path) -> None:
-    for path in [*source.rglob("*"), source]:
-        _sync(path)
-    source.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    with opened(path) as descriptor:
-        os.fsync(descriptor)

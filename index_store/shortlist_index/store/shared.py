@@ -5,7 +5,6 @@ _unfinished/ID  claims the name while its files are uploaded or deleted
 _live/N         each promotion creates the next number, so of two rivals one fails
 """
 
-import fcntl
 import math
 import shutil
 import time
@@ -21,8 +20,9 @@ import xxhash
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
 from shortlist_index.store import manifest
 from shortlist_index.store.bucket import Bucket
+from shortlist_index.store.disk import claimed, locked, move_durably
 from shortlist_index.store.manifest import MANIFEST, Manifest
-from shortlist_index.store.releases import ReleaseStore, is_valid, move_durably, opened
+from shortlist_index.store.releases import ReleaseStore, is_valid
 
 _POLL_SECONDS = 1
 _ABANDONED_SECONDS = 86_400
@@ -34,6 +34,7 @@ class SharedStore(ReleaseStore):
     def __init__(self, home: Path, url: str) -> None:
         self._bucket = Bucket(url)
         self.home, self.root, self.place = home, home / "release-cache", self._bucket.name
+        self._cache_lock = self.root / "_cache.lock"
         self._latest: tuple[int, list[str]] | None = None
         self._polled: tuple[float, object] = -math.inf, None
 
@@ -95,10 +96,10 @@ class SharedStore(ReleaseStore):
             self._bucket.create(f"_unfinished/{release_id}", b"0")
             self._bucket.delete(f"{release_id}/{MANIFEST}")
         for release_id in filter(is_valid, self._bucket.names("_unfinished")):
-            claimed = self._bucket.read(f"_unfinished/{release_id}") or b""
-            if claimed.isdigit() and time.time() > int(claimed) / 1e9 + _ABANDONED_SECONDS:
+            since = self._bucket.read(f"_unfinished/{release_id}") or b""
+            if since.isdigit() and time.time() > int(since) / 1e9 + _ABANDONED_SECONDS:
                 self._let_go(release_id)
-        with self._caching():
+        with locked(self._cache_lock):
             self._evict(lambda copy: copy.name in pruned or _is_unused(copy))
         return pruned
 
@@ -117,7 +118,7 @@ class SharedStore(ReleaseStore):
         finally:
             with suppress(UnavailableError):  # Then it is left to `prune`.
                 self._let_go(release_id)
-        with self._caching():
+        with locked(self._cache_lock):
             self._keep(draft, self._copy_of(release_id, text))
 
     def _let_go(self, release_id: str) -> None:
@@ -165,7 +166,7 @@ class SharedStore(ReleaseStore):
     def _fetch(self, release_id: str, afresh: bool) -> Path:
         text = self._required_manifest(release_id)
         copy, draft = self._copy_of(release_id, text), self.root / "_fetching" / release_id
-        with self._caching():  # One worker downloads, and the others find it done.
+        with locked(self._cache_lock):  # One worker downloads, and the others find it done.
             if afresh or not copy.exists():
                 self._evict(lambda other: other != copy and _is_unused(other))
                 shutil.rmtree(draft.parent, ignore_errors=True)
@@ -192,18 +193,11 @@ class SharedStore(ReleaseStore):
     def _evict(self, is_unwanted: Callable[[Path], bool]) -> None:
         """Never one that a process holds."""
         for copy in [*filter(is_unwanted, self.root.glob("[!_]*/*"))]:
-            with opened(copy) as lock, suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                copy.parent.rename(self.root / f"_pruned.{copy.parent.name}")
+            with claimed(copy) as is_ours:
+                if is_ours:
+                    copy.parent.rename(self.root / f"_pruned.{copy.parent.name}")
         for remains in self.root.glob("_pruned.*"):
             shutil.rmtree(remains)
-
-    @contextmanager
-    def _caching(self) -> Iterator[None]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        with (self.root / "_cache.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
 
 
 def _is_unused(copy: Path) -> bool:
