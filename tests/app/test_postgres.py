@@ -14,7 +14,7 @@ from shortlist.journal import copying
 from shortlist.journal.database import KEYS, TABLES, JournalError
 from shortlist.journal.entries import Event, Exposure
 from shortlist.journal.opening import Journal
-from shortlist.journal.pipeline import Pipeline
+from shortlist.journal.postgres_pipeline import Pipeline
 from shortlist.journal.reading import _own_events_of
 from shortlist.journal.writer import Writer
 from shortlist_load.bench.harness.processes import free_port

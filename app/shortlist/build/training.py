@@ -19,8 +19,8 @@ from shortlist_models.runtime.session import open_session
 from shortlist_models.training.launch import (
     CHECKPOINT_FILE,
     TOWER_FILE,
-    Job,
     Sequel,
+    TrainingJob,
     one_trainer,
     train_towers,
 )
@@ -39,7 +39,7 @@ def learn(
     """The blend is fitted, and quality measured, before a final pass takes the holdout in."""
     plan.announce("Training")
     weighted = with_weights(dataset, plan)
-    model = _run(Job(weighted, options, holdout.held if holdout else None), files, plan)
+    model = _run(TrainingJob(weighted, options, holdout.held if holdout else None), files, plan)
     if holdout:
         model = fit_blend(dataset, holdout, model, plan)
     model = fit_ranker(dataset, holdout, model, plan)
@@ -47,7 +47,7 @@ def learn(
         return model
     plan.announce("Learning from the held-out events")
     sequel = Sequel(files, holdout.held, in_time_order=False)
-    final = _run(Job(weighted, options, sequel=sequel), files, plan)
+    final = _run(TrainingJob(weighted, options, sequel=sequel), files, plan)
     return replace(model, vectors=final.vectors, tower=final.tower)
 
 
@@ -62,7 +62,7 @@ def learn_more(
         )
     plan.announce("Learning from the new events")
     sequel = Sequel(live.folder, new, in_time_order=True)
-    model = _run(Job(with_weights(dataset, plan), options, sequel=sequel), files, plan)
+    model = _run(TrainingJob(with_weights(dataset, plan), options, sequel=sequel), files, plan)
     return with_ranker_of(live, replace(model, blend=live.about.blend))
 
 
@@ -85,7 +85,7 @@ def new_to(live: Release, dataset: Dataset) -> Mask:
     return new
 
 
-def _run(job: Job, files: Path, plan: Plan) -> Model:
+def _run(job: TrainingJob, files: Path, plan: Plan) -> Model:
     vectors = train_towers(job, files, plan.advance)
     inputs = open_session(files / TOWER_FILE).get_inputs()
     numbers = {it.name: str(MISSING_NUMBER) for it in inputs if it.type == "tensor(double)"}

@@ -16,7 +16,7 @@ from shortlist_index.times import DAY
 from shortlist_load.bench.harness.output import print_table, run_benchmark, say
 from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.splits import latest_share
-from shortlist_models.training.launch import Job, train_towers
+from shortlist_models.training.launch import TrainingJob, train_towers
 from shortlist_models.training.options import TrainOptions
 
 EVENTS_A_USER = 20
@@ -62,7 +62,9 @@ def time_steps(dataset: Dataset, steps: int) -> list[str]:
 
     with TemporaryDirectory() as folder, suppress(EnoughError):
         train_towers(
-            Job(dataset, TrainOptions(), latest_share(dataset.events)), Path(folder), progress
+            TrainingJob(dataset, TrainOptions(), latest_share(dataset.events)),
+            Path(folder),
+            progress,
         )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # Of the largest child so far.
     peak *= 1 if sys.platform == "darwin" else 1024

@@ -48,7 +48,7 @@ class Sequel(NamedTuple):
     """One pass over them as they happened. Otherwise they are shuffled in among older ones."""
 
 
-class Job(NamedTuple):
+class TrainingJob(NamedTuple):
     dataset: Dataset
     options: TrainOptions
     held: Mask | None = None
@@ -56,7 +56,7 @@ class Job(NamedTuple):
     sequel: Sequel | None = None
 
 
-def train_towers(job: Job, folder: Path, progress: Progress) -> Floats:
+def train_towers(job: TrainingJob, folder: Path, progress: Progress) -> Floats:
     """Write the towers and a checkpoint into `folder`, and return the unit item vectors."""
     _check_installed()
     with one_trainer() as trainer:
@@ -124,7 +124,7 @@ class _Trainer:
         )
         return self._process
 
-    def run(self, job: Job, folder: Path, progress: Progress) -> Floats | ShortlistError:
+    def run(self, job: TrainingJob, folder: Path, progress: Progress) -> Floats | ShortlistError:
         process = self._process or self.start()
         assert process.stdin and process.stdout
         with ExitStack() as unless_answered:

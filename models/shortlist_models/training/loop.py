@@ -11,7 +11,7 @@ from shortlist_index.arrays import Offsets, Times
 from shortlist_index.errors import DeviceError, InputError
 from shortlist_models.examples import in_batches
 from shortlist_models.training.checkpoint import restore, saved_layout
-from shortlist_models.training.launch import Job, Progress, Sequel
+from shortlist_models.training.launch import Progress, Sequel, TrainingJob
 from shortlist_models.training.model import Layout, TwoTowers
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.ranks import Ranks, Team
@@ -19,7 +19,7 @@ from shortlist_models.training.recipe import Recipe
 from shortlist_models.training.stopping import Watch
 
 
-def fit(job: Job, progress: Progress, recipe: Recipe, ranks: Ranks = Ranks()) -> TwoTowers:
+def fit(job: TrainingJob, progress: Progress, recipe: Recipe, ranks: Ranks = Ranks()) -> TwoTowers:
     options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)

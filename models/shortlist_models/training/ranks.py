@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, distributed
 
 from shortlist_index.errors import DeviceError, ShortlistError
-from shortlist_models.training.launch import CHECKPOINT_FILE, LAYOUT_FILE, Job
+from shortlist_models.training.launch import CHECKPOINT_FILE, LAYOUT_FILE, TrainingJob
 
 _WAIT_FOR_A_JOB = timedelta(days=7)
 """Rank 0 may read or fit for hours. A rank that dies is noticed by its closed connection."""
@@ -34,7 +34,7 @@ class Ranks:
         distributed.init_process_group("gloo", timeout=_WAIT_FOR_A_JOB)
         return cls(distributed.get_rank(), distributed.get_world_size())
 
-    def hand_out(self, job: Job | None) -> None:
+    def hand_out(self, job: TrainingJob | None) -> None:
         """Send the other ranks a job, with the checkpoint that it goes on from. None ends them."""
         if self.count > 1:
             files = {}
@@ -43,7 +43,7 @@ class Ranks:
                 files = {name: (job.sequel.folder / name).read_bytes() for name in names}
             _from_rank_0((job, files))
 
-    def jobs(self) -> Iterator[Job]:
+    def jobs(self) -> Iterator[TrainingJob]:
         """What rank 0 hands out."""
         while True:
             job, files = _from_rank_0(None)

@@ -14,13 +14,13 @@ from typing import IO, TYPE_CHECKING
 
 from shortlist_index.arrays import Floats
 from shortlist_index.errors import ShortlistError
-from shortlist_models.training.launch import RANKS_FLAG, Job, Step, own_rank, send
+from shortlist_models.training.launch import RANKS_FLAG, Step, TrainingJob, own_rank, send
 from shortlist_models.training.recipe import Recipe
 
 if TYPE_CHECKING:
     from shortlist_models.training.ranks import Ranks
 
-Orders = SimpleQueue[tuple[Job, Path] | None]
+Orders = SimpleQueue[tuple[TrainingJob, Path] | None]
 
 
 def lead(has_company: bool) -> None:
@@ -58,7 +58,9 @@ def follow() -> None:
         sys.exit(2)
 
 
-def _train(job: Job, folder: Path, ranks: "Ranks", replies: IO[bytes]) -> Floats | ShortlistError:
+def _train(
+    job: TrainingJob, folder: Path, ranks: "Ranks", replies: IO[bytes]
+) -> Floats | ShortlistError:
     from shortlist_models.training.checkpoint import save_checkpoint
     from shortlist_models.training.export import export_towers
     from shortlist_models.training.loop import fit

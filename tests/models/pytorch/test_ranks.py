@@ -16,7 +16,7 @@ from torch import distributed
 
 from shortlist_index.errors import ShortlistError
 from shortlist_models.training.checkpoint import save_checkpoint
-from shortlist_models.training.launch import CHECKPOINT_FILE, Job, Sequel, send
+from shortlist_models.training.launch import CHECKPOINT_FILE, Sequel, TrainingJob, send
 from shortlist_models.training.loop import fit
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.ranks import Ranks
@@ -70,11 +70,11 @@ def pair(pytestconfig):
 @pytest.mark.parametrize("case", ["one step", "odd batches", "one example", "from a checkpoint"])
 def test_two_ranks_take_the_steps_that_one_takes(pair, tmp_path, case):
     ranks, other = pair
-    job = Job(varied_shop(), ONE_PASS)
+    job = TrainingJob(varied_shop(), ONE_PASS)
     if case == "odd batches":
         job = job._replace(options=replace(ONE_PASS, batch_size=71))
     elif case == "one example":
-        job = Job(make_dataset(make_events([0, 0], [0, 1]), 9), ONE_PASS)
+        job = TrainingJob(make_dataset(make_events([0, 0], [0, 1]), 9), ONE_PASS)
     elif case == "from a checkpoint":
         (before := tmp_path / "before").mkdir()
         learned(job, before, Ranks())
@@ -92,7 +92,7 @@ def test_two_ranks_take_the_steps_that_one_takes(pair, tmp_path, case):
 
 def test_a_rank_that_dies_between_steps_fails_the_other(pair):
     ranks, other = pair
-    ranks.hand_out(job := Job(shop(), replace(ONE_PASS, epochs=10**9)))
+    ranks.hand_out(job := TrainingJob(shop(), replace(ONE_PASS, epochs=10**9)))
     with pytest.raises(ShortlistError, match="lost touch with another rank"):
         fit(job, lambda *_: other.kill(), NO_DROPOUT, ranks)
 

@@ -13,7 +13,7 @@ from shortlist_models.examples import WEEK_US
 from shortlist_models.runtime.item_tower import ItemTower
 from shortlist_models.training.checkpoint import save_checkpoint
 from shortlist_models.training.export import check_export, export_towers
-from shortlist_models.training.launch import TOWER_FILE, Job, Sequel
+from shortlist_models.training.launch import TOWER_FILE, Sequel, TrainingJob
 from shortlist_models.training.loop import fit
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe
@@ -23,7 +23,7 @@ QUICK = Recipe(history_length=4)
 
 
 def fit_quickly(dataset, seed=0, epochs=3):
-    model = fit(Job(dataset, TrainOptions(seed, epochs, dim=16)), ignore_progress, QUICK)
+    model = fit(TrainingJob(dataset, TrainOptions(seed, epochs, dim=16)), ignore_progress, QUICK)
     return model.items.all_vectors(), scores_after(model, 0)
 
 
@@ -35,14 +35,14 @@ def scores_after(model, item):
 
 
 def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK, **options):
-    job = Job(dataset, TrainOptions(**options), sequel=Sequel(folder, new, in_time_order))
+    job = TrainingJob(dataset, TrainOptions(**options), sequel=Sequel(folder, new, in_time_order))
     return fit(job, ignore_progress, recipe)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("towers")
-    model = fit(Job(shop(), TrainOptions(dim=16)), ignore_progress, Recipe())
+    model = fit(TrainingJob(shop(), TrainOptions(dim=16)), ignore_progress, Recipe())
     save_checkpoint(model, folder)
     export_towers(model, vectors := model.items.all_vectors(), folder)
     return folder, vectors
@@ -123,7 +123,9 @@ def test_going_on_learns_what_is_new(tmp_path, in_time_order):
     dataset = make_dataset(make_events(np.repeat(range(3000), 2), item, time), 9)
     held = time > WEEK_US
     first = fit(
-        Job(dataset, TrainOptions(epochs=1, dim=16, batch_size=64), held), ignore_progress, QUICK
+        TrainingJob(dataset, TrainOptions(epochs=1, dim=16, batch_size=64), held),
+        ignore_progress,
+        QUICK,
     )
     save_checkpoint(first, tmp_path)
     before = scores_after(first, 0)
@@ -139,7 +141,7 @@ def test_training_stops_early_only_if_the_held_out_events_rank_worse(contradicts
     events = make_events(np.repeat(range(2000), 2), np.column_stack([first, second]).ravel())
     dataset = make_dataset(events, 100, pair=[f"p{row // 2}" for row in range(100)])
     held, steps = np.column_stack([np.zeros_like(is_held), is_held]).ravel(), []
-    fit(Job(dataset, TrainOptions(dim=32), held), lambda *step: steps.append(step), QUICK)
+    fit(TrainingJob(dataset, TrainOptions(dim=32), held), lambda *step: steps.append(step), QUICK)
     assert (len(steps) < steps[0][1]) == contradicts
     assert steps[-1][0] == steps[-1][1]
 
@@ -148,7 +150,7 @@ def test_mixed_precision_gives_nearly_the_same_loss_and_gradients():
     """On the CPU, which takes the same casts as a GPU."""
     results = []
     for is_mixed in (False, True):
-        model = fit(Job(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, QUICK)
+        model = fit(TrainingJob(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, QUICK)
         with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
             loss = model.loss(model.examples.batch(np.arange(99), 4), np.arange(44, dtype=np.int32))
         loss.backward()
@@ -160,12 +162,12 @@ def test_mixed_precision_gives_nearly_the_same_loss_and_gradients():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_is_refused_by_name_without_a_gpu():
     with pytest.raises(DeviceError, match="--device cuda needs an NVIDIA GPU"):
-        fit(Job(shop(), TrainOptions(device="cuda")), ignore_progress, QUICK)
+        fit(TrainingJob(shop(), TrainOptions(device="cuda")), ignore_progress, QUICK)
 
 
 def test_check_refuses_a_file_that_differs_from_the_tower(trained):
     folder, vectors = trained
-    other = fit(Job(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Recipe())
+    other = fit(TrainingJob(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Recipe())
     with pytest.raises(ShortlistError, match="differs from PyTorch"):
         check_export(other, vectors, folder / TOWER_FILE)
 
