@@ -26,10 +26,9 @@ from shortlist_models.network import Network
 from shortlist_models.popularity import Clock, Ordering
 from shortlist_models.ranking.impressions import NO_SHOWINGS, Showings, usual_rate
 from shortlist_models.ranking.serving import RANKER_FILE, Ranker, RankerSettings, Verdict
-from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.runtime.feeds import TOWER_FILE, TowerSettings
 from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
 from shortlist_models.runtime.user_tower import MeanTower, OnnxTower, UserTower
-from shortlist_models.training.launch import TOWER_FILE
 from shortlist_models.training.options import TrainOptions
 
 CONTEXT_FILE, EXPOSURE_FILE = "context.arrow", "exposure.arrow"

@@ -15,10 +15,10 @@ from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_models.circumstances import MISSING_NUMBER
 from shortlist_models.data.dataset import IMPRESSION, Dataset
+from shortlist_models.runtime.feeds import TOWER_FILE
 from shortlist_models.runtime.session import open_session
 from shortlist_models.training.launch import (
     CHECKPOINT_FILE,
-    TOWER_FILE,
     Sequel,
     TrainingJob,
     one_trainer,

@@ -15,8 +15,8 @@ from shortlist_index.vectors.accelerated import Accelerator, load_accelerator
 from shortlist_index.vectors.backend import Backend
 from shortlist_index.vectors.sweep import Ask
 from shortlist_models.runtime.cuda import open_cuda_session
+from shortlist_models.runtime.feeds import TOWER_FILE
 from shortlist_models.runtime.session import Inputs, Session, open_session
-from shortlist_models.training.launch import TOWER_FILE
 
 _TRIP_SECONDS = 1e-4
 """What a tower gains on the GPU must also pay for the trip between processes."""

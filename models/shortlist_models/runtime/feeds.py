@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from shortlist_index.arrays import NO_ROWS, Floats, Rows
 
 Scalar = str | int | float | bool
+TOWER_FILE = "user_tower.onnx"
+
 PADDING = -1
 
 HISTORY_FEEDS = ("history_ids", "history_rows", "history_vectors", "history_mask")

@@ -12,10 +12,10 @@ from onnx.external_data_helper import set_external_data
 from shortlist_index.arrays import Floats
 from shortlist_index.errors import ShortlistError
 from shortlist_index.store.files import save_json
+from shortlist_models.runtime.feeds import TOWER_FILE
 from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, VOCABULARY_FILE
 from shortlist_models.runtime.session import open_session
 from shortlist_models.training.graphs import feed_circumstances, item_tower_graph
-from shortlist_models.training.launch import TOWER_FILE
 from shortlist_models.training.model import TwoTowers
 
 INPUTS = ("history_vectors", "history_mask", "circumstances")

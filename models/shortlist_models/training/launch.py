@@ -20,7 +20,6 @@ from shortlist_index.errors import InputError, ShortlistError
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.training.options import TrainOptions
 
-TOWER_FILE = "user_tower.onnx"
 CHECKPOINT_FILE = "checkpoint.npz"
 LAYOUT_FILE = "checkpoint.json"
 TRAIN_EXTRA = ("torch", "onnx", "onnxscript")

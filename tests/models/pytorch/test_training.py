@@ -10,10 +10,11 @@ import torch
 
 from shortlist_index.errors import DeviceError, ShortlistError
 from shortlist_models.examples import WEEK_US
+from shortlist_models.runtime.feeds import TOWER_FILE
 from shortlist_models.runtime.item_tower import ItemTower
 from shortlist_models.training.checkpoint import save_checkpoint
 from shortlist_models.training.export import check_export, export_towers
-from shortlist_models.training.launch import TOWER_FILE, Sequel, TrainingJob
+from shortlist_models.training.launch import Sequel, TrainingJob
 from shortlist_models.training.loop import fit
 from shortlist_models.training.options import TrainOptions
 from shortlist_models.training.recipe import Recipe

@@ -9,7 +9,7 @@ from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.building import VECTORS
 from shortlist_load.bench.harness.processes import Command, python, run
 from shortlist_load.bench.harness.workload import QUERIES, Workload, run_tower
-from shortlist_models.training.launch import TOWER_FILE
+from shortlist_models.runtime.feeds import TOWER_FILE
 
 
 def import_command(home: Path, workload: Workload) -> Command:

@@ -22,9 +22,8 @@ from shortlist_index.vectors.partition import sample_rows
 from shortlist_index.vectors.scoring import take_rows
 from shortlist_load.bench.harness.cache import cached_folder
 from shortlist_load.bench.harness.workload import Workload
-from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.runtime.feeds import TOWER_FILE, TowerSettings
 from shortlist_models.runtime.user_tower import OnnxTower
-from shortlist_models.training.launch import TOWER_FILE
 
 KS = (100, 1_000)
 TUNING_QUERIES, TEST_QUERIES = 1_000, 500
