@@ -14,8 +14,8 @@ from shortlist_index.vectors.scoring import dot_rows
 from shortlist_index.vectors.selection import best
 
 _ROWS_A_SLICE = 8192
-_REST_A_WORK = 100
-"""So an audit takes 1% of a core."""
+_REST_SECONDS = 0.1
+"""After each slice, so that far fewer than one request in a hundred meets one."""
 
 
 class Auditor:
@@ -45,11 +45,10 @@ def _recall(vectors: Matrix, search: Search, served: np.ndarray) -> float:
     query, k, eligible = search
     leaders = NO_HITS
     for start in range(0, len(vectors), _ROWS_A_SLICE):
-        started = time.thread_time()
         rows = np.arange(start, min(start + _ROWS_A_SLICE, len(vectors)), dtype=np.int32)
         rows = eligible.first(Hits(rows, np.empty(len(rows), np.float32)), len(rows)).rows
         scores = np.append(leaders.scores, dot_rows(vectors, rows, query))
         leaders = best(Hits(np.append(leaders.rows, rows), scores), k)
-        time.sleep(_REST_A_WORK * (time.thread_time() - started))
+        time.sleep(_REST_SECONDS)
     bar = leaders.scores[-1] if len(leaders.rows) == k else -np.inf
     return float(np.mean(served >= bar))

@@ -26,7 +26,7 @@ SERVER, SOURCES, STAGE, SCENARIO = "server", "sources", "stage:", "scenario:"
 NO_SCENARIO = "default"
 
 _NAMES_ORIGIN = np.array([[it in names for it in ORIGINS] for names in ORIGIN_NAMES])
-_SAMPLED_EVERY_SECONDS = 0.02
+_SAMPLED_EVERY_SECONDS = 0.1
 _INSIDE, _DEGRADED = COUNTER_AT["inside_budget"], COUNTER_AT["degraded"]
 
 
