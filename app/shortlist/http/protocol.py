@@ -70,10 +70,15 @@ class Protocol(HttpToolsProtocol):
         """None between requests."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._socket_option = transport.get_extra_info("socket").getsockopt
+        # uvloop's stand-in for the socket would build a real one for every option that is read.
+        self._socket = socket.socket(fileno=transport.get_extra_info("socket").fileno())
         super().connection_made(transport)
         if len(self.connections) > MAX_CONNECTIONS:
             self._end_with(OverloadError())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._socket.detach()  # The transport closes it.
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         before = self._requests_read
@@ -94,7 +99,7 @@ class Protocol(HttpToolsProtocol):
         super().on_message_begin()
         self._waiting_since = arrived = perf_counter()
         if _TICK_SECONDS:
-            info = self._socket_option(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size)
+            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_MS.size)
             if waited := _LAST_DATA_MS.unpack(info)[0] / 1000:
                 # The kernel counts in ticks, so a single one may stand for no wait at all.
                 if waited < 1.5 * _TICK_SECONDS:

@@ -117,13 +117,15 @@ def sum_neighbours(
 
 
 @kernel
-def sums_of(wanted: Rows, rows: Rows, scores: Floats, sums: Matrix, slots: Rows) -> Matrix:
-    """[1 + CHANNELS, wanted]: the score and the sums of each wanted row, or zeros."""
-    table = np.zeros((1 + CHANNELS, len(wanted)), np.float32)
+def sums_of(
+    wanted: Rows, channels: int, rows: Rows, scores: Floats, sums: Matrix, slots: Rows
+) -> Matrix:
+    """[1 + channels, wanted]: the score and the first sums of each wanted row, or zeros."""
+    table = np.zeros((1 + channels, len(wanted)), np.float32)
     for position, row in enumerate(wanted):
         place = slots[_slot(slots, rows, row)]
         if place != _EMPTY:
             table[0, position] = scores[place]
-            for channel in range(CHANNELS):
+            for channel in range(channels):
                 table[1 + channel, position] = sums[place, channel]
     return table

@@ -64,7 +64,7 @@ def features_of(view: View, query: Query, blended: Hits, best_score: float) -> F
         blended.scores - best_score,
         tower,
         tower - searched[-1] if len(searched) else 0,
-        np.sqrt(sums_of(rows, *near)[0]) if near else 0,
+        np.sqrt(sums_of(rows, 0, *near)[0]) if near else 0,
         vectors.scores(rows, vectors.take(latest[-1:])[0]) if len(latest) else 0,
         np.log1p(_occurrences(rows, own)),
         np.log1p(_occurrences(rows, query.history)),

@@ -61,7 +61,7 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
         searched,
         tower,
         latest,
-        sums_of(rows, *near) if near else _NO_SUMS,
+        sums_of(rows, CHANNELS * every_signal, *near) if near else _NO_SUMS,
         view.items.popular.by_row,
         view.items.popular.top_score() if "popular" in query.sources else 0,
         view.trends.by_row,

@@ -13,7 +13,6 @@ from shortlist.state.view import View
 from shortlist_index.arrays import NO_HITS, Hits
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.vectors.planner import Search
-from shortlist_index.vectors.selection import best
 
 SHARE = 100
 """What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
@@ -44,7 +43,7 @@ def related(view: View, query: Query) -> Hits:
         *sum_neighbours(*view.release.neighbours, query.history, query.seeds, *reach)
     )
     query.neighbourhood = near
-    return _best_eligible(Hits(near.rows, near.scores), query.eligible, _depth(query))
+    return query.eligible.best(Hits(near.rows, near.scores), _depth(query))
 
 
 def popular(view: View, query: Query) -> Hits:
@@ -75,7 +74,7 @@ def again(view: View, query: Query) -> Hits:
     rows, places = np.unique(query.bought, return_inverse=True)
     recency = np.exp2(-np.arange(len(places))[::-1] / _AGAIN_HALF_LIFE_PURCHASES)
     scores = np.bincount(places, recency, len(rows)).astype(np.float32)
-    return _best_eligible(Hits(rows, scores), query.eligible, _depth(query))
+    return query.eligible.best(Hits(rows, scores), _depth(query))
 
 
 def _listed(order: Order, query: Query) -> Hits:
@@ -84,10 +83,6 @@ def _listed(order: Order, query: Query) -> Hits:
     if query.found:
         return order.leaders(query.eligible, SHARE)
     return order.first(query.eligible, _depth(query))
-
-
-def _best_eligible(hits: Hits, eligible: Eligible, count: int) -> Hits:
-    return best(eligible.first(hits, len(hits.rows)), count)
 
 
 def _depth(query: Query) -> int:

@@ -5,6 +5,7 @@ import numpy as np
 from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.compiled import kernel
+from shortlist_index.vectors.selection import best_positions
 
 _EMPTY = -1
 
@@ -25,7 +26,14 @@ class Eligible:
 
     def first(self, hits: Hits, limit: int) -> Hits:
         """The first `limit` eligible hits, in their order."""
-        return Hits(*_first(hits.rows, hits.scores, limit, self.allowed.bits, self._slots))
+        rows, scores = hits
+        if _starts_eligible(rows, limit, self.allowed.bits, self._slots):
+            return Hits(rows[:limit], scores[:limit])  # Two views cost less than one new array.
+        return Hits(*_first(rows, scores, limit, self.allowed.bits, self._slots))
+
+    def best(self, hits: Hits, k: int) -> Hits:
+        """The k highest eligible hits, best first. Equal scores keep their order."""
+        return Hits(*_best(*hits, k, self.allowed.bits, self._slots))
 
 
 @kernel
@@ -58,6 +66,14 @@ def _hash_set(rows: Rows, bits: Bits) -> tuple[Rows, int]:
 
 
 @kernel
+def _starts_eligible(rows: Rows, limit: int, bits: Bits, slots: Rows) -> bool:
+    at, limit = 0, min(limit, len(rows))
+    while at < limit and _is_set(bits, rows[at]) and slots[_slot(slots, rows[at])] == _EMPTY:
+        at += 1
+    return at == limit
+
+
+@kernel
 def _first(rows: Rows, scores: Floats, limit: int, bits: Bits, slots: Rows) -> tuple[Rows, Floats]:
     limit = min(limit, len(rows))
     kept_rows, kept_scores = np.empty(limit, np.int32), np.empty(limit, np.float32)
@@ -69,3 +85,13 @@ def _first(rows: Rows, scores: Floats, limit: int, bits: Bits, slots: Rows) -> t
             kept_rows[kept], kept_scores[kept] = row, scores[position]
             kept += 1
     return kept_rows[:kept], kept_scores[:kept]
+
+
+@kernel
+def _best(rows: Rows, scores: Floats, k: int, bits: Bits, slots: Rows) -> tuple[Rows, Floats]:
+    kept_rows, kept_scores = _first(rows, scores, len(rows), bits, slots)
+    order = best_positions(kept_scores, k)
+    best_scores = np.empty(len(order), np.float32)
+    for at in range(len(order)):
+        order[at], best_scores[at] = kept_rows[order[at]], kept_scores[order[at]]
+    return order, best_scores

@@ -16,7 +16,6 @@ from shortlist_index.vectors.cells import Cells
 from shortlist_index.vectors.effort import IndexSettings, candidate_count, effort_at
 from shortlist_index.vectors.planner import Found, Planner, Search
 from shortlist_index.vectors.scoring import dot_rows
-from shortlist_index.vectors.selection import best
 from shortlist_index.vectors.sweep import Ask, Sweep, upload
 
 FAISS_GPU_LIMIT = 2048
@@ -121,8 +120,7 @@ class BatchSearcher:
 
     def _rescored(self, search: Search, rows: Rows) -> Found | None:
         query, k, eligible = search
-        ranked = best(Hits(rows, dot_rows(self._vectors, rows, query)), len(rows))
-        hits = eligible.first(ranked, k)
+        hits = eligible.best(Hits(rows, dot_rows(self._vectors, rows, query)), k)
         if len(hits.rows) < min(k, eligible.count):
             return None
         return Found(hits, "sweep" if self._accelerator.exact else "overfetch")

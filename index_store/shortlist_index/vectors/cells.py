@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 import faiss
 import numpy as np
 
-from shortlist_index.arrays import Counts, Floats, Hits, Matrix, Rows
+from shortlist_index.arrays import Bits, Bytes, Counts, Floats, Hits, Matrix, Offsets, Rows
 from shortlist_index.catalogue.bitmap import Bitmap, rows_in
+from shortlist_index.compiled import kernel
 from shortlist_index.vectors.partition import Partition, as_bytes, empty_ivf_quantizer, fill_ivf
 from shortlist_index.vectors.scoring import LANES, dot_codes
 from shortlist_index.vectors.selection import (
@@ -74,10 +75,9 @@ class Cells:
         )
 
     def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
-        promise = self.promise(query)
-        lowest = threshold(promise, self._sizes, breadth)
-        rows, scores = self.scan(query, self._everything, self._sizes, promise, lowest, ABOVE_ALL)
-        return rows.take(leading_positions(scores, count))
+        cells = self._everything.bits, self._boundaries, self._sizes
+        codes = self._codes, self._origins, self._steps
+        return _candidates(*cells, *codes, self.promise(query), query, count, breadth)
 
     def promise(self, query: Floats) -> Floats:
         """The score of each cell's centroid, up to a constant."""
@@ -108,3 +108,26 @@ class Cells:
         rows = rows_in(allowed.bits, self._boundaries, counts, cells)
         codes = self._codes, self._origins, self._steps
         return Hits(rows, dot_codes(*codes, promise, counts, cells, rows, query))
+
+
+@kernel
+def _candidates(
+    bits: Bits,
+    boundaries: Offsets,
+    sizes: Counts,
+    codes: Bytes,
+    origins: Offsets,
+    steps: Floats,
+    promise: Floats,
+    query: Floats,
+    count: int,
+    breadth: int,
+) -> Rows:
+    """`scan` and a choice of leaders in one call, as five would take a fifth of a search."""
+    cells = positions_between(promise, threshold(promise, sizes, breadth), ABOVE_ALL)
+    rows = rows_in(bits, boundaries, sizes, cells)
+    scores = dot_codes(codes, origins, steps, promise, sizes, cells, rows, query)
+    leaders = leading_positions(scores, count)
+    for at in range(len(leaders)):
+        leaders[at] = rows[leaders[at]]
+    return leaders

@@ -75,7 +75,7 @@ class Planner:
         if effort is None or wider is None:
             return None
         rows = self._index.candidates(query, effort.candidates, wider.breadth)
-        hits = eligible.first(best(Hits(rows, dot_rows(self._vectors, rows, query)), depth), k)
+        hits = eligible.best(Hits(rows, dot_rows(self._vectors, rows, query)), k)
         return hits if len(hits.rows) == k else None
 
     def _probe(self, query: Floats, k: int, eligible: Eligible, effort: Effort) -> Found:
