@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import compress, repeat
 from typing import Any
 
 import msgspec
@@ -33,6 +34,7 @@ def _end_to_end(texts: list[bytes]) -> tuple[Bytes, Offsets]:
 _OPEN, _SCORE = _as_array(b',{"id":"'), _as_array(b'","score":')
 _THREE_DIGITS = _as_array(b"".join(b"%03d " % it for it in range(1000)))
 _MINUS, _POINT, _ZERO, _E, _CLOSE, _START, _END = b"-.0e}[]"
+_encode_lines = msgspec.json.Encoder().encode_lines
 _NO_EXTRAS = _end_to_end([])
 _SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in ORIGIN_NAMES])
 
@@ -68,9 +70,9 @@ def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
             members.append((b',"fields":', view.items.attributes.values(rows, names)))
         if ranked.parts is not None:
             shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
-            parts = [{n: x for n, x in zip(PARTS, it, strict=False) if x} for it in shares]
+            parts = [*map(dict, map(compress, map(zip, repeat(PARTS), shares), shares))]
             members.append((b',"parts":', parts))
-        columns = [[key + encode_json(value) for value in values] for key, values in members]
+        columns = [_each_under(key, values) for key, values in members]
         if query.propensities:
             own = {row: b',"propensity":%g' % it for row, it in query.propensities.items()}
             columns.append([own.get(row, b"") for row in rows.tolist()])
@@ -79,6 +81,11 @@ def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
         if size > MAX_ANSWER_BYTES:
             raise _too_large()
         yield from texts
+
+
+def _each_under(key: bytes, values: list[Any]) -> list[bytes]:
+    """One call encodes them all, a line each: JSON escapes any line break inside a value."""
+    return (key + _encode_lines(values).replace(b"\n", b"\n" + key)).split(b"\n")[:-1]
 
 
 def _too_large() -> InputError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ class Attributes(Columns):
     def values(self, rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
         """The named attributes of each row, with None where one is missing."""
         columns = [self.take(name, rows).to_pylist() for name in names]
-        return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+        return [*map(dict, map(zip, repeat(names), zip(*columns, strict=True)))]
 
     def table(self, rows: Rows) -> pa.Table:
         return pa.table({name: self.take(name, rows) for name in self.fields})

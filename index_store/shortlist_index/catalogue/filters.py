@@ -118,7 +118,7 @@ class _Parser:
         match operator:
             case "$eq" | "$ne" | "$in" | "$nin":
                 values = self._list(operator, operand) if "in" in operator else [operand]
-                clause = OneOf(field, frozenset(self._value(field, value) for value in values))
+                clause = OneOf(field, self._values(field, values))
                 return Not(clause) if operator.startswith("$n") else clause
             case "$gt" | "$gte" | "$lt" | "$lte":
                 return Compare(field, operator, self._value(field, operand))
@@ -130,6 +130,12 @@ class _Parser:
             case "$not":
                 return Not(self._conditions(field, operand, depth + 1))
         self._refuse(f"{_shown(operator)} on {field!r} is not one of {_OPERATORS}")
+
+    def _values(self, field: str, values: list[Any]) -> frozenset[Value]:
+        if self._fields[field] in ("text", "list") and {*map(type, values)} == {str}:
+            self._count_value(len(values))  # A long list of ids needs no look at each.
+            return frozenset(values)
+        return frozenset(self._value(field, value) for value in values)
 
     def _value(self, field: str, value: Any) -> Value:
         self._count_value()
@@ -160,8 +166,8 @@ class _Parser:
             self._count_value()
         return operand
 
-    def _count_value(self) -> None:
-        self._values_left -= 1
+    def _count_value(self, count: int = 1) -> None:
+        self._values_left -= count
         if self._values_left < 0:
             raise InputError(f"`filter` is past the limit of {MAX_VALUES:,} values.")
 

@@ -75,7 +75,7 @@ class Matcher:
             case Combined(operator):
                 return Match(Bitmap.of(np.full(size, operator == "$and")))
             case OneOf("id", ids):
-                rows = self._catalogue.ids.known_rows([str(it) for it in ids])
+                rows = self._catalogue.ids.known_rows([*map(str, ids)])
                 return Match(Bitmap.of_rows(rows, size))
             case Exists(field):
                 return Match(_bitmap(self._catalogue.column(field).is_valid()))
@@ -152,4 +152,4 @@ def _weight(clause: Clause) -> int:
             values = clause.values
         case Compare():
             values = [clause.value]
-    return sum(sys.getsizeof(value) + 50 for value in values) + 1000
+    return sum(map(sys.getsizeof, values)) + 50 * len(values) + 1000
