@@ -50,7 +50,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	shop=$$(mktemp -d) && trap 'rm -rf "$$shop"' EXIT && \
 	$(BIN)/shortlist demo --write-data "$$shop" && \
 	rm -rf $(DEMO_HOME) && \
-	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 24 --layers 64
+	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 16 --layers 32
 
 fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that later versions must open
 	$(BIN)/python -m tests.stored_home

@@ -6,10 +6,12 @@ import sys
 from collections import Counter, defaultdict
 from datetime import datetime
 from itertools import pairwise
+from pathlib import Path
 from statistics import correlation, mean
 
 import pytest
 
+from shortlist import demo
 from shortlist.demo.shop import write_shop
 
 
@@ -116,3 +118,8 @@ def test_accessories_follow_their_main_product(items, events):
     )
     assert set(after_buying_a_tent) <= {"sleeping bag", "camp lantern"}
     assert after_buying_a_tent.total() > 20
+
+
+def test_the_packaged_release_is_under_two_megabytes():
+    home = Path(demo.__file__).with_name("home")
+    assert 0 < sum(it.stat().st_size for it in home.rglob("*") if it.is_file()) < 2_000_000
