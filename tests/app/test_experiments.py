@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from shortlist.config import read_config
 from shortlist.engine import Engine
@@ -278,7 +279,6 @@ def test_a_simulated_result_is_withheld_when_it_cannot_be_trusted(home):
 
 
 def test_the_statistics_agree_with_scipy():
-    stats = pytest.importorskip("scipy.stats")
     for counts in ([520, 480], [300, 350, 350], [9, 30, 20, 25], [50, 60, 70, 80, 90, 55]):
         p = sample_ratio_p(counts, [1 / len(counts)] * len(counts))
         assert p == pytest.approx(stats.chisquare(counts).pvalue)
