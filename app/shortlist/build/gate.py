@@ -6,16 +6,38 @@ Each check therefore compares like with like.
 
 from shortlist.build.fitting import LEAST_CASES
 from shortlist.build.replay import cases_of, replay
-from shortlist.config import Config
+from shortlist.config import CONFIG_FILE, Config, read_config
+from shortlist.engine.follower import misfit
 from shortlist.release import Release
 from shortlist.reports import Quality
 from shortlist.state.view import View
+from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Z_95, Estimate
 from shortlist_models.splits import each_users_last
 
 _CASES = 2000
 _TOLERATED_SHARE = 0.9
+
+
+def promote_if_fit(
+    store: ReleaseStore,
+    new: Release,
+    live: Release | None,
+    dataset: Dataset,
+    promoted: list[str],
+) -> str | None:
+    """Returns why it was held back, if it was. `promoted` is what was live as the build began."""
+    config = read_config(store.home)
+    # Once live, it would stop every server from starting. A bad edit is not its fault, though.
+    why = misfit(config, View(new, config))
+    if why and live and not misfit(config, View(live, config)):
+        return f"In {CONFIG_FILE}, {why}"
+    if live and (why := objection(new, live, dataset)):
+        return f"It is measurably worse than {live.id}. {why}"
+    if not store.promote(new.id, only_from=promoted):
+        return "The live release was changed while it was being built."
+    return None
 
 
 def objection(new: Release, live: Release, dataset: Dataset) -> str | None:

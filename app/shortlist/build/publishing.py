@@ -14,10 +14,8 @@ import pyarrow as pa
 from shortlist.build.assemble import Model, Plan, assemble
 from shortlist.build.folding import dataset_of, fold, spelled_as, with_events_of
 from shortlist.build.folding_items import FILE_VALUES
-from shortlist.build.gate import objection
+from shortlist.build.gate import promote_if_fit
 from shortlist.build.written_vectors import with_written_vectors
-from shortlist.config import CONFIG_FILE, read_config
-from shortlist.engine.follower import misfit
 from shortlist.journal.snapshot import Snapshot, take_snapshot
 from shortlist.release import Lineage, Release
 from shortlist.schema import encode_json
@@ -94,18 +92,9 @@ def publish(
     release = Release.open(store.folder(release_id))
     if not build.promote:
         return Published(release, False)
-    config = read_config(build.home)
-    # Once live, it would stop every server from starting. A bad edit is not its fault, though.
-    why = misfit(config, View(release, config))
-    if why and live and not misfit(config, View(live, config)):
-        return Published(release, False, f"In {CONFIG_FILE}, {why}")
-    if live and (
-        why := objection(release, live, dataset if len(dataset.events) else dataset_of(live))
-    ):
-        return Published(release, False, f"It is measurably worse than {live.id}. {why}")
-    if not store.promote(release_id, only_from=promoted):
-        return Published(release, False, "The live release was changed while it was being built.")
-    return Published(release, True)
+    asked_about = dataset_of(live) if live and not len(dataset.events) else dataset
+    held_back = promote_if_fit(store, release, live, asked_about, promoted)
+    return Published(release, held_back is None, held_back)
 
 
 def publish_empty(home: Path) -> None:
