@@ -16,12 +16,20 @@ Meaning = float | Literal["undo", "hide"]
 UNDO, HIDE = -1.0, -2.0
 
 _USUAL_NAMES: Mapping[Meaning, str] = {
-    3.0: "cart addtocart addtobasket like favorite favourite wishlist save share",
-    5.0: "purchase buy order transaction checkout",
-    "undo": "cancel return refund removefromcart unlike",
-    "hide": "dislike hide notinterested block",
+    3.0: "cart add_to_cart add_to_basket like favorite favourite wish_list save share",
+    5.0: "purchase buy order transaction check_out",
+    "undo": "cancel return refund remove_from_cart unlike",
+    "hide": "dislike hide not_interested block",
 }
-PRESETS = {name: meaning for meaning, names in _USUAL_NAMES.items() for name in names.split()}
+_SPELLINGS = {
+    name.replace("_", joiner): meaning
+    for meaning, names in _USUAL_NAMES.items()
+    for name in names.split()
+    for joiner in ("", "_", "-", " ")
+}
+PRESETS = {name: meaning for name, meaning in _SPELLINGS.items() if name.isalnum()}
+PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, "event"})
+"""The usual names of event types, in each of their usual spellings."""
 
 
 def meaning_of(name: str, table: Mapping[str, Meaning]) -> Meaning:
