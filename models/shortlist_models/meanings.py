@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Mask
-from shortlist_models.data.dataset import IMPRESSION, Events
+from shortlist_models.data.dataset import DEFAULT_TYPE, IMPRESSION, Events
 
 Meaning = float | Literal["undo", "hide"]
 
 UNDO, HIDE = -1.0, -2.0
+_PURCHASE = 5.0
 
 _USUAL_NAMES: Mapping[Meaning, str] = {
     3.0: "cart add_to_cart add_to_basket like favorite favourite wish_list save share",
-    5.0: "purchase buy order transaction check_out",
+    _PURCHASE: "purchase buy order transaction check_out",
     "undo": "cancel return refund remove_from_cart unlike",
     "hide": "dislike hide not_interested block",
 }
@@ -28,7 +29,7 @@ _SPELLINGS = {
     for joiner in ("", "_", "-", " ")
 }
 PRESETS = {name: meaning for name, meaning in _SPELLINGS.items() if name.isalnum()}
-PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, "event"})
+PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, DEFAULT_TYPE})
 """The usual names of event types, in each of their usual spellings."""
 
 
@@ -44,7 +45,28 @@ def preset_of(name: str) -> Meaning | None:
 
 
 def is_purchase(name: str) -> bool:
-    return preset_of(name) == PRESETS["purchase"]
+    return preset_of(name) == _PURCHASE
+
+
+def buying_types(logged: Sequence[str], table: Mapping[str, Meaning]) -> frozenset[str]:
+    """What counts as buying, beside the purchase presets, in a home whose log has these types.
+
+    That is an event with no type, and the home's heaviest type, unless that is only browsing.
+    """
+    names = [*logged, *table]
+    weights = {
+        name: weight
+        for name, weight in zip(names, type_weights(names, table).tolist(), strict=True)
+        if weight >= _PURCHASE or not _is_browsing(name)
+        if weight > 1 or (name in logged and DEFAULT_TYPE not in logged)
+    }
+    heaviest = max(weights.values(), default=0)
+    buying = {name for name, weight in weights.items() if weight == heaviest}
+    return frozenset(buying | {DEFAULT_TYPE}.intersection(logged))
+
+
+def _is_browsing(name: str) -> bool:
+    return "view" in name or "click" in name or preset_of(name) == PRESETS["cart"]
 
 
 def type_weights(names: Sequence[str], table: Mapping[str, Meaning]) -> Floats:

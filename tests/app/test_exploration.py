@@ -86,3 +86,14 @@ def test_live_clicks_decide_which_new_item_is_shown_until_it_is_known(engine):
     assert counts()["poor"] == 0 < counts()["good"]
     post(engine, *((f"w{n}", "good", "impression") for n in range(30)))
     assert counts()["good"] == 0
+
+
+@pytest.mark.parametrize("types", [["impression"], ["impression", "click"]])
+def test_one_user_neither_ends_an_items_exploration_nor_wins_it(engine, cli, types):
+    post(engine, *(("bot", "i20", name) for _ in range(500) for name in types))
+    post(engine, *(("person", "i21", name) for name in types))
+    assert cli("releases", "reindex", "--home", engine.home).status == 0
+    request = {"scenario": "some", "k": 4, "filter": {"id": {"$in": [f"i{n}" for n in range(22)]}}}
+    for life in (engine, Engine.open(engine.home)):
+        counts = Counter(it.id for it in explored(life, 600, **request))
+        assert 0 < counts["i20"] < 2 * counts["i21"] < 4 * counts["i20"]

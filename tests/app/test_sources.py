@@ -11,7 +11,7 @@ from shortlist.engine import Engine, Job
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.schema import Request
 from shortlist_index.errors import InputError
-from tests.shops import fan, ids, import_release
+from tests.shops import fan, ids, import_release, post
 
 
 def day(number):
@@ -69,6 +69,47 @@ def test_again_gives_purchases_though_seen_and_is_never_filled(configured):
     assert ids(configured().retrieve(user="regular", sources=["again"], exclude=["c"])) == ["d"]
     mixed = configured().retrieve(user="regular", sources=["again", "ann"])
     assert (set(ids(mixed)[:2]), set(ids(mixed))) == ({"c", "d"}, set("abcdf"))
+
+
+@pytest.mark.parametrize(
+    ("logged", "table", "bought"),
+    [
+        (None, "", "event purchase"),
+        (None, "view = 1\ncart = 4", "event purchase"),
+        ("view", "", "purchase"),
+        ("page_view cart", "", "purchase"),
+        ("view play purchase", "", "purchase"),
+        ("view play", "", "play purchase"),
+        ("view cart", "rent = 8", "rent purchase"),
+        ("view cart", "cart = 5", "cart purchase"),
+        ("view purchase", 'purchase = "hide"', ""),
+    ],
+)
+def test_what_counts_as_buying_is_one_rule_for_the_home(tmp_path, cli, logged, table, bought):
+    """Each item is named after the type of the one live event on it."""
+    names = ["event", "view", "page_view", "cart", "play", "rent", "purchase"]
+    log = [(user, "a") for user in "vw"]
+    log = [(*pair, name) for pair in log for name in logged.split()] if logged else log
+    home = import_release(tmp_path / "home", ["a", *names], fan(8), log)
+    (home / "shortlist.toml").write_text(f"[events]\n{table}")
+    engine = Engine.open(home)
+    post(engine, *[("u", name, name) for name in names], ("visitor", "a", "view"))
+    assert cli("releases", "reindex", "--home", home).status == 0
+    for life in (engine, Engine.open(home)):
+        assert ids(life.retrieve(user="visitor", sources=["again"])) == []
+        assert {*ids(life.retrieve(user="u", sources=["again"]))} == {*bought.split()}
+        assert ids(life.retrieve(user="v", sources=["again"])) == ["a"] * (
+            not {*bought.split()}.isdisjoint((logged or "event").split())
+        )
+
+
+def test_a_log_with_no_types_stays_bought_however_many_carts_follow(tmp_path, cli):
+    home = import_release(tmp_path / "home", "abc", fan(3), [("u", "a"), ("u", "b"), ("v", "a")])
+    engine = Engine.open(home)
+    post(engine, *[(user, "c", name) for user in "uvw" for name in ("cart", "scroll")])
+    assert cli("releases", "reindex", "--home", home).status == 0
+    for life in (engine, Engine.open(home)):
+        assert {*ids(life.retrieve(user="u", sources=["again"]))} == {"a", "b"}
 
 
 def test_an_undo_takes_back_and_a_hide_always_hides(configured):

@@ -12,8 +12,8 @@ from shortlist_index.store.files import save_arrays
 from shortlist_models.cooccurrence import item_neighbours
 from shortlist_models.data.dataset import Events
 from shortlist_models.meanings import Meaning, weighed
-from shortlist_models.popularity import TIMELESS, Clock, Ordering, first_seen, popularity, trend
-from shortlist_models.ranking.impressions import Showings
+from shortlist_models.popularity import TIMELESS, Clock, Ordering, TrendCounts, popularity
+from shortlist_models.ranking.impressions import Showings, impressions_of
 
 
 def time_fields(items: pa.Table) -> tuple[str, ...]:
@@ -34,26 +34,28 @@ def write_counts(
     save_arrays(folder / "histories", histories)
 
     events, count = weighed(events, meanings), len(items)
-    measured = None
-    if events.time is not None and len(events):
-        measured = Clock.of(events.time)
-    elif not len(events):  # Live events will have times.
-        measured = TIMELESS._replace(newest=times.now() // times.DAY * times.DAY)
-    clock = measured or TIMELESS
+    trends = TrendCounts.of(events, count)
     save_arrays(folder / "neighbours", item_neighbours(events, count))
     save_arrays(folder / "popular", Ordering.of(popularity(events, count)))
-    save_arrays(folder / "trending", Ordering.of(trend(events, count, clock)))
+    save_arrays(folder / "trending", Ordering.of(trends.trend))
+    np.save(folder / "priors.npy", trends.priors)
     if events.is_impression().any():
-        save_arrays(folder / "showings", Showings.of(events, count))
+        save_arrays(folder / "showings", Showings.of(_one_impression_each(events), count))
 
     dates = [
         items[it].cast(pa.int64()).fill_null(times.NEVER).to_numpy() for it in time_fields(items)
     ]
-    freshness = [clock.freshness(it) for it in [*dates, first_seen(events, count)]]
-    for at, scores in enumerate(freshness):
-        save_arrays(folder / f"fresh.{at}", Ordering.of(scores))
-    trends = [trend(events, count, clock, slower) for slower in (1 / 3, 6)]
-    stacked = np.stack([*trends, freshness[-1]], axis=1)
-    priors = stacked / stacked.max(axis=0, initial=1e-30)
-    np.save(folder / "priors.npy", priors.astype(np.float32) ** 0.25)
-    return measured
+    for number, dated in enumerate([*dates, trends.first_seen]):
+        freshness = (trends.clock or TIMELESS).freshness(dated)
+        save_arrays(folder / f"fresh.{number}", Ordering.of(freshness))
+    return trends.clock
+
+
+def _one_impression_each(events: Events) -> Events:
+    """Of a user's impressions of an item, keep the first that was clicked, or else the first."""
+    shown = impressions_of(events)
+    event = shown.event[np.argsort(~shown.clicked, kind="stable")]
+    pairs = events.user[event].astype(np.int64) << 32 | events.item[event]
+    is_kept = ~events.is_impression()
+    is_kept[event[np.unique(pairs, return_index=True)[1]]] = True
+    return events.where(is_kept)

@@ -66,7 +66,7 @@ def gather(view: View, query: Query, proposals: Sequence[Hits], every_signal: bo
         view.items.popular.top_score() if "popular" in query.sources else 0,
         view.trends.by_row,
         view.trends.top_score() if "trending" in query.sources else 0,
-        release.priors,
+        view.trends.priors,
         len(query.history),
     )
     if every_signal:

@@ -51,7 +51,10 @@ def popular(view: View, query: Query) -> Hits:
 
 
 def trending(view: View, query: Query) -> Hits:
-    return _listed(view.trends, query)
+    hits = _listed(view.trends, query)
+    if len(query.sources) > 1:  # A blend reads its scores from the trends themselves.
+        return hits
+    return Hits(hits.rows, hits.scores / np.float32(view.trends.user_weight))
 
 
 def fresh(view: View, query: Query) -> Hits:

@@ -1,4 +1,4 @@
-"""How often items have been shown and clicked: the release's counts, and the journal's since.
+"""How many users saw each item, and clicked it: the release's counts, and the journal's since.
 
 Only a View that explores keeps these. It starts from the journal's latest events, and adds all
 that it reads from then on.
@@ -30,8 +30,8 @@ class LiveShowings:
         self._items, self._meanings, self._size = items, meanings, len(items.ids)
         self._shown, self._clicks = (grown(it, self._size) for it in release.showings)
         self._all_shown, self._all_clicks = (float(it.sum()) for it in release.showings)
-        self._awaited: FIFOCache[tuple[str, int], int] = FIFOCache(_AWAITED_CLICKS)
-        """By user and row: when it was shown."""
+        self._awaited: FIFOCache[tuple[str, int], int | None] = FIFOCache(_AWAITED_CLICKS)
+        """By user and row: when it was last shown, or None once it has been clicked."""
         self.promising = Order(Ordering.of(self._promise(np.arange(self._size, dtype=np.int32))))
         """The little-shown items, by how good they may yet prove."""
 
@@ -48,15 +48,20 @@ class LiveShowings:
         rows = self._items.ids.rows([it[2] for it in recent]).tolist()
         for (_, user, _, name, time, weight), row in zip(recent, rows, strict=True):
             if row >= 0 and name == IMPRESSION:
+                if (user, row) not in self._awaited:
+                    self._shown[row] += 1
+                    self._all_shown += 1
+                    touched.add(row)
+                elif self._awaited[user, row] is None:
+                    continue
                 self._awaited[user, row] = time
-                self._shown[row] += 1
-                self._all_shown += 1
-                touched.add(row)
-            elif meaning[name] > 0 and weight > 0 and (user, row) in self._awaited:
-                is_click = 0 <= time - self._awaited.pop((user, row)) <= CLICK_WINDOW
-                self._clicks[row] += is_click
-                self._all_clicks += is_click
-                touched.add(row)
+            elif meaning[name] > 0 and weight > 0:
+                shown_at = self._awaited.get((user, row))
+                if shown_at is not None and 0 <= time - shown_at <= CLICK_WINDOW:
+                    self._awaited[user, row] = None
+                    self._clicks[row] += 1
+                    self._all_clicks += 1
+                    touched.add(row)
         changed = np.fromiter(touched, np.int32, len(touched))
         self.promising.set(changed, self._promise(changed))
 

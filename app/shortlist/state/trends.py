@@ -1,10 +1,12 @@
 """Trends as of now: the release's, plus the journal's latest events.
 
-Only a fixed number of positions count, so that every worker has the same trends, whenever it
-started, and none replays the journal.
+Only a fixed window of positions counts, so that every worker has the same trends, whenever it
+started, and none replays the journal. The window moves, and its events age, at checkpoints whose
+positions all workers agree on.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,95 +15,190 @@ from shortlist.journal.database import Row
 from shortlist.journal.reading import RECENT_EVENTS, Update
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
-from shortlist.state.growing import grown
 from shortlist.state.orders import Order
-from shortlist_index.arrays import NO_ROWS, Offsets, Rows
-from shortlist_models.meanings import UNDO, Meaning, standing, type_weights
+from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, values_at
+from shortlist_index.compiled import kernel
+from shortlist_models.data.dataset import Events, no_events
+from shortlist_models.meanings import UNDO, Meaning, type_weights, weighed
+from shortlist_models.popularity import Ordering, TrendCounts, last_visits
 
-_SLOT = np.dtype(
-    [("position", "i8"), ("pair", "i8"), ("item", "i8"), ("value", "f8"), ("row", "i4")], align=True
-)
-"""A positive event. `pair` is a hash of its user and item, and position 0 marks a free slot.
+_SCATTER = 0x2545F4914F6CDD1D
+_CHECKPOINT_POSITIONS = 1024
+_MOST_HALF_LIVES = 40
+"""The release's trends fade no further, so that scores stay finite."""
 
-Until its item is put, its row is negative, and it waits under the hash `item`.
-"""
+
+class _Window(NamedTuple):
+    """One entry for each position."""
+
+    meaning: Floats
+    """Above zero for a positive event, UNDO for an undo, and zero for anything else."""
+    user: Offsets
+    item: Offsets
+    """Both are hashes of the ids."""
+    row: Rows
+    """Negative until the item is put."""
+    time: Times
+    value: Floats
 
 
 class Trends(Order):
     def __init__(self, release: Release, meanings: Mapping[str, Meaning]) -> None:
-        super().__init__(release.trending)
-        self._released, self._clock = release.trending.by_row, release.about.clock
-        self._meanings = meanings
+        self._clock, released, self.priors = release.about.clock, release.trending, release.priors
+        if self._clock and not self._clock.users_a_half_life:
+            self._clock, trend, _, self.priors = _recounted(release, meanings)
+            released = Ordering.of(trend)
+            released.by_row.flags.writeable = False  # As if mapped, so that Order copies it.
+        super().__init__(released)
+        self._released, self._meanings = released.by_row, meanings
+        self.user_weight = 1.0
+        """What a user of now adds to a score. It grows, rather than every released score fade."""
         self._weight_of: dict[str, float] = {}
-        self._window = np.zeros(RECENT_EVENTS, _SLOT)
-        """A ring: an event's slot is its position, modulo the length."""
-        self._counts, self._sums = np.zeros(0, np.int32), np.zeros(0)
+        types = np.float32, np.int64, np.int64, np.int32, np.int64, np.float32
+        self._window = _Window._make(np.zeros(RECENT_EVENTS, dtype) for dtype in types)
+        self._absorbed: int | None = None
+        self._first = self._checkpoint = self._length = 0
+        """The window holds `_length` positions from `_first` on."""
+        self._visits = np.zeros(0, np.int64)
 
     def absorb(self, update: Update, known: int, ids: LiveIds) -> None:
-        """`known` is the position of the last update."""
+        """`known` is the position of the last update, which at first is the release's."""
         if self._clock is None:
             return
-        self._counts, self._sums = grown(self._counts, len(ids)), grown(self._sums, len(ids))
+        if self._absorbed is None:
+            self._absorbed = known
         head = update.head.position
-        passed = np.arange(max(known, head - RECENT_EVENTS), head) + 1 - RECENT_EVENTS
-        touched = [self._drop(passed)]
-        if update.retracted:
-            touched.append(self._drop(np.array(update.retracted)))
-        if update.items:
-            touched.append(self._count_waiting([it.id for it in update.items], ids))
-        if update.recent:
-            touched += self._count(update.recent, ids)
-        rows = np.concatenate(touched)
-        # Rounding must leave no trace of an item whose events have all passed.
-        scores = self._sums[rows] = self._sums[rows].clip(0) * (self._counts[rows] > 0)
-        is_released = rows < len(self._released)
-        scores[is_released] += self._released[rows[is_released]]
-        self.set(rows, scores.astype(np.float32))
+        checkpoint = self._absorbed + _last_checkpoint(head - self._absorbed)
+        if is_due := checkpoint != self._checkpoint or bool(update.retracted):
+            counted_before = self._rows_in(slice(self._length))
+            self._move_to(checkpoint, self._absorbed)
+        self._length = head + 1 - self._first
+        added = self._add(update.recent, ids) if update.recent else NO_ROWS
+        found = self._find([item.id for item in update.items], ids) if update.items else NO_ROWS
+        if is_due:
+            retracted = np.array(update.retracted, np.int64) - self._first
+            self._window.meaning[retracted[(retracted >= 0) & (retracted < self._length)]] = 0
+            self._age()
+            self._score(np.append(counted_before, self._rows_in(slice(self._length))))
+        elif len(added) or len(found):
+            self._window.value[added] = self._values(self._window.time[added])
+            self._score(np.append(found, self._rows_in(added)))
 
-    def _count(self, recent: Sequence[Row], ids: LiveIds) -> list[Rows]:
-        assert self._clock
+    def _move_to(self, checkpoint: int, absorbed: int) -> None:
+        """Leave room for the positions up to the next checkpoint."""
+        first = max(absorbed, checkpoint + _CHECKPOINT_POSITIONS - RECENT_EVENTS) + 1
+        kept = max(self._first + self._length - first, 0)
+        for column in self._window:
+            column[:kept] = column[self._length - kept : self._length]
+        self._window.meaning[kept:] = 0
+        self._first, self._checkpoint = first, checkpoint
+
+    def _add(self, recent: Sequence[Row], ids: LiveIds) -> Offsets:
+        """Returns the places of those that count."""
         positions, users, items, types, times, weights = zip(*recent, strict=True)
         if new := [*{*types} - self._weight_of.keys()]:
             self._weight_of |= zip(new, type_weights(new, self._meanings).tolist(), strict=True)
         meanings = np.array([*map(self._weight_of.__getitem__, types)], np.float32)
-        events = np.empty(len(recent), _SLOT)
-        events["position"], events["row"] = positions, ids.rows(items)
-        events["pair"] = [*map(hash, zip(users, items, strict=True))]
-        events["item"], events["value"] = [*map(hash, items)], self._clock.decay(np.array(times))
-        counted = events[(meanings > 0) & (np.array(weights) > 0)]
-        self._window[counted["position"] % RECENT_EVENTS] = counted
-        rows = self._tally(counted["row"], counted["value"], 1)
-        return [rows, self._undo(events[meanings == UNDO])] if UNDO in meanings else [rows]
+        places = np.array(positions) - self._first
+        counts = (places >= 0) & ((meanings == UNDO) | (meanings > 0) & (np.array(weights) > 0))
+        places, window = places[counts], self._window
+        window.meaning[places], window.row[places] = meanings[counts], ids.rows(items)[counts]
+        window.user[places] = np.array([*map(hash, users)])[counts]
+        window.item[places] = np.array([*map(hash, items)])[counts]
+        window.time[places] = np.array(times)[counts]
+        return places
 
-    def _count_waiting(self, items: Sequence[str], ids: LiveIds) -> Rows:
-        slots = np.flatnonzero((self._window["row"] < 0) & (self._window["position"] > 0))
-        if not len(slots):
+    def _find(self, items: Sequence[str], ids: LiveIds) -> Rows:
+        """Give their rows to the events that came before these items. Returns those rows."""
+        window = self._window
+        places = np.flatnonzero((window.row < 0) & (window.meaning != 0))
+        if not len(places):
             return NO_ROWS
         row_of = dict(zip(map(hash, items), ids.rows(items).tolist(), strict=True))
-        slots = slots[np.isin(self._window["item"][slots], [*row_of])]
-        self._window["row"][slots] = [row_of[it] for it in self._window["item"][slots].tolist()]
-        return self._tally(self._window["row"][slots], self._window["value"][slots], 1)
+        places = places[np.isin(window.item[places], [*row_of])]
+        window.row[places] = [row_of[item] for item in window.item[places].tolist()]
+        return window.row[places]
 
-    def _undo(self, undos: NDArray[np.void]) -> Rows:
-        is_involved = np.isin(self._window["pair"], undos["pair"]) & (self._window["position"] > 0)
-        events = np.concatenate([self._window[is_involved], undos])
-        order = events["position"].argsort()
-        is_undo, events = order >= len(events) - len(undos), events[order]
-        meanings = np.where(is_undo, UNDO, 1).astype(np.float32)
-        stands = standing(events["pair"], np.ones_like(meanings), meanings)
-        return self._drop(events["position"][~stands & ~is_undo])
+    def _age(self) -> None:
+        """By the users who came after the release's log, up to the checkpoint."""
+        assert self._clock
+        window, newest = self._window, np.array([self._clock.newest])
+        is_later = (window.meaning > 0) & (window.time > newest)
+        places = np.flatnonzero(is_later[: self._checkpoint + 1 - self._first])
+        users = np.unique(window.user[places], return_inverse=True)[1]
+        self._visits = np.append(newest, last_visits(window.time[places], users))
+        self.user_weight = 2 ** min(self._clock.ages(newest, self._visits).item(), _MOST_HALF_LIVES)
+        window.value[: self._length] = self._values(window.time[: self._length])
 
-    def _drop(self, positions: Offsets) -> Rows:
-        """Stop counting what their slots hold, unless it came after them."""
-        slots = positions % RECENT_EVENTS
-        held = self._window["position"][slots]
-        slots = slots[(held > 0) & (held <= positions)]
-        self._window["position"][slots] = 0
-        return self._tally(self._window["row"][slots], self._window["value"][slots], -1)
+    def _values(self, times: Times) -> NDArray[np.float64]:
+        assert self._clock
+        if len(times) and times.min() > self._visits[-1]:  # The usual case, between checkpoints.
+            return np.full(len(times), self.user_weight)
+        return np.multiply(self.user_weight, np.exp2(-self._clock.ages(times, self._visits)))
 
-    def _tally(self, rows: Rows, values: NDArray[np.float64], sign: int) -> Rows:
-        """Returns the rows that changed."""
-        rows, values = rows[rows >= 0], values[rows >= 0]
-        np.add.at(self._counts, rows, np.int32(sign))
-        np.add.at(self._sums, rows, sign * values)
-        return rows
+    def _rows_in(self, places: slice | NDArray[np.integer]) -> Rows:
+        rows = self._window.row[places]
+        return rows[(rows >= 0) & (self._window.meaning[places] != 0)]
+
+    def _score(self, rows: Rows) -> None:
+        rows, window = np.unique(rows), self._window
+        live = _sums(rows, window.meaning[: self._length], window.user, window.row, window.value)
+        self.set(rows, live + values_at(self._released, rows))
+
+
+def _last_checkpoint(positions: int) -> int:
+    """They come more often while there are few positions, each of which then matters more."""
+    step = min(1 << max(positions.bit_length() - 5, 0), _CHECKPOINT_POSITIONS)
+    return positions - positions % step
+
+
+def _recounted(release: Release, meanings: Mapping[str, Meaning]) -> TrendCounts:
+    """An older version counted every event, so one user or row may have taken its trends over."""
+    offsets, item, time, type_, weight = release.histories
+    users = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+    types = type_.astype(no_events().type.dtype)
+    events = Events(users, item, time, types, weight, release.about.event_types)
+    return TrendCounts.of(weighed(events, meanings), len(release.items.ids))
+
+
+@kernel
+def _sums(wanted: Rows, meaning: Floats, user: Offsets, row: Rows, value: Floats) -> Floats:
+    """For each wanted row, the sum over users of their best event that no undo took back."""
+    mask = 4095
+    while mask < 4 * len(wanted):
+        mask = 2 * mask + 1
+    place_of = np.full(mask + 1, -1, np.int32)
+    for place in range(len(wanted)):
+        slot = (wanted[place] * _SCATTER >> 32) & mask
+        while place_of[slot] >= 0:
+            slot = (slot + 1) & mask
+        place_of[slot] = place
+    events, places, count = np.empty(len(meaning), np.int32), np.empty(len(meaning), np.int32), 0
+    for event in range(len(meaning)):
+        slot = (row[event] * _SCATTER >> 32) & mask
+        while place_of[slot] >= 0 and wanted[place_of[slot]] != row[event]:
+            slot = (slot + 1) & mask
+        if place_of[slot] >= 0 and meaning[event] != 0:
+            events[count], places[count] = event, place_of[slot]
+            count += 1
+
+    mask = 15
+    while mask < 2 * count:
+        mask = 2 * mask + 1
+    pairs, undos = np.zeros(mask + 1, np.int64), np.zeros(mask + 1, np.int32)
+    best, sums = np.zeros(mask + 1, np.float32), np.zeros(len(wanted), np.float64)
+    for found in range(count - 1, -1, -1):
+        event = events[found]
+        pair = (user[event] + row[event] * _SCATTER) | 1
+        slot = (pair >> 32) & mask
+        while pairs[slot] and pairs[slot] != pair:
+            slot = (slot + 1) & mask
+        pairs[slot] = pair
+        if meaning[event] == UNDO:
+            undos[slot] += 1
+        elif undos[slot]:
+            undos[slot] -= 1
+        elif value[event] > best[slot]:
+            sums[places[found]] += value[event] - best[slot]
+            best[slot] = value[event]
+    return sums.astype(np.float32)

@@ -17,9 +17,18 @@ from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.compiled import kernel
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
-from shortlist_models.meanings import HIDE, UNDO, Meaning, standing, type_weights
+from shortlist_models.meanings import (
+    HIDE,
+    UNDO,
+    Meaning,
+    buying_types,
+    is_purchase,
+    standing,
+    type_weights,
+)
 
 _ALWAYS = -times.NEVER
+_SAMPLED_EVENTS = 100_000
 
 
 class User(NamedTuple):
@@ -58,6 +67,7 @@ class Users:
         self.catalogue, self.ids = release.users, release.users.ids
         self._histories, self._absorbed, self._items = release.histories, absorbed, items
         self._meanings = meanings
+        self._buying_types = buying_types(_usual_types(release), meanings)
         self.types: list[str] = []
         self._codes: dict[str, int] = {}
         self._add_types(release.about.event_types)
@@ -143,12 +153,12 @@ class Users:
         return Past(history, seen)
 
     def bought(self, trail: Trail | None) -> Rows:
-        """The items of the weightiest type of event, oldest first, less any that are hidden."""
+        """The items of the events that count as buying, oldest first, less any that are hidden."""
         if not trail:
             return NO_ROWS
         type_weight = self._type_weights[trail.type]
-        is_purchase = (type_weight == self._type_weights.max()) & (type_weight * trail.weight > 0)
-        return trail.item[is_purchase & ~np.isin(trail.item, trail.item[type_weight == HIDE])]
+        is_bought = self._is_buying[trail.type] & (type_weight * trail.weight > 0)
+        return trail.item[is_bought & ~np.isin(trail.item, trail.item[type_weight == HIDE])]
 
     def shown(self, trail: Trail | None) -> Rows:
         """The items of the impressions."""
@@ -163,6 +173,9 @@ class Users:
         self.types += names
         self._codes = {name: code for code, name in enumerate(self.types)}
         self._type_weights = type_weights(self.types, self._meanings)
+        self._is_buying = np.array(
+            [name in self._buying_types or is_purchase(name) for name in self.types], np.bool_
+        )
         self._has_undo = UNDO in self._type_weights
         self._seen_by_default = self._since({name: name != IMPRESSION for name in self.types})
 
@@ -175,6 +188,16 @@ class Users:
         starts = np.array([since.get(name, times.NEVER) for name in self.types], np.int64)
         starts[self._type_weights == HIDE] = _ALWAYS
         return starts
+
+
+def _usual_types(release: Release) -> Sequence[str]:
+    """The release's event types, less those that only one user has."""
+    histories, names = release.histories, release.about.event_types
+    sample = np.arange(0, len(histories.type), 1 + len(histories.type) // _SAMPLED_EVENTS)
+    users, types = histories.offsets.searchsorted(sample, "right"), histories.type[sample]
+    one_of_its_users = np.zeros(len(names), users.dtype)
+    one_of_its_users[types] = users
+    return [names[code] for code in np.unique(types[users != one_of_its_users[types]])] or names
 
 
 def _owner_first(person: PersonState) -> tuple[bool, str | None]:
