@@ -46,11 +46,11 @@ if __name__ == "__main__":
 
     before = settings()
     import shortlist
-    from shortlist.engine.answering import new_request_id
+    from shortlist.request_ids import new_request_id
 
     backend, recs = FastAPI(), shortlist.create_app(sys.argv[1])
     backend.mount("/recs", recs)
-    prefix = new_request_id().partition("-")[0]
+    prefix = new_request_id().partition(".")[0]
     serves = in_a_fork(lambda: ask() == 200 and not new_request_id().startswith(prefix))
     seen = {"serves_in_a_fork": serves, "status": ask()}
     seen["search"] = recs.engine.retrieve(seed="7", explain=True).explain.search.name

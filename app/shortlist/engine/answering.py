@@ -1,12 +1,8 @@
 """From a batch of requests to their encoded answers."""
 
-import itertools
-import os
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +11,7 @@ from shortlist.experiments.assignment import Enrolment, enrol
 from shortlist.experiments.log import ExposureLog
 from shortlist.journal.opening import Journal
 from shortlist.journal.reading import read
+from shortlist.request_ids import new_request_id
 from shortlist.retrieval.blend import Ranked
 from shortlist.retrieval.encode import encode_items
 from shortlist.retrieval.pipeline import Stopwatch, retrieve
@@ -26,8 +23,6 @@ from shortlist_index.errors import InputError
 
 Outcome = bytes | InputError | None
 """A JSON answer or an error. None says to ask again: the user's long history is being read."""
-
-_served = itertools.count()
 
 
 @dataclass(slots=True)
@@ -46,16 +41,6 @@ class Job:
     query: Query | None = None
     ranked: Ranked | None = None
     enrolment: Enrolment | None = None
-
-
-def new_request_id() -> str:
-    return f"{_id_prefix(os.getpid())}-{next(_served)}"
-
-
-@cache
-def _id_prefix(process: int) -> str:
-    """One for each, since a backend's workers may be forks of one process."""
-    return secrets.token_hex(8)
 
 
 def catch_up(view: View, journal: Journal, user_ids: Sequence[str] = ()) -> None:
@@ -137,7 +122,7 @@ def _users_of(recipes: Iterable[Recipe]) -> set[str]:
 
 def _encode(view: View, job: Job, query: Query, ranked: Ranked, why: Explanation | None) -> bytes:
     items: Any = encode_items(view, query, ranked)
-    job.request_id, job.ranked = new_request_id(), ranked
+    job.request_id, job.ranked = new_request_id(query.recipe.scenario), ranked
     took_ms = int((perf_counter() - job.arrived) * 1e6) / 1000
     body = Answer(items, job.request_id, view.release.id, query.flags, took_ms, job.budget_ms, why)
     if job.enrolment:

@@ -10,6 +10,7 @@ from shortlist.experiments.statistics import Values
 from shortlist.journal import exposures
 from shortlist.journal.database import Row
 from shortlist.journal.opening import Journal
+from shortlist.request_ids import scenario_of
 from shortlist_index.times import SECOND
 from shortlist_models.data.dataset import IMPRESSION
 
@@ -67,14 +68,19 @@ def _first_of_each_user(rows: list[Row], joined: dict[str, list[str]]) -> tuple[
 def _counts(
     journal: Journal, experiment: Experiment, rows: Sequence[Row], joined: dict[str, list[str]]
 ) -> tuple[Values, ...]:
-    kinds = experiment.goal, experiment.click, IMPRESSION
-    counts = {kind: np.zeros(len(rows)) for kind in kinds}
+    """A goal counts wherever it was reached. Clicks and impressions are the scenario's own."""
+    goals, clicks, impressions = np.zeros((3, len(rows)))
     since = [
         (at, user_id, position, time - _CLOCK_SLACK)
         for at, (unit, _, position, time, *_) in enumerate(rows)
         for user_id in joined.get(unit, [unit])
     ]
-    for at, kind, count in exposures.count_events(journal, since):
-        if kind in counts:
-            counts[kind][at] += count
-    return tuple(counts[kind] for kind in kinds)
+    for member, kind, request_id, count in exposures.count_events(journal, since):
+        if kind == experiment.goal:
+            goals[member] += count
+        if scenario_of(request_id, unknown=experiment.scenario) == experiment.scenario:
+            if kind == experiment.click:
+                clicks[member] += count
+            if kind == IMPRESSION:
+                impressions[member] += count
+    return goals, clicks, impressions

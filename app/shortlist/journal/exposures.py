@@ -41,12 +41,13 @@ def ids_of_joined_users(journal: Journal) -> dict[str, list[str]]:
 
 
 def count_events(journal: Journal, since: Sequence[tuple[int, str, int, int]]) -> Iterator[Row]:
-    """From (key, user, position, time): key, type, and the number of such events after both."""
+    """From (key, user, position, time): key, type, request id, and their count after both."""
     for chunk in chunks(since):
         query = f"""WITH since (number, user_id, position, time) AS (VALUES {marks(len(chunk), 4)})
-            SELECT number, type, count(*) FROM since JOIN events ON events.user_id = since.user_id
+            SELECT number, type, request_id, count(*) FROM since
+            JOIN events ON events.user_id = since.user_id
                 AND events.position > since.position AND events.time >= since.time
-            GROUP BY number, type"""
+            GROUP BY number, type, request_id"""
         yield from journal.db.run(query, [value for row in chunk for value in row])
 
 
