@@ -3,19 +3,17 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Struct
-
-from shortlist.schema import about
+from shortlist.schema import Returned, about
 
 
-class JournalStatus(Struct):
+class JournalStatus(Returned):
     position: int
     absorbed: int
     """How much of it the release was built from."""
     changed_items: int
 
 
-class Percentiles(Struct):
+class Percentiles(Returned):
     count: int
     p50_ms: float | None
     p99_ms: float | None
@@ -24,8 +22,8 @@ class Percentiles(Struct):
 class Latency(Percentiles):
     """Over the last minute, and all workers."""
 
-    budget_ms: float
-    within_budget: bool
+    budget_ms: Annotated[float, about("For a request that names no budget and no scenario.")]
+    within_budget: Annotated[bool, about("Whether 99% of answers kept their own budgets.")]
     share_inside_budget: Annotated[float | None, about("Of answers, each by its own budget.")]
     degraded: int
     shed: Annotated[int, about("Requests refused with 503. They are not in `count`.")]
@@ -35,14 +33,14 @@ class Latency(Percentiles):
     scenarios: dict[str, Percentiles]
 
 
-class IndexStatus(Struct):
+class IndexStatus(Returned):
     kind: str
     recall_target: float
     recall: dict[int, float]
     """What the build measured, by k."""
 
 
-class Quality(Struct):
+class Quality(Returned):
     """Measured through the serving path, on events that the model had not learned from."""
 
     split: str
@@ -52,7 +50,7 @@ class Quality(Struct):
     popular_ndcg_at_10: float
 
 
-class ReleaseSummary(Struct):
+class ReleaseSummary(Returned):
     id: str
     state: Annotated[str, about("live, previous, or empty.")]
     created: datetime | None = None
@@ -62,7 +60,7 @@ class ReleaseSummary(Struct):
     quality: Quality | None = None
 
 
-class Placement(Struct, omit_defaults=True):
+class Placement(Returned, omit_defaults=True):
     """Where the tower and the search really run."""
 
     tower: str
@@ -71,7 +69,7 @@ class Placement(Struct, omit_defaults=True):
     tower_reason: str | None = None
 
 
-class Status(Struct):
+class Status(Returned):
     release: str
     created: datetime
     age_seconds: int
@@ -87,7 +85,7 @@ class Status(Struct):
     latency: Latency
 
 
-class Estimate(Struct):
+class Estimate(Returned):
     """With its 95% interval."""
 
     value: float
@@ -99,7 +97,7 @@ Finding = Literal["better", "worse", "not yet known", "invalid"]
 Guardrail = Literal["held", "breached", "not yet known"]
 
 
-class VariantReport(Struct):
+class VariantReport(Returned):
     """The fields from `finding` on compare it with the control, and are null for that one."""
 
     name: str
@@ -119,7 +117,7 @@ class VariantReport(Struct):
     coverage: Guardrail | None = None
 
 
-class ExperimentReport(Struct):
+class ExperimentReport(Returned):
     name: str
     scenario: str | None
     goal: str
@@ -136,5 +134,5 @@ class ExperimentReport(Struct):
     summary: str
 
 
-class ExperimentReports(Struct):
+class ExperimentReports(Returned):
     experiments: list[ExperimentReport]

@@ -1,5 +1,8 @@
 """What callers send and get back. Limits are stated here, and checked once, on the way in."""
 
+import json
+from codecs import BOM_UTF8
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -68,7 +71,27 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
     ] = None
 
 
-class Item(Struct, omit_defaults=True, gc=False):
+class Returned(Struct):
+    """What a backend's own FastAPI route may return as it is, with or without an annotation."""
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """So `dict(answer)` is its JSON form, which is how FastAPI reads an unknown class."""
+        return iter(msgspec.to_builtins(self).items())
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        as_json = {"type": "function-plain", "function": msgspec.to_builtins}
+        return {"type": "any", "serialization": as_json}
+
+    @property
+    def __pydantic_serializer__(self) -> Any:
+        """For a route whose annotation is `Any` or `dict`."""
+        from pydantic_core import SchemaSerializer  # The clients start faster without it.
+
+        return SchemaSerializer(self.__get_pydantic_core_schema__())
+
+
+class Item(Returned, omit_defaults=True, gc=False):
     id: str
     score: float
     _sources: tuple[str, ...] = msgspec.field(name="sources")
@@ -99,7 +122,7 @@ class Explanation(Struct):
     search: Plan | None
 
 
-class Answer(Struct, omit_defaults=True):
+class Answer(Returned, omit_defaults=True):
     """Exactly min(k, eligible) distinct items, best first."""
 
     items: list[Item]
@@ -217,7 +240,16 @@ def parse(text: bytes, kind: type[Body]) -> Body:
     except msgspec.ValidationError as error:
         raise invalid(error, kind) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"The body is not valid JSON: {error}.") from None
+        if text.startswith(BOM_UTF8):
+            return parse(text.lstrip(BOM_UTF8), kind)
+        cause = str(error)
+        if text.startswith(b"\x1f\x8b"):
+            cause = "it is compressed with gzip. Send it uncompressed"
+        elif (encoding := json.detect_encoding(text)) != "utf-8":
+            cause = f"it looks like {encoding.upper()}. Send UTF-8"
+        elif isinstance(error, UnicodeDecodeError):
+            cause = f"it has the byte {error.object[error.start]:#x} out of place. Send UTF-8"
+        raise InputError(f"The body is not valid JSON: {cause}.") from None
     except RecursionError:
         raise InputError("The body is nested past the limit of depth 16.") from None
 

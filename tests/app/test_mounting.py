@@ -2,13 +2,15 @@ import json
 import os
 import subprocess
 import sys
+from typing import Any
 
+import msgspec
 import numpy as np
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from shortlist import ReleaseError, create_app
+from shortlist import Answer, Engine, ReleaseError, create_app
 from tests.servers import demo_home
 from tests.shops import import_release
 
@@ -68,3 +70,16 @@ def test_it_changes_nothing_of_its_host_which_may_fork(tmp_path):
         "changed": [],
         "refuses_a_late_fork": True,
     }
+
+
+@pytest.mark.parametrize("model", [None, Answer, Any])
+def test_a_route_may_return_an_answer(tmp_path, model):
+    with Engine.open(demo_home(tmp_path)) as engine:
+        answer, status = engine.retrieve(user="u1", fields=["title"], explain=True), engine.status()
+    backend = FastAPI()
+    backend.get("/whole", response_model=model)(lambda: answer)
+    backend.get("/parts", response_model=model and dict)(lambda: {"a": answer.items, "b": status})
+    client, expected = TestClient(backend), json.loads(msgspec.json.encode([answer, status]))
+    assert client.get("/whole").json() == expected[0]
+    assert client.get("/parts").json() == {"a": expected[0]["items"], "b": expected[1]}
+    assert client.get("/openapi.json").status_code == 200

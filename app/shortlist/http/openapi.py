@@ -9,10 +9,11 @@ from shortlist.http.problems import PROBLEM_JSON
 from shortlist_index.errors import OverloadError
 
 _REFERENCE = "#/components/schemas/{name}"
+_BASES = msgspec.Struct, schema.Returned
 _BODIES = [
     it
     for it in (vars(schema) | vars(reports)).values()
-    if isinstance(it, type) and issubclass(it, msgspec.Struct) and it is not msgspec.Struct
+    if isinstance(it, type) and issubclass(it, msgspec.Struct) and it not in _BASES
 ]
 _INTRODUCTION = (
     "The examples work against `shortlist demo`. If the server has a key, give it under "
@@ -22,7 +23,7 @@ _INTRODUCTION = (
 _ANSWERS: dict[type, object] = {
     schema.Answer: schema.Answer(
         [schema.Item("sku-0114", 4.58, ("ann", "related"), {"title": "Trail running shoes"})],
-        request_id="3289a6fe24482010-7",
+        request_id="3289a6fe24482010.7",
         release="demo",
         flags=[],
         took_ms=0.3,
