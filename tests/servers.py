@@ -22,6 +22,11 @@ def demo_home(folder):
     return shutil.copytree(Path(shortlist.__file__).parent / "demo" / "home", folder / "home")
 
 
+def workers_of(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "spawn_main" in str(child.as_dict(["cmdline"]))]
+
+
 class Server(httpx.Client):
     def __init__(self, process):
         line = process.stdout.readline()
@@ -31,8 +36,7 @@ class Server(httpx.Client):
         super().__init__(base_url=self.url, trust_env=False, timeout=30)
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [it for it in children if "spawn_main" in str(it.as_dict(["cmdline"]))]
+        return workers_of(self.process)
 
     def connections(self):
         """A kept-alive client for each worker."""

@@ -1,6 +1,7 @@
 """PostgreSQL, nginx and an S3 server, each started here, and each on loopback alone."""
 
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -150,9 +151,13 @@ def assert_on_loopback(process):
 
 
 @contextmanager
-def nginx(folder, ports):
-    """deploy/nginx.conf, in front of replicas on those ports. Yields a client of it."""
-    port, config = free_port(), (DEPLOY / "nginx.conf").read_text()
+def nginx(folder, ports, config=None):
+    """By default deploy/nginx.conf, in front of replicas on those ports. Yields a client of it.
+
+    All that it logs goes to nginx.log in the folder.
+    """
+    port, config = free_port(), config or (DEPLOY / "nginx.conf").read_text()
+    config = re.sub(r"/dev/stderr|/var/log/nginx/[\w.-]+", f"{folder}/nginx.log", config)
     config = config.replace("listen 8080", f"listen 127.0.0.1:{port}")
     for number, replica in enumerate(ports, 1):
         config = config.replace(f"replica{number}:8080", f"127.0.0.1:{replica}")
@@ -160,7 +165,9 @@ def nginx(folder, ports):
     paths = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
     (folder / "nginx.conf").write_text(config.replace("http {", "http {" + paths))
     command = [program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "nginx.log"]
-    with subprocess.Popen([*command, "-g", "daemon off; pid nginx.pid;"]) as process:
+    # Under root, its workers would be nobody, who cannot keep a large body in the folder.
+    settings = "daemon off; pid nginx.pid;" + " user root;" * (os.geteuid() == 0)
+    with subprocess.Popen([*command, "-g", settings]) as process:
         try:
             eventually(lambda: is_listening(port))
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:

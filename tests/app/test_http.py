@@ -1,12 +1,16 @@
 import json
+import os
 import socket
 import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 
-from tests.servers import demo_home, eventually, has_ended, running, serving
+from shortlist.http.cores import usable_cores
+from shortlist_load.bench.harness.processes import free_port
+from tests.servers import demo_home, eventually, has_ended, running, serving, workers_of
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +57,11 @@ def test_bad_requests_get_problem_details(server):
     assert_problem(server.get("/v1/retrieve?k=1&k=2"), 422, "given 2 times")
     assert_problem(server.get("/v1/retrieve?filter=shoes"), 422, "must be JSON")
     assert_problem(server.get("/v1/retrieve?vector=" + "nan," * 63 + "1"), 422, "`vector`")
+    twice = b'{"filter": {"price": {"$gt": 5}, "price": {"$lt": 9}}}'
+    assert_problem(server.post("/v1/retrieve", content=twice), 422, "`price` is given 2 times")
+    assert_problem(server.get('/v1/retrieve?filter={"id":"a","id":"b"}'), 422, "given 2 times")
+    assert_problem(server.get("/v1/sample?count=1&count=2"), 422, "given 2 times")
+    assert_problem(server.get("/v1/status?second=5"), 422, "`seconds`")
     assert_problem(server.get("/v1/sample?count=0"), 422, "`count`")
     assert_problem(server.put("/v1/retrieve"), 405, "POST or GET")
     assert_problem(server.get("/v2"), 404, "Not Found")
@@ -132,3 +141,58 @@ def test_serve_refuses_to_start_by_name(server, tmp_path):
     (tower,) = home.glob("releases/*/user_tower.onnx")
     tower.write_bytes(tower.read_bytes()[::-1])
     assert "user_tower.onnx does not match" in failed_serve("--home", home, "--port", 0)
+
+
+def test_a_port_is_held_from_before_the_first_worker_listens(tmp_path):
+    home, port = demo_home(tmp_path), free_port()
+    options = ["--home", str(home), "--port", str(port), "--workers", "1"]
+    with subprocess.Popen([sys.executable, "-m", "shortlist", "serve", *options]) as first:
+        try:
+            # Its worker starts once it has the port. Held still, it never gets to listen.
+            family = [psutil.Process(first.pid), *eventually(lambda: workers_of(first))]
+            for process in family:
+                process.suspend()
+            try:
+                assert "already in use" in failed_serve(*options)
+            finally:
+                for process in family:
+                    process.resume()
+        finally:
+            first.terminate()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has cgroups.")
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/system.slice/a.service", {"system.slice/a.service/cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        ("3:cpuset:/x\n2:cpu,cpuacct:/a\n0::/", {"cpu/a/cpu.cfs_quota_us": "400000"}, 4),
+        ("2:cpu,cpuacct:/docker/1f", {"cpu/cpu.cfs_quota_us": "200000"}, 2),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_the_cores_are_those_of_the_tightest_quota(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
+    for name, text in files.items():
+        path = tmp_path / "sys/fs/cgroup" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+        path.with_name("cpu.cfs_period_us").write_text("100000\n")
+    assert usable_cores(tmp_path) == cores
+
+
+def test_within_budget_goes_by_each_answers_own_budget(tmp_path):
+    home = demo_home(tmp_path)
+    (home / "shortlist.toml").write_text("[defaults]\nbudget_ms = 0.001")
+    with serving(home) as server:
+        server.ids(budget_ms=60_000)
+        assert server.get("/v1/status").json()["latency"]["within_budget"]
+        server.ids()
+        latency = server.get("/v1/status").json()["latency"]
+    assert (latency["within_budget"], latency["share_inside_budget"]) == (False, 0.5)
+    assert latency["budget_ms"] == 0.001

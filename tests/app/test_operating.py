@@ -70,6 +70,7 @@ def test_a_burst_past_the_budget_is_partly_refused_and_counted(server):
     assert statuses.keys() == {200, 503}
     _, headers, problem = next(it for it in answers if it[0] == 503)
     assert (headers["retry-after"], problem["status"]) == ("1", 503)
+    assert headers["cache-control"] == "no-store" and headers["date"].endswith("GMT")
     assert server.get("/v1/status").json()["latency"]["shed"] == before + statuses[503]
     assert len(server.ids(user="u1")) == 10
 
@@ -217,6 +218,34 @@ def sent_while_stopped(server, connection, data, then_close=False):
     finally:
         worker.resume()
     return connection.makefile("rb")
+
+
+def test_offers_to_upgrade_are_passed_over_wherever_the_bytes_are_split(server):
+    offer = b"\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    requests = [post_of(b'{"k": 1}'), GET.replace(b"500", b"2"), post_of(b'{"k": 3}')]
+    data = b"".join(request.replace(b"\r\n", offer, 1) for request in requests)
+    with connect(server) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        reader = connection.makefile("rb")
+        for split in range(len(data)):
+            connection.sendall(data[:split])
+            server.get("/healthz")  # By its answer, the worker has read the first part.
+            connection.sendall(data[split:])
+            assert [len(read_answer(connection, reader)[2]["items"]) for _ in requests] == [1, 2, 3]
+        connection.sendall(b"CONNECT /v1/retrieve HTTP/1.1" + offer + b"\r\n")
+        assert read_answer(connection, reader)[0] == 400
+    with connect(server) as connection:
+        connection.sendall(requests[0].replace(b"\r\n", offer.replace(b": Up", b": close, Up"), 1))
+        assert len(read_answer(connection)[2]["items"]) == 1
+
+
+def test_a_write_that_is_refused_for_the_bytes_after_it_is_not_stored(server):
+    write = post_of(b'{"events": [{"user": "junk", "item": "a"}]}').replace(b"retrieve", b"events")
+    with connect(server) as connection:
+        reader = sent_while_stopped(server, connection, write + b"}}")
+        assert read_answer(connection, reader)[0] == 400
+    server.post("/v1/events", json={"events": []})
+    assert server.get("/v1/users/junk").status_code == 404
 
 
 def test_a_body_does_not_count_towards_the_next_requests_head(server):

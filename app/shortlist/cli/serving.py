@@ -53,10 +53,11 @@ def serve(
     """Serve the live release over HTTP, and follow it as it changes."""
     from shortlist.http import parent
     from shortlist.http.children import Settings
+    from shortlist.http.cores import usable_cores
     from shortlist_index.store.opening import open_store
 
     settings = Settings(
-        home, host, port, workers or parent.usable_cores(), budget_ms, logs_requests=log_requests
+        home, host, port, workers or usable_cores(), budget_ms, logs_requests=log_requests
     )
     if period := span_option("--retrain-every", retrain_every):
         settings = replace(settings, retrain_seconds=period / SECOND)

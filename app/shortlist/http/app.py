@@ -1,23 +1,25 @@
 """The FastAPI app."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shortlist.engine import Engine
-from shortlist.engine.answering import new_request_id
 from shortlist.http import logs, openapi, retrieve, swagger
+from shortlist.http.bodies import check_no_body, check_once
 from shortlist.http.console import console_routes
 from shortlist.http.guard import Guard
-from shortlist.http.problems import problem
+from shortlist.http.problems import NO_STORE, problem
 from shortlist.http.reporting import reporting_routes
 from shortlist.http.telemetry import Telemetry
 from shortlist.http.writes import writing_routes
+from shortlist.request_ids import new_request_id
 from shortlist_index.errors import InputError, OverloadError, ShortlistError
 
 
@@ -31,6 +33,7 @@ class App(FastAPI):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
+            dependencies=[Depends(_refuse_what_would_be_ignored)],
             telemetry={"tracing": False, "metrics": False, "logs": False},
             exception_handlers=dict.fromkeys(
                 (HTTPException, ShortlistError, RequestValidationError), self._answer_error
@@ -52,7 +55,7 @@ class App(FastAPI):
             self.guard.check(path, scope)
             if path == retrieve.PATH:
                 return await self.retriever(scope, receive, send)
-            return await super().__call__(scope, receive, send)
+            return await super().__call__(scope, receive, partial(_send_uncached, send))
         except Exception as error:
             return await self.problem(error)(scope, receive, send)
 
@@ -77,3 +80,30 @@ class App(FastAPI):
             self._measures.count("refused" if response.status_code < 500 else "failed")
             logs.log_failure(request_id, response.status_code, error)
         return response
+
+
+async def _refuse_what_would_be_ignored(request: Request) -> None:
+    """Probes and pages may bear any parameter, as monitors and browsers add their own."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if not path.startswith("/v1/"):
+        return
+    if request.scope["query_string"]:
+        known = [field.alias for field in request.scope["route"].dependant.query_params]
+        given = [name for name, _ in request.query_params.multi_items()]
+        for name in given:
+            if name not in known:
+                takes = ", ".join(f"`{option}`" for option in known) or "none"
+                raise InputError(
+                    f"The query parameter `{name:.80}` is unknown: this call takes {takes}. "
+                    "Write a ? in an id as %3F."
+                )
+        check_once(given)
+    if request.method in ("GET", "DELETE"):
+        await check_no_body(request.scope, request.receive)
+
+
+async def _send_uncached(send: Send, message: Message) -> None:
+    """An answer is personal or short-lived, unless its route says how it may be cached."""
+    if message["type"] == "http.response.start" and NO_STORE[0] not in dict(message["headers"]):
+        message["headers"] = [*message["headers"], NO_STORE]
+    await send(message)

@@ -54,7 +54,22 @@ class Settings:
     """Each changed item adds to every search, until a new index takes it in."""
 
 
-def bind(family: int, address: tuple[object, ...], shared: bool) -> socket.socket:
+def claim(family: int, address: tuple[object, ...]) -> socket.socket:
+    """Hold a port for the workers, and take no connection yet. It fails if a server has it."""
+    first = _bind(family, address, shared=False)
+    if not _BALANCES:
+        return first
+    # Linux lets sockets with SO_REUSEADDR share a port until one listens. So this one listens for
+    # a moment, and hands over to one without that option, which only SO_REUSEPORT gets past.
+    with first:
+        first.listen()
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        holder = _bind(family, first.getsockname(), shared=True)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    return holder
+
+
+def _bind(family: int, address: tuple[object, ...], shared: bool) -> socket.socket:
     bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
@@ -82,6 +97,9 @@ def work(
     parent: Connection, settings: Settings, listener: socket.socket, shared: Path, on_gpu: bool
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    family, address = listener.family, listener.getsockname()
+    if _BALANCES:
+        listener.close()  # Or a worker that outlived its parent would keep the next server out.
     from shortlist.device.owner import RemoteLane
     from shortlist.engine import Engine
     from shortlist.http import logs
@@ -110,7 +128,6 @@ def work(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        date_header=False,
         ws="none",
         timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
         timeout_graceful_shutdown=DRAIN_SECONDS,
@@ -122,7 +139,7 @@ def work(
     gc.freeze()  # Or each full collection would walk every library's objects, for 70 ms.
 
     async def run() -> None:
-        own = bind(listener.family, listener.getsockname(), shared=True) if _BALANCES else listener
+        own = _bind(family, address, shared=True) if _BALANCES else listener
         server = Server(config, own)
         parent.send(None)
         asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)

@@ -61,7 +61,7 @@ class _Server(Collector):
         release.add_metric([status.release, status.device], 1)
         yield release
         for name, meaning, value in [
-            ("budget_seconds", "The server's budget.", status.latency.budget_ms / 1000),
+            ("budget_seconds", "The default budget.", status.latency.budget_ms / 1000),
             ("live_recall", "Of the search, over the last minute.", status.latency.live_recall),
             ("release_age_seconds", "Since it was built.", status.age_seconds),
             ("load_error", "1 if a newer release or config failed.", bool(status.load_error)),

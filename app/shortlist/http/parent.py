@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
-from shortlist.http.children import DRAIN_SECONDS, Settings, bind, own_gpu, work
+from shortlist.http.children import DRAIN_SECONDS, Settings, claim, own_gpu, work
 from shortlist.http.guard import ADMIN_KEY, is_loopback, keys
 from shortlist.http.upkeep import Upkeep
 from shortlist_index.errors import DeviceError, InputError, ShortlistError
@@ -48,15 +48,6 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             pass
         finally:
             family.stop()
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # No cgroup, or its quota is "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
 
 
 class _Family:
@@ -119,7 +110,7 @@ class _Family:
 def _claim_port(settings: Settings) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(settings.host, settings.port)[0]
-        return bind(family, address, shared=False)  # So it fails if another server has the port.
+        return claim(family, address)
     except OSError as error:
         raise InputError(
             f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "

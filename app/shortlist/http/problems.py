@@ -9,6 +9,7 @@ from shortlist.schema import Problem, encode_json
 from shortlist_index.errors import InputError, NotFoundError, UnavailableError
 
 PROBLEM_JSON = "application/problem+json"
+NO_STORE = (b"cache-control", b"no-store")
 
 
 def problem(error: Exception, request_id: str | None = None) -> Response:
@@ -22,4 +23,6 @@ def problem(error: Exception, request_id: str | None = None) -> Response:
     elif isinstance(error, UnavailableError):
         status, detail, headers = 503, str(error), {"Retry-After": "1"}
     body = Problem(HTTPStatus(status).phrase, status, detail, request_id)
-    return Response(encode_json(body), status, headers, PROBLEM_JSON)
+    response = Response(encode_json(body), status, headers, PROBLEM_JSON)
+    response.raw_headers.append(NO_STORE)
+    return response

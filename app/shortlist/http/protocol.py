@@ -1,8 +1,9 @@
 """uvicorn's HTTP protocol, with what only the connection can do.
 
-It tells when a request's bytes arrived, and holds heads and bodies to limits of size and time. It
-also hands an ordinary retrieve request straight to the app's `Retriever`: ASGI's task, messages and
-timers would take a quarter of such a request's time, and most of a refusal's.
+It tells when a request's bytes arrived, holds heads and bodies to limits of size and time, and
+passes over offers to upgrade. It also hands an ordinary retrieve request straight to the app's
+`Retriever`: ASGI's task, messages and timers would take a quarter of such a request's time, and
+most of a refusal's.
 """
 
 import asyncio
@@ -14,13 +15,15 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from shortlist.http.app import App
+from shortlist.http.bodies import check_encoding
 from shortlist.http.problems import problem
-from shortlist.http.retrieve import ARRIVED, CHEAP_BYTES, PATH
+from shortlist.http.retrieve import ARRIVED, CHEAP_BYTES, PATH, PREVIEW
 from shortlist_index.errors import OverloadError
 
 MAX_HEAD_BYTES = 65_000
@@ -32,20 +35,22 @@ PATIENCE_SECONDS = 10
 
 _PATH = PATH.encode()
 _WITH_QUERY = _PATH + b"?"
-_UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
+_UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 _LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info.
 _COARSE_CLOCK = 6
 _TICK_SECONDS = time.clock_getres(_COARSE_CLOCK) if sys.platform == "linux" else None
 
 
-def _on_the_wire(response: Response, is_last: bool = False) -> bytes:
-    headers = [*response.raw_headers, *[(b"connection", b"close")] * is_last]
-    head = b"".join(b"%s: %s\r\n" % it for it in headers)
-    return STATUS_LINE[response.status_code] + head + b"\r\n" + bytes(response.body)
+def _on_the_wire(response: Response) -> bytes:
+    """From the second line of its head on."""
+    head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+    return head + b"\r\n" + bytes(response.body)
 
 
 _OVERLOADED = _on_the_wire(problem(OverloadError()))
-_ANSWER_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+_ANSWER_HEAD = (
+    b"content-type: application/json\r\ncache-control: no-store\r\ncontent-length: %d\r\n\r\n"
+)
 
 
 class _DirectCycle:
@@ -62,6 +67,7 @@ class Protocol(HttpToolsProtocol):
         self._app, self._batcher = app, app.retriever.batcher
         self._direct_body: bytes | None = None
         """None for a request that goes through ASGI."""
+        self._head_without_upgrade = b""
         self._arrived = self._last_drained = perf_counter()
         self._requests_read = 0
         self._head_bytes: int | None = 0
@@ -82,7 +88,19 @@ class Protocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         before = self._requests_read
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except HttpParserUpgrade as upgrade:
+                # The parser has skipped the body, so a new one reads the request again.
+                data = self._head_without_upgrade + data[upgrade.args[0] :]
+                self._head_without_upgrade, self.parser = b"", HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's.
+            except HttpParserError:
+                is_long = len(getattr(self, "url", b"")) > MAX_HEAD_BYTES
+                return self._end_with(_head_too_large() if is_long else _not_http())
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()  # A refusal would be taken for the answer to the first of them.
         elif self._head_bytes is not None and self._requests_read == before:  # It was all head.
@@ -112,9 +130,16 @@ class Protocol(HttpToolsProtocol):
         self._head_bytes = None
         if self._is_ordinary_retrieve():
             self._direct_body, self.cycle = b"", _DirectCycle()  # type: ignore[assignment]
-        else:
-            self._direct_body = None
-            super().on_headers_complete()
+            return None
+        self._direct_body = None
+        if not self.parser.should_upgrade():
+            return super().on_headers_complete()
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":  # An upgrade whatever its headers say.
+            raise _not_http()
+        lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        start = b"%s %s HTTP/%s\r\n" % (method, self.url, version)
+        self._head_without_upgrade = b"".join([start, *lines, b"\r\n"])
 
     def on_body(self, body: bytes) -> None:
         if self._direct_body is None:
@@ -123,33 +148,39 @@ class Protocol(HttpToolsProtocol):
             self._direct_body += body
 
     def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
         self._waiting_since = None
         self._requests_read += 1
         if self._direct_body is None:
             super().on_message_complete()
         elif self._batcher.sheds(self._arrived):
-            self._reply(self.cycle, _OVERLOADED)
+            self._reply(self.cycle, 503, _OVERLOADED)
         else:
             is_body = self.url == _PATH
             text = self._direct_body if is_body else self.url[len(_PATH) + 1 :]
             try:
                 self._app.guard.check(PATH, self.scope)  # type: ignore[arg-type]
-                answer = self._app.retriever.submit(text, is_body, self._arrived)
+                if not text.isascii():
+                    check_encoding(dict(self.headers), self._direct_body)
+                is_preview = PREVIEW in self.headers
+                answer = self._app.retriever.submit(text, is_body, self._arrived, is_preview)
             except Exception as error:
-                self._reply(self.cycle, _on_the_wire(self._app.problem(error)))
+                self._refuse(self.cycle, self._app.problem(error))
             else:
                 self._answer = answer  # The loop holds a task only weakly.
                 answer.add_done_callback(partial(self._on_answer, self.cycle))
 
     def _is_ordinary_retrieve(self) -> bool:
-        """A short POST or a GET, on a connection that is idle and will stay open."""
+        """A short POST or a GET with no body, on a connection that is idle and will stay open."""
         if not self.url.startswith(_PATH) or (self.cycle and not self.cycle.response_complete):
             return False
         parser, headers = self.parser, dict(self.headers)
-        is_post = self.url == _PATH and parser.get_method() == b"POST"
+        method, length = parser.get_method(), int(headers.get(b"content-length", 0))
+        is_post = self.url == _PATH and method == b"POST"
         return (
-            (is_post or (self.url.startswith(_WITH_QUERY) and parser.get_method() == b"GET"))
-            and len(self.url) + int(headers.get(b"content-length", 0)) <= CHEAP_BYTES
+            (is_post or (method == b"GET" and not length and self.url.startswith(_WITH_QUERY)))
+            and len(self.url) + length <= CHEAP_BYTES
             and _UNUSUAL_HEADERS.isdisjoint(headers)
             and parser.should_keep_alive()
             and parser.get_http_version() == "1.1"
@@ -160,31 +191,28 @@ class Protocol(HttpToolsProtocol):
         try:
             body = answer.result()
         except Exception as error:
-            self._reply(cycle, _on_the_wire(self._app.problem(error)))
+            self._refuse(cycle, self._app.problem(error))
         else:
-            self._reply(cycle, _ANSWER_HEAD % len(body) + body)
+            self._reply(cycle, 200, _ANSWER_HEAD % len(body) + body)
 
-    def _reply(self, cycle: Any, response: bytes) -> None:
+    def _refuse(self, cycle: Any, response: Response) -> None:
+        self._reply(cycle, response.status_code, _on_the_wire(response))
+
+    def _reply(self, cycle: Any, status: int, rest: bytes) -> None:
         cycle.response_complete = True
         if self.transport.is_closing():
             return
+        ((_, date),) = self.server_state.default_headers  # uvicorn renews it once a second.
+        between = b"\r\n" if cycle.keep_alive else b"\r\nconnection: close\r\n"
+        self.transport.write(b"".join((STATUS_LINE[status], b"date: ", date, between, rest)))
         if not cycle.keep_alive:
-            self.transport.write(response.replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
             self.transport.close()
-            return
-        self.transport.write(response)
-        if self.pipeline:
+        elif self.pipeline:
             self.on_response_complete()
 
     def resume_writing(self) -> None:
         self._last_drained = perf_counter()
         super().resume_writing()
-
-    def send_400_response(self, msg: str) -> None:
-        is_long = len(self.url) > MAX_HEAD_BYTES if hasattr(self, "url") else False
-        self._end_with(
-            _head_too_large() if is_long else HTTPException(400, "This is not HTTP/1.1.")
-        )
 
     def end_if_slow(self, now: float) -> None:
         if not self.transport.get_write_buffer_size():
@@ -198,9 +226,17 @@ class Protocol(HttpToolsProtocol):
             self.shutdown()  # uvicorn has no timer after a direct answer, or after a blank line.
 
     def _end_with(self, error: Exception) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(_on_the_wire(problem(error), is_last=True))
-            self.transport.close()
+        if self.cycle:  # If it is unanswered, this passes for its answer, so it must not write.
+            self.cycle.disconnected = True
+        if self.pipeline:
+            return self.transport.abort()
+        last = _DirectCycle()
+        last.keep_alive = False
+        self._refuse(last, problem(error))
+
+
+def _not_http() -> HTTPException:
+    return HTTPException(400, "This is not HTTP/1.1, or `Content-Length` is not the body's length.")
 
 
 def _head_too_large() -> HTTPException:

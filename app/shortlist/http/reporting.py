@@ -22,9 +22,8 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
 
     async def read_status(seconds: int) -> Status:
         """On a thread, since adding up every worker's tallies takes milliseconds."""
-        return await asyncio.to_thread(
-            lambda: engine.status(telemetry.latency(engine.budget_ms, seconds))
-        )
+        budget_ms = engine.view.config.defaults.budget_ms or engine.budget_ms
+        return await asyncio.to_thread(lambda: engine.status(telemetry.latency(budget_ms, seconds)))
 
     @router.get("/v1/status", openapi_extra=documented(Status))
     async def status(seconds: Annotated[int, Query(ge=1, le=60)] = 60) -> Response:

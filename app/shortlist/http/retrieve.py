@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from shortlist.engine import Engine, Job
 from shortlist.http.batcher import COSTLY_WORK, Batcher, work_of
-from shortlist.http.bodies import read_body, request_from_body, request_from_query
+from shortlist.http.bodies import check_no_body, read_body, request_from_body, request_from_query
+from shortlist.http.problems import NO_STORE
 from shortlist.http.telemetry import Telemetry
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist_index.errors import InputError, OverloadError
@@ -21,6 +22,8 @@ from shortlist_index.errors import InputError, OverloadError
 PATH = "/v1/retrieve"
 ARRIVED = "shortlist.arrived"
 """In the scope of a request that came through our own protocol."""
+PREVIEW = (b"shortlist-preview", b"true")
+"""The header of a request whose answer no user will see, such as a load test's."""
 
 _JSON = (b"content-type", b"application/json")
 CHEAP_BYTES = 32_000
@@ -44,24 +47,34 @@ class Retriever:
         is_post = scope["method"] == "POST"
         if is_post and scope["query_string"]:
             raise InputError("A POST takes its fields in the body, not in the query string.")
+        if not is_post:
+            await check_no_body(scope, receive)
         text = await read_body(scope, receive) if is_post else scope["query_string"]
         if self.batcher.sheds(arrived):
             raise OverloadError
-        body = await self.submit(text, is_post, arrived)
-        headers = [_JSON, (b"content-length", b"%d" % len(body))]
+        body = await self.submit(text, is_post, arrived, PREVIEW in scope["headers"])
+        headers = [_JSON, NO_STORE, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    def submit(self, text: bytes, is_body: bool, arrived: float) -> asyncio.Future[bytes]:
+    def submit(
+        self, text: bytes, is_body: bool, arrived: float, is_preview: bool
+    ) -> asyncio.Future[bytes]:
         """Start on a request, given as a JSON body or else as a query string."""
         parse = request_from_body if is_body else request_from_query
         # Each key of a filter may be a pass over the catalogue.
         keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
         if len(text) > CHEAP_BYTES or keys > _CHEAP_KEYS:
-            return asyncio.create_task(self._aside(lambda: Job(parse(text), arrived)))
+            return asyncio.create_task(
+                self._aside(lambda: Job(parse(text), arrived, is_preview=is_preview))
+            )
         if (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
-            return asyncio.create_task(self._aside(lambda: Job(request, arrived)))
-        return self.batcher.submit(Job(request, arrived, may_degrade=True), work)
+            return asyncio.create_task(
+                self._aside(lambda: Job(request, arrived, is_preview=is_preview))
+            )
+        return self.batcher.submit(
+            Job(request, arrived, may_degrade=True, is_preview=is_preview), work
+        )
 
     async def _aside(self, make_job: Callable[[], Job]) -> bytes:
         if self._costly_waiting >= _MOST_COSTLY_WAITING:

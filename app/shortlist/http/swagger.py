@@ -7,6 +7,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
 _FILES = files("fastapi_offline") / "static"
+_CACHED = {"Cache-Control": "max-age=3600"}
 
 router = APIRouter(include_in_schema=False)
 
@@ -26,9 +27,9 @@ async def page() -> Response:
 
 @router.get("/docs/swagger-ui-bundle.js")
 async def script() -> Response:
-    return FileResponse(str(_FILES / "swagger-ui-bundle.js"))
+    return FileResponse(str(_FILES / "swagger-ui-bundle.js"), headers=_CACHED)
 
 
 @router.get("/docs/swagger-ui.css")
 async def styles() -> Response:
-    return FileResponse(str(_FILES / "swagger-ui.css"))
+    return FileResponse(str(_FILES / "swagger-ui.css"), headers=_CACHED)

@@ -78,7 +78,7 @@ class Telemetry:
             p50_ms=p50_ms,
             p99_ms=p99_ms,
             budget_ms=budget_ms,
-            within_budget=p99_ms is None or p99_ms <= budget_ms,
+            within_budget=100 * counted["inside_budget"] >= 99 * count,
             share_inside_budget=_share(counted["inside_budget"], count),
             degraded=int(counted["degraded"]),
             shed=int(counted["shed"]),

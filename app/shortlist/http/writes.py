@@ -7,6 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
+from xxhash import xxh3_128_hexdigest
 
 from shortlist.engine import Engine
 from shortlist.http.bodies import json_response, read_body
@@ -53,6 +54,16 @@ class _Background:
             self._waiting -= 1
 
 
+def _with_ids(body: Events, idempotency_key: str | None) -> Events:
+    """Events with no id get one from the key, so that a proxy may send the call again."""
+    if idempotency_key:
+        call = xxh3_128_hexdigest(idempotency_key.encode())
+        for line, event in enumerate(body.events):
+            if event.id is None:
+                event.id = f"{call}-{line}"
+    return body
+
+
 def writing_routes(engine: Engine) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, background = APIRouter(tags=["Write"]), _Background()
@@ -64,7 +75,8 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def add_events(request: Request) -> Response:
         """Record what users did. It counts from the next request."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.write(parse(body, Events)))
+        key = request.headers.get("idempotency-key")
+        return await background(lambda: engine.write(_with_ids(parse(body, Events), key)))
 
     @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
     async def put_items(request: Request) -> Response:
