@@ -33,6 +33,8 @@ class Api:
 
     url: str
     key: str | None = field(default=None, repr=False)
+    is_preview: bool = False
+    """Whether to say that no user sees the answers, so that experiments count none of them."""
 
     @classmethod
     def at(cls, url: str) -> Self:
@@ -42,12 +44,13 @@ class Api:
         key = os.environ.get(KEY_VARIABLE)
         if key and not (key.isascii() and key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} holds a line break or a non-ASCII character. Fix it.")
-        return cls(url.rstrip("/"), key)
+        return cls(url.rstrip("/"), key, is_preview=True)
 
     @property
     def headers(self) -> dict[str, str]:
         access = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        return {"Content-Type": "application/json", **access}
+        preview = {"Shortlist-Preview": "true"} if self.is_preview else {}
+        return {"Content-Type": "application/json", **access, **preview}
 
     def get(self, path: str, answer: type[T]) -> T:
         return self._call("GET", path, None, answer)
@@ -57,6 +60,9 @@ class Api:
 
     def put(self, path: str, body: object, answer: type[T]) -> T:
         return self._call("PUT", path, msgspec.json.encode(body), answer)
+
+    def delete(self, path: str) -> None:
+        self._call("DELETE", path, None, object)
 
     def is_ready(self) -> bool:
         try:

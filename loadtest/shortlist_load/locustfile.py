@@ -23,7 +23,7 @@ from locust.argument_parser import LocustArgumentParser
 from locust.exception import StopUser
 
 from shortlist_load.api import Api
-from shortlist_load.queries import KINDS, sample_calls
+from shortlist_load.queries import KINDS, erase_writes, sample_calls
 from shortlist_load.recording import CONNECTION_FAILED, Recording
 
 CONNECTIONS = 256
@@ -59,7 +59,7 @@ class Retriever(FastHttpUser):
 
     def on_start(self) -> None:
         self.options: Namespace = self.environment.parsed_options
-        api = Api.at(str(self.host))
+        self.api = api = Api.at(str(self.host))
         self.url = api.url
         self.headers = api.headers
         calls = sample_calls(api, self.options.top_k, self.options.writes)
@@ -69,6 +69,8 @@ class Retriever(FastHttpUser):
 
     def on_stop(self) -> None:
         self.in_flight.kill()
+        if not self.options.record:  # `shortlist load` does it, even if this process is killed.
+            erase_writes(self.api, self.options.writes)
 
     @task
     def hold_rate(self) -> None:

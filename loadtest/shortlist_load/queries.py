@@ -13,6 +13,7 @@ SAMPLE_SIZE = 10_000
 HISTORY_LENGTH = 5
 ITEMS_FOR_FILTERS = 40
 MADE_UP_USER = "load-test-{}"
+WRITER = "shortlist-load-test"
 
 READ_SHARES = {"user": 60, "filtered": 20, "seed": 10, "cold": 10}
 WRITE = "write"
@@ -46,10 +47,9 @@ def sample_calls(api: Api, k: int, write_share: float = 0) -> list[Call]:
         return {"history": rng.sample(sample.items, min(HISTORY_LENGTH, len(sample.items)))}
 
     def call(number: int) -> Call:
-        stranger = {"user": MADE_UP_USER.format(number)}
         if sample.items and rng.random() < write_share:
-            # An impression is never a positive, so no trend or model learns from the test.
-            event = stranger | {"item": rng.choice(sample.items), "type": "impression"}
+            # No trend or model learns from a weight of 0. Exploration would count an impression.
+            event = {"user": WRITER, "item": rng.choice(sample.items), "type": "view", "weight": 0}
             return Call(WRITE, "/v1/events", {"events": [event]})
         (kind,) = rng.choices([*shares], [*shares.values()])
         query: dict[str, Any]
@@ -61,10 +61,15 @@ def sample_calls(api: Api, k: int, write_share: float = 0) -> list[Call]:
             case "seed":
                 query = {"seed": rng.choice(sample.items)}
             case _:
-                query = stranger
+                query = {"user": MADE_UP_USER.format(number)}
         return Call(kind, "/v1/retrieve", query | {"k": k})
 
     return [call(number) for number in range(SAMPLE_SIZE)]
+
+
+def erase_writes(api: Api, write_share: float) -> None:
+    if write_share:
+        api.delete(f"/v1/users/{WRITER}")
 
 
 def _filters(api: Api, item_ids: list[str]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from shortlist_index.errors import InputError
 from shortlist_load.api import Api, Status
-from shortlist_load.queries import sample_calls
+from shortlist_load.queries import erase_writes, sample_calls
 from shortlist_load.recording import Recording
 from shortlist_load.report import Report, judge
 
@@ -46,8 +46,12 @@ class LoadTest:
             budget_ms = api.get("/v1/status", Status).latency.budget_ms
         _check_positive("--budget-ms", budget_ms)
         # A request that the server refuses is one clear error here, not thousands in the report.
-        for call in {call.kind: call for call in sample_calls(api, k, write_share)}.values():
-            api.post(call.path, call.body, object)
+        calls = {call.kind: call for call in sample_calls(api, k, write_share)}
+        try:
+            for call in calls.values():
+                api.post(call.path, call.body, object)
+        finally:
+            erase_writes(api, write_share)
         return cls(api, seconds, k, budget_ms, write_share)
 
     def run(self, rate: float, progress: Progress = lambda _: None) -> Report:
@@ -68,6 +72,7 @@ class LoadTest:
                     time.sleep(0.1)
             finally:
                 locust.kill()
+                erase_writes(self.api, self.write_share)
             if not file.exists():
                 said = log.read_text()
                 raise InputError(f"Locust stopped before the test ended. It said:\n{said}")

@@ -224,6 +224,44 @@ def test_the_report_counts_what_users_did_after_their_first_answer(home, cli):
     assert "are: trial" in cli("experiments", "report", "other", "--home", home).err
 
 
+@pytest.mark.parametrize("scenario", ["home", None])
+def test_the_click_rate_leaves_out_what_another_scenario_showed(home, scenario):
+    text = '[scenarios."home.2"]' + TEST.format(50, 50, "k = 4").replace("purchase", "click")
+    configure(home, text if scenario else text.replace('scenario = "home"', ""))
+    engine = Engine.open(home)
+    for user in USERS[:40]:
+        asked = {name: engine.retrieve(user=user, scenario=name) for name in ("home", None)}
+        asked["home.2"] = engine.retrieve(user=user, scenario="home.2")
+        own = asked.pop(scenario).request_id
+        events = [("impression", id) for id in (own, None, "3289a6fe24482010-7", "our.own.id")]
+        events += [("click", own)]
+        events += [
+            (kind, other.request_id) for other in asked.values() for kind in ("impression", "click")
+        ]
+        post(engine, *({"user": user, "item": "i1", "type": t, "request_id": r} for t, r in events))
+    for variant_report in report_of(engine).variants:
+        assert (variant_report.click_rate.value, variant_report.conversion.value) == (0.25, 1)
+
+
+def test_load_and_recommend_expose_nobody_and_leave_no_trace(tmp_path, cli):
+    home = import_release(tmp_path / "home", ITEMS, fan(40), [(user, "i1") for user in USERS])
+    trial = TEST.format(50, 50, "k = 4").replace('scenario = "home"', "")
+    configure(home, "[defaults]\nexplore = 0.5" + trial)
+    assert '"variant"' in cli("recommend", "--user", "u1", "--home", home, "--json").out
+    with serving(home) as server, Engine.open(home) as engine:
+        load = ["load", server.url, "--rate=200", "--seconds=0.2", "--writes=0.5"]
+        engine.retrieve()
+        shown = engine.view.showings.counts(np.arange(40))
+        assert cli(*load).status == 0
+        costly = server.get("/v1/retrieve?user=u2&k=9000", headers={"Shortlist-Preview": "true"})
+        assert costly.json()["variant"]
+        server.ids(user="u3")
+        assert server.get("/v1/experiments").json()["experiments"][0]["users"] == 1
+        assert engine.status().journal.position > 5
+        assert np.array_equal(engine.view.showings.counts(np.arange(40)), shown)
+    assert Journal(home).db.run("SELECT user_id FROM events") == []
+
+
 def test_servers_agree_on_variants_and_report_them(home):
     keys = {"SHORTLIST_ADMIN_KEY": "admin", "SHORTLIST_READ_KEY": "read"}
     with serving(home, **keys) as server:

@@ -23,7 +23,7 @@ def load(
     ] = None,
     k: Annotated[int, Option("-k", help="Items to ask for in each request.")] = 100,
     writes: Annotated[
-        float, Option(metavar="SHARE", help="Of calls that post an event. The server keeps them.")
+        float, Option(metavar="SHARE", help="Of calls that post an event, erased at the end.")
     ] = 0,
     finds_capacity: Annotated[
         bool, Option("--find-capacity", help="From --rate, seek the highest rate that passes.")

@@ -1,6 +1,7 @@
 """`recommend`: answers without a server."""
 
 from pathlib import Path
+from time import perf_counter
 from typing import Annotated
 
 from rich.console import Console
@@ -8,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
+from shortlist.arguments import to_json
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json, printable, steps
 from shortlist.schema import MAX_LIST, Answer, Request, encode_json, parse
@@ -35,7 +37,8 @@ def recommend(
     """Print one user's items, or write everyone's to a file."""
     if everyone == (user is not None) or everyone != (output is not None):
         raise InputError("Pass either --user ID, or --all with --output FILE.")
-    from shortlist.engine import Engine
+    from shortlist.engine import Engine, Job
+    from shortlist.retrieval.pipeline import Stopwatch
 
     names = [name.strip() for name in fields.split(",") if name.strip()]
     try:
@@ -57,7 +60,9 @@ def recommend(
         return
     # With nothing asked for, show enough to tell what the items are.
     shown = names or [*engine.view.items.attributes.fields][1 : 1 if json else 4]
-    answer = engine.retrieve(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
+    request = Request(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
+    job = Job(parse(to_json(request), Request), perf_counter(), is_preview=True)
+    answer = parse(engine.answer_aside(job, Stopwatch()), Answer)
     if json:
         print_json(answer)
     else:
