@@ -1,9 +1,12 @@
 """What can be checked of deploy/ with no cluster and no Docker engine."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import kubernetes_validate
 import pytest
@@ -11,7 +14,10 @@ import typer
 import yaml
 
 from shortlist.cli import app
-from tests.services import DEPLOY, program
+from shortlist_load.bench.harness.processes import free_port
+from tests.servers import demo_home, serving
+from tests.services import DEPLOY, nginx, program
+from tests.test_docs import ROOT, blocks
 
 
 def parse(arguments):
@@ -55,3 +61,41 @@ def test_the_compose_file_is_valid_and_has_the_replicas_that_nginx_names():
         assert f"server {replica}:8080" in (DEPLOY / "nginx.conf").read_text()
         parse(services[replica]["command"])
     assert subprocess.run(command, env={}, capture_output=True).returncode
+
+
+def documented_nginx():
+    (example,) = blocks(ROOT / "docs" / "operations.md", "nginx")
+    example = re.sub(r"ssl_certificate.*", "", example).replace("443 ssl", "8080")
+    # Distributions turn both logs on in the `http` block that includes it.
+    logs = "access_log /var/log/nginx/access.log; error_log /var/log/nginx/error.log;"
+    return f"events {{}} http {{ {logs} {example.replace('127.0.0.1:8080', 'replica1:8080')} }}"
+
+
+@pytest.mark.parametrize("is_documented", [False, True])
+def test_nginx_logs_failures_without_ids(tmp_path, is_documented):
+    config = documented_nginx() if is_documented else None
+    with nginx(tmp_path, [free_port()] * 3, config) as front:
+        assert front.get("/v1/retrieve?user=ana-private").status_code == 502
+        assert front.put("/v1/users/ana-private", content=b" " * 9_000_000).status_code == 413
+    log = (tmp_path / "nginx.log").read_text()
+    assert "ana-private" not in log and "502" in log
+
+
+def test_events_that_nginx_sends_again_count_once(tmp_path):
+    class CrashesAfterItsCommit(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            stored.append(server.post(self.path, content=body, headers=dict(self.headers)))
+
+    stored, events = [], {"events": [{"user": "ana", "item": "sku-0001"}] * 2}
+    with (
+        serving(demo_home(tmp_path), SHORTLIST_ADMIN_KEY="key") as server,
+        HTTPServer(("127.0.0.1", 0), CrashesAfterItsCommit) as crashing,
+        nginx(tmp_path, [crashing.server_port, *[server.base_url.port] * 2]) as front,
+    ):
+        threading.Thread(target=crashing.handle_request, daemon=True).start()
+        front.headers["Authorization"] = server.headers["Authorization"] = "Bearer key"
+        for _ in range(2):
+            assert front.post("/v1/events", json=events).status_code == 200
+        assert [response.status_code for response in stored] == [200]
+        assert len(server.get("/v1/users/ana").json()["history"]) == 4
