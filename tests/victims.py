@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from shortlist.journal.entries import Event, ItemWrite, PersonWrite, unpack_item
+from shortlist.journal.fields import NO_RELEASE
 from shortlist.journal.opening import Journal
 from shortlist.journal.upkeep import tidy
 from shortlist.journal.writer import Writer
@@ -42,7 +43,7 @@ def killed(job, seconds, *arguments):
 
 def write_batch(writer, name):
     events = [Event(name, "a", "view", 1, 1, f"{name}/{row}") for row in range(BATCH_ROWS)]
-    writer.write(lambda it: it.add_events(events))
+    writer.write(lambda it: it.add_events(events, 0, NO_RELEASE))
 
 
 def write(report, home, life):
@@ -61,9 +62,9 @@ def write(report, home, life):
     for _ in range(2):
         threading.Thread(target=write_events).start()
     for version in itertools.count(life << 20):
-        fields = {"version": (version, "number")}
+        fields = {"version": version}
         items = [ItemWrite(str(row), True, fields) for row in range(BATCH_ROWS)]
-        writer.write(lambda it, items=items: it.put_items(items))
+        writer.write(lambda it, items=items: it.put_items(items, NO_RELEASE))
         say("version", version)
 
 
@@ -83,8 +84,8 @@ def erase(report, home, life):
 
 
 def _join(transaction, user, alias, events):
-    transaction.add_events(events)
-    transaction.put_people([PersonWrite(user, {}, [], [], [alias])])
+    transaction.add_events(events, 0, NO_RELEASE)
+    transaction.put_people([PersonWrite(user, {}, [], [], [alias])], NO_RELEASE)
 
 
 def publish(report, home, life):

@@ -12,9 +12,10 @@ import pyarrow as pa
 from shortlist.reports import Quality, ReleaseSummary
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.catalogue.values import FieldType, Subject, column_types
 from shortlist_index.errors import ReleaseError
 from shortlist_index.store.disk import Hold
-from shortlist_index.store.files import load_array, load_arrays, load_json
+from shortlist_index.store.files import load_array, load_arrays, load_json, load_table
 from shortlist_index.store.manifest import FORMAT, MANIFEST, Manifest, read_manifest, verify
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_index.vectors.approximate import IndexKind
@@ -22,6 +23,7 @@ from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS
 from shortlist_index.vectors.effort import IndexSettings
 from shortlist_models.contents import Contents
 from shortlist_models.cooccurrence import Neighbours
+from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.network import Network
 from shortlist_models.popularity import Clock, Ordering
 from shortlist_models.ranking.impressions import NO_SHOWINGS, Showings, usual_rate
@@ -52,8 +54,15 @@ class Lineage(msgspec.Struct, frozen=True):
     modelled_position: int = 0
     """How much of the journal there was when the model was made. Re-indexing keeps it."""
 
+    is_complete: bool = False
+    """Whether it holds every write up to `journal_position`. Format 1 left out the events on
+    unknown items, and the users' values that did not suit their fields."""
+
     def absorbed_of(self, journal: str | None) -> int:
         return self.journal_position if journal == self.journal else 0
+
+    def wholly_absorbed_of(self, journal: str | None) -> int:
+        return self.absorbed_of(journal) if self.is_complete else 0
 
 
 class About(msgspec.Struct, frozen=True):
@@ -78,6 +87,8 @@ class About(msgspec.Struct, frozen=True):
     ranker: RankerSettings | None = None
     verdict: Verdict | None = None
     """On the ranker that was fitted, if the log has impressions."""
+    field_types: dict[Subject, dict[str, FieldType]] | None = None
+    """Of every field that has ever had a value. Format 1 has only its columns to go by."""
 
 
 class Histories(NamedTuple):
@@ -108,12 +119,16 @@ class Release:
         self.about = read_about(folder)
         self.items = Catalogue(folder / "items")
         self.users = Catalogue(folder / "users")
+        self.field_types = self.about.field_types or {
+            "items": column_types(self.items.columns),
+            "users": column_types(self.users.columns),
+        }
         self.item_lines: Rows = load_array(folder / "item_lines.npy")
         """Where each row was in the items file."""
         self.vectors: Matrix = load_array(folder / VECTORS)
         self.vectorless: Rows = load_array(folder / "vectorless.npy")
         self.absent: Rows = load_array(folder / "absent.npy")
-        """Deleted items keep their rows and their events, since a write can bring them back."""
+        """Items that were deleted, dropped or never put. A put finds their events waiting."""
         self.index = load_json(folder / INDEX_SETTINGS, IndexSettings)
         self.histories = load_arrays(folder / "histories", Histories)
         self.neighbours = load_arrays(folder / "neighbours", Neighbours)
@@ -144,10 +159,39 @@ class Release:
         release._hold = hold
         return release
 
+    def dataset(self) -> Dataset:
+        """Its own items, users and events, as its build was given them."""
+        offsets, item, time, type_, weight = self.histories
+        lines, about = self.item_lines, self.about
+        context, exposure = self.folder / CONTEXT_FILE, self.folder / EXPOSURE_FILE
+        events = Events(
+            np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets)),
+            lines[item],
+            np.array(time) if about.clock else None,
+            np.array(type_),
+            np.array(weight),
+            about.event_types,
+            load_table(context) if context.exists() else None,
+            load_table(exposure) if exposure.exists() else None,
+        )
+        items, absent = self.items.table().take(np.argsort(lines)), lines[self.absent]
+        listed_items = about.lineage.listed_items
+        return Dataset(items, self.users.table(), events, about.listed_users, absent, listed_items)
+
     @classmethod
     def draft(cls, folder: Path) -> Self:
         """Open a folder that is still being built, to tune and check it as it will be served."""
         return cls(folder, Manifest(FORMAT, "draft", datetime.now(UTC), {}))
+
+
+def live_release(store: ReleaseStore, is_needed: bool = False) -> Release | None:
+    """None if it is missing or damaged, since a build from files must be able to replace it."""
+    try:
+        return Release.open(store.live_folder())
+    except ReleaseError:
+        if is_needed:
+            raise
+        return None
 
 
 def read_about(folder: Path) -> About:
@@ -159,7 +203,7 @@ def absorbed_by_all(store: ReleaseStore, journal: str) -> int:
 
     def absorbed(release_id: str) -> int:
         with store.peek(release_id, "about.json") as folder:
-            return read_about(folder).lineage.absorbed_of(journal)
+            return read_about(folder).lineage.wholly_absorbed_of(journal)
 
     try:
         return min(map(absorbed, store.ids()))

@@ -18,6 +18,8 @@ MAX_ANSWER_BYTES = 64 << 20
 MAX_ID_BYTES = 512
 MAX_LIST = 10_000
 DEFAULT_BUDGET_MS = 20.0
+GENERATED_ID_PREFIX = "generated-"
+"""Starts the id that a client gave an event only to retry it safely. No export holds such ids."""
 ERASED_PREFIX = "\0"
 """Starts the id of a line of the users file that was erased. No caller's id can."""
 
@@ -151,7 +153,7 @@ class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     ] = None
     weight: Annotated[float, Meta(ge=0, le=1e9)] = 1
     id: Annotated[
-        Id | None, about("An id that was sent before is ignored, so retries are safe.")
+        Id | None, about("Makes a retry safe: it counts once for its user, item and type.")
     ] = None
     request_id: Annotated[Text | None, about("Of the answer that showed the item.")] = None
     position: Annotated[
@@ -174,6 +176,7 @@ class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=Fals
 
 class ItemChanges(Struct, forbid_unknown_fields=True):
     items: Annotated[list[ItemChange], Meta(max_length=MAX_LIST)]
+    create: Annotated[bool, about("If false, an unknown item refuses the batch.")] = True
 
 
 class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -188,13 +191,19 @@ class UserChanges(Struct, forbid_unknown_fields=True):
     users: Annotated[list[UserChange], Meta(max_length=MAX_LIST)]
 
 
-class Accepted(Struct):
+class Accepted(Returned):
     """The write is on disk, and the next request to any worker reflects it."""
 
     accepted: int
 
 
-class ItemRecord(Struct):
+class AcceptedEvents(Accepted):
+    """The two counts add up to the size of the batch."""
+
+    duplicates: Annotated[int, about("Retries, and events from before their user's erasure.")] = 0
+
+
+class ItemRecord(Returned):
     id: str
     fields: dict[str, Any]
     has_vector: bool
@@ -206,7 +215,7 @@ class PastEvent(Struct):
     time: datetime | None
 
 
-class UserRecord(Struct):
+class UserRecord(Returned):
     id: str
     fields: dict[str, Any]
     follows: list[str]
@@ -214,7 +223,7 @@ class UserRecord(Struct):
     history: Annotated[list[PastEvent], about("The latest 10,000 events, oldest first.")]
 
 
-class Sample(Struct):
+class Sample(Returned):
     """Ids of the live release, picked at random: something to ask about."""
 
     users: list[str]

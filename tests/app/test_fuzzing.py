@@ -94,14 +94,14 @@ def test_any_query_string_is_answered_or_refused(engine, fields, noise):
     st.none() | vectors,
 )
 def test_no_accepted_write_breaks_a_later_read(engine, event, name, fields, vector):
-    for kind, body in [
-        (Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
-        (ItemChanges, {"items": [{"id": name, "fields": fields}]}),
-        (ItemChanges, {"items": [{"id": name, "vector": vector}]}),
-        (UserChanges, {"users": [{"id": name, "fields": fields}]}),
+    for write, kind, body in [
+        (engine.write_events, Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
+        (engine.write_items, ItemChanges, {"items": [{"id": name, "fields": fields}]}),
+        (engine.write_items, ItemChanges, {"items": [{"id": name, "vector": vector}]}),
+        (engine.write_users, UserChanges, {"users": [{"id": name, "fields": fields}]}),
     ]:
         with suppress(InputError):
-            engine.write(parse(json.dumps(body).encode(), kind))
+            write(parse(json.dumps(body).encode(), kind))
     assert len(engine.retrieve(user="u1", k=2000, fields=FIELDS[1:]).items) > 100
     assert engine.get_user("u1").history
 

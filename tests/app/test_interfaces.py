@@ -119,12 +119,13 @@ def test_writes_come_back_under_any_id(way):
     moment = datetime(2026, 1, 2, tzinfo=UTC)
     way.put_items({"id": it, "fields": {"title": it, "added": moment}} for it in ODD_IDS)
     way.put_users([{"id": it, "fields": {"nick": it}} for it in [*ODD_IDS, "7"]])
-    assert way.add_events({"user": it, "item": it, "time": moment} for it in ODD_IDS).accepted == 12
+    now = datetime.now(UTC)  # Another way has erased these users already.
+    assert way.add_events({"user": it, "item": it, "time": now} for it in ODD_IDS).accepted == 12
     assert way.get_user(7).id == "7"
     for name in ODD_IDS:
         item = schema.ItemRecord(name, {"title": name, "added": "2026-01-02T00:00:00Z"}, True)
         assert way.get_item(name) == item
-        assert way.get_user(name).history == [schema.PastEvent(name, "event", moment)]
+        assert way.get_user(name).history == [schema.PastEvent(name, "event", now)]
         way.delete_item(name), way.erase_user(name)
         for get in (way.get_item, way.get_user):
             with pytest.raises(NotFoundError):

@@ -13,6 +13,7 @@ from shortlist.engine import Engine
 from shortlist.journal import copying
 from shortlist.journal.database import KEYS, TABLES, JournalError
 from shortlist.journal.entries import Event, Exposure
+from shortlist.journal.fields import NO_RELEASE
 from shortlist.journal.opening import Journal
 from shortlist.journal.postgres_pipeline import Pipeline
 from shortlist.journal.reading import _own_events_of
@@ -39,9 +40,14 @@ def tables(journal):
 
 def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
     with Engine.open(home) as engine:
-        post(engine, *[("u", item) for item in "abc"], ("gone", "a"))
+        post(
+            engine,
+            *[("u", item) for item in "abc"],
+            {"user": "gone", "item": "a", "type": "quote", "id": 1},
+        )
         put_items(engine, {"id": "é'?", "vector": [1, 0]})
-        put_users(engine, {"id": "u", "aliases": ["visitor"]})
+        for age in (30, 31):
+            put_users(engine, {"id": "u", "aliases": ["visitor"], "fields": {"age": age}})
         engine.erase_user("gone")
         before = engine.retrieve(user="visitor").items
     seen = [(Exposure(user, "e", d, "v", 1, 2, 0.1, 0, b"\0"), 0) for user in "uv" for d in "xy"]
@@ -68,7 +74,9 @@ def test_positions_become_visible_in_order(url, tmp_path):
     def write(_):
         writer = Writer(Journal(tmp_path))  # They race to make the tables, too.
         for _ in range(25):
-            writer.write(lambda it: it.add_events([Event("u", "a", "view", 0, 1)] * 2))
+            writer.write(
+                lambda it: it.add_events([Event("u", "a", "view", 0, 1)] * 2, 0, NO_RELEASE)
+            )
 
     with ThreadPoolExecutor(4) as threads:
         writers, db = [threads.submit(write, it) for it in range(4)], Journal(tmp_path).db
@@ -108,11 +116,11 @@ def test_a_write_that_loses_its_connection_applies_nothing(url, tmp_path):
     journal = Journal(tmp_path)
 
     def change(transaction):
-        transaction.add_events([Event("u", "a", "view", 0, 1)])
+        transaction.add_events([Event("u", "a", "view", 0, 1)], 0, NO_RELEASE)
         with psycopg.connect(url) as other:
             (backend,) = journal.db.run("SELECT pg_backend_pid()")
             other.execute("SELECT pg_terminate_backend(%s, 5000)", backend)
-        transaction.add_events([Event("u", "b", "view", 0, 1)])
+        transaction.add_events([Event("u", "b", "view", 0, 1)], 0, NO_RELEASE)
 
     with pytest.raises(JournalError):
         Writer(journal).write(change)

@@ -12,7 +12,6 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from shortlist.build.assemble import Plan
-from shortlist.build.folding import dataset_of
 from shortlist.build.ranking_pages import Replay
 from shortlist.engine import Engine
 from shortlist.engine.answering import Job
@@ -99,7 +98,7 @@ def test_training_sees_what_serving_saw_before_the_impression(trained, tmp_path)
 
 def test_a_rebuild_keeps_the_ranker_and_every_position_and_propensity(trained, tmp_path, cli):
     engine = opened(shutil.copytree(trained[0] / "home", tmp_path / "home"))
-    before = dataset_of(engine.view.release).events.exposure
+    before = engine.view.release.dataset().events.exposure
     post(
         engine,
         {"user": "u1", "item": "i1", "type": "impression", "position": 77, "propensity": 0.5},
@@ -107,7 +106,7 @@ def test_a_rebuild_keeps_the_ranker_and_every_position_and_propensity(trained, t
     for _ in range(2):
         assert cli("releases", "reindex", "--home", engine.home).status == 0
     engine.refresh()
-    after = dataset_of(engine.view.release).events.exposure
+    after = engine.view.release.dataset().events.exposure
     assert after.filter(pc.field("position") == 77)["propensity"].to_pylist() == [0.5]
     assert after.filter(pc.field("position") != 77) == before.filter(
         pc.field("position").is_valid()

@@ -1,12 +1,16 @@
 """A home that an earlier version wrote still opens, takes writes and rebuilds."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from shortlist.engine import Engine
-from shortlist_index.errors import NotFoundError
-from tests.shops import ids, post, put_items
+from shortlist.journal.database import marks
+from shortlist.journal.opening import connect
+from shortlist_index.errors import InputError, NotFoundError
+from tests.shops import ids, put_items, put_users
 from tests.stored_home import CURRENT, FIXTURES
 
 
@@ -17,7 +21,9 @@ def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
     assert archive.stat().st_size < 100_000
     shutil.unpack_archive(archive, tmp_path)
     engine = Engine.open(tmp_path)
-    post(engine, {"user": "u0", "item": "d", "id": "order-1"})
+    assert engine.add_events([{"user": "u0", "item": "d", "id": "order-1"}]).duplicates == 1
+    with pytest.raises(InputError, match="takes a number"):
+        put_users(engine, {"id": "m", "fields": {"age": "thirty"}})
     put_items(engine, {"id": "new", "fields": {"author": "w0"}})
     for _ in range(2):
         assert [it.item for it in engine.get_user("u0").history] == [*"abcde"]
@@ -31,3 +37,22 @@ def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
             engine.get_user("u1")
         assert cli("releases", "reindex", "--home", tmp_path).status == 0
         engine.refresh()
+
+
+def test_a_format_1_journal_on_postgres_is_migrated(tmp_path, postgres, monkeypatch):
+    shutil.unpack_archive(FIXTURES / "home-release1-journal1.zip", tmp_path)
+    url, file = postgres.new_url(), tmp_path / "journal.sqlite"
+    with closing(sqlite3.connect(file)) as old, closing(connect(url)) as db:
+        for kind, name, sql in old.execute(
+            "SELECT type, name, sql FROM sqlite_master WHERE sql > ''"
+        ):
+            db.run(sql.replace("BLOB", "BYTEA"))
+            for row in old.execute(f"SELECT * FROM {name}") if kind == "table" else ():
+                db.run(f"INSERT INTO {name} VALUES ({marks(len(row))})", row)
+    file.unlink()
+    monkeypatch.setenv("SHORTLIST_JOURNAL", url)
+    engine = Engine.open(tmp_path)
+    order = [{"user": "u0", "item": item, "id": "order-1", "type": "event"} for item in "df"]
+    assert engine.add_events([*order, order[0] | {"type": "quote"}]).duplicates == 1
+    with pytest.raises(InputError, match="takes a number"):
+        put_items(engine, {"id": "a", "fields": {"price": "low"}})

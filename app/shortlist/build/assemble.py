@@ -19,6 +19,7 @@ from shortlist.schema import Request
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_ROWS, Matrix, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.catalogue.values import FieldType, Subject
 from shortlist_index.store.files import save_json, save_table
 from shortlist_index.vectors.approximate import IndexKind
 from shortlist_index.vectors.building import IndexBuilder
@@ -48,6 +49,7 @@ class Plan:
     index: IndexKind | Literal["auto"] = "auto"
     recall: float = 0.95
     lineage: Lineage = field(default_factory=Lineage)
+    field_types: dict[Subject, dict[str, FieldType]] | None = None
     announce: Announce = lambda _: None
     advance: Advance = lambda *_: None
 
@@ -122,6 +124,7 @@ def assemble(
         quality=model.quality,
         ranker=model.ranker,
         verdict=model.verdict,
+        field_types=plan.field_types,
     )
     save_json(folder / "about.json", about)
 

@@ -9,11 +9,15 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.parquet
 
+from shortlist.build.merge import known_types
 from shortlist.config import Config, read_config
+from shortlist.journal.snapshot import take_snapshot
+from shortlist.release import live_release
 from shortlist_index.errors import InputError
+from shortlist_index.store.opening import open_store
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.data.read import read_dataset
+from shortlist_models.data.read import Known, read_dataset
 from shortlist_models.data.report import ReadReport
 
 MANY_REPEATS = 0.2
@@ -43,10 +47,16 @@ def read(
             None if items is None else _file(items, Path(scratch, "items")),
             None if users is None else _file(users, Path(scratch, "users")),
             options,
-            config.events,
+            _known(home, config),
         )
     report.advice.extend(_advice_on_serving(report, config))
     return dataset, report
+
+
+def _known(home: Path, config: Config) -> Known:
+    snapshot = take_snapshot(home, with_history=False)
+    types = known_types(live_release(open_store(home)), snapshot)
+    return Known(config.events, types["items"], types["users"], [it.id for it in snapshot.items])
 
 
 def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:

@@ -16,6 +16,7 @@ from shortlist.build import inputs, makers
 from shortlist.build.assemble import Advance, Announce, Model, Plan
 from shortlist.build.importing import import_model
 from shortlist.build.inputs import Log, Place, Table
+from shortlist.build.merge import Files
 from shortlist.build.publishing import Build, Workshop, publish
 from shortlist.build.ranking_import import check_ranker, import_ranker, options_for
 from shortlist.build.tower_checks import check_tower
@@ -50,7 +51,7 @@ class ReleaseOptions:
     """The release's id. By default, the time."""
     promote: bool = True
     as_of: datetime | None = None
-    """The items are newer than the API's writes before this."""
+    """When the items and users were exported. They win over the writes before it."""
 
     def __post_init__(self) -> None:
         _check_choice("index", self.index, ("auto", *get_args(IndexKind)))
@@ -97,9 +98,9 @@ def train(
 
     With no tables, the live release's own stand in for them.
     """
-    run = _Run(Path(home), release, progress)
+    run = _Run(Path(home), release, reading, progress)
     if any(it is not None for it in (events, items, users)):
-        run.read(events, items, users, reading)
+        run.read(events, items, users)
     return run.publish(partial(makers.trained, options=training, incremental=incremental))
 
 
@@ -122,8 +123,9 @@ def import_vectors(
 ) -> Built:
     """Publish your own vectors, a row for each row of `items`, and any ONNX tower and ranker."""
     _check_choice("metric", metric, get_args(Metric))
-    run = _Run(Path(home), release, progress)
-    given = run.read(events, items, users, reading)
+    run = _Run(Path(home), release, reading, progress)
+    given = run.read(events, items, users)
+    given = replace(given, items=given.items.slice(0, given.listed_items))
     tower_file, ranker_file = _path(tower), _path(ranker)
     with TemporaryDirectory(prefix="shortlist-") as scratch:
         if isinstance(vectors, str | PathLike):
@@ -155,7 +157,7 @@ def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> 
     make: Callable[[Workshop], Model] = makers.reindexed
     if retrain and about.origin != "import":
         make = partial(makers.trained, options=about.training or TrainOptions(), incremental=False)
-    return _Run(home, release, progress, promoted).publish(make)
+    return _Run(home, release, ReadOptions(), progress, promoted).publish(make)
 
 
 def plan_for(home: Path, progress: Progress) -> Plan:
@@ -167,6 +169,7 @@ class _Run:
         self,
         home: Path,
         release: ReleaseOptions,
+        reading: ReadOptions,
         progress: Progress,
         promoted: list[str] | None = None,
     ) -> None:
@@ -174,7 +177,7 @@ class _Run:
         self._build = Build(
             home,
             replace(plan_for(home, progress), index=release.index, recall=release.recall),
-            as_of=_microseconds(release.as_of),
+            Files(None, _microseconds(release.as_of), reading),
             name=release.name,
             promote=release.promote,
             promoted=promoted or open_store(home).promoted(),
@@ -182,20 +185,19 @@ class _Run:
         self._progress = progress
         self._report: ReadReport | None = None
 
-    def read(
-        self, events: Log | None, items: Table | None, users: Table | None, options: ReadOptions
-    ) -> Dataset:
+    def read(self, events: Log | None, items: Table | None, users: Table | None) -> Dataset:
         self._progress.announce("Reading")
-        given, self._report = inputs.read(events, items, users, options, self._build.home)
+        files = self._build.files
+        given, self._report = inputs.read(events, items, users, files.options, self._build.home)
         self._progress.understood(self._report)
-        self._build = replace(self._build, given=given, has_items_file=items is not None)
+        self._build = replace(self._build, files=replace(files, dataset=given))
         return given
 
     def publish(
         self, make: Callable[[Workshop], Model], check: Callable[[View], None] = lambda _: None
     ) -> Built:
-        if self._build.as_of is not None and not self._build.has_items_file:
-            raise InputError("--as-of dates an items file, but there is no --items.")
+        if self._build.files.as_of is not None and self._build.files.dataset is None:
+            raise InputError("--as-of says when the files were exported, but there are none.")
         release, is_live, held_back = publish(self._build, make, check)
         about = release.about
         return Built(

@@ -1,4 +1,4 @@
-"""The frame of every build: take the lock, fold in the journal, assemble, judge and promote."""
+"""The frame of every build: take the lock, merge with the journal, assemble, judge and promote."""
 
 import shutil
 from collections.abc import Callable
@@ -12,17 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.build.assemble import Model, Plan, assemble
-from shortlist.build.folding import dataset_of, fold, spelled_as, with_events_of
-from shortlist.build.folding_items import FILE_VALUES
 from shortlist.build.gate import promote_if_fit
+from shortlist.build.merge import RECORD_FILE, Files, merge
 from shortlist.build.written_vectors import with_written_vectors
 from shortlist.journal.snapshot import Snapshot, take_snapshot
-from shortlist.release import Lineage, Release
+from shortlist.release import Lineage, Release, live_release
 from shortlist.schema import encode_json
 from shortlist.state.view import View
-from shortlist_index.errors import ReleaseError
 from shortlist_index.store.opening import open_store
-from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.data.dataset import Dataset, no_events
 
 
@@ -30,10 +27,7 @@ from shortlist_models.data.dataset import Dataset, no_events
 class Build:
     home: Path
     plan: Plan
-    given: Dataset | None = None
-    """What the files hold. With none, the live release's own data stands in."""
-    has_items_file: bool = False
-    as_of: int | None = None
+    files: Files
     name: str | None = None
     promote: bool = True
     promoted: list[str] | None = None
@@ -66,23 +60,13 @@ def publish(
     with store.building(release_id) as folder, TemporaryDirectory(dir=folder) as files:
         shutil.copymode(folder, files)  # Or the release would inherit a mode for its owner alone.
         promoted = store.promoted() if build.promoted is None else build.promoted
-        live = _live(store, is_needed=build.given is None)
-        snapshot, position = take_snapshot(build.home), None
-        if build.given is None:
-            assert live
-            base, listed = dataset_of(live), live.about.lineage.listed_items
-        else:
-            base = spelled_as(live, build.given) if live else build.given
-            listed = len(base.items) * build.has_items_file
-        if live and (build.given is None or not len(build.given.events)):
-            base = base if build.given is None else with_events_of(live, base)
-            position = live.about.lineage.absorbed_of(snapshot.identity)
-        folded = fold(base, snapshot, listed > 0, live, build.has_items_file, build.as_of, position)
-        dataset, file_values = folded
-        (folder / FILE_VALUES).write_bytes(encode_json(file_values))
-        plan = build.plan
-        lineage = Lineage(listed, snapshot.identity, snapshot.position, plan.index, plan.recall)
-        plan = replace(plan, lineage=lineage)
+        live = live_release(store, is_needed=build.files.dataset is None)
+        snapshot, plan = take_snapshot(build.home), build.plan
+        dataset, field_types, record = merge(build.files, snapshot, live, plan.meanings)
+        (folder / RECORD_FILE).write_bytes(encode_json(record))
+        journal = snapshot.identity, snapshot.position
+        lineage = Lineage(dataset.listed_items, *journal, plan.index, plan.recall, is_complete=True)
+        plan = replace(plan, lineage=lineage, field_types=field_types)
         model = make(Workshop(Path(files), dataset, plan, snapshot, live))
         is_reused = live and model.space == live.about.space and model.origin != "import"
         modelled = live.about.lineage.modelled_position if live and is_reused else snapshot.position
@@ -92,7 +76,7 @@ def publish(
     release = Release.open(store.folder(release_id))
     if not build.promote:
         return Published(release, False)
-    asked_about = dataset_of(live) if live and not len(dataset.events) else dataset
+    asked_about = live.dataset() if live and not len(dataset.events) else dataset
     held_back = promote_if_fit(store, release, live, asked_about, promoted)
     return Published(release, held_back is None, held_back)
 
@@ -107,14 +91,4 @@ def publish_empty(home: Path) -> None:
         )
         return with_written_vectors(model, workshop.dataset, workshop.snapshot)
 
-    publish(Build(home, Plan(), Dataset(nothing, nothing, no_events())), make)
-
-
-def _live(store: ReleaseStore, is_needed: bool) -> Release | None:
-    """A build from files must be able to replace a live release that is damaged."""
-    try:
-        return Release.open(store.live_folder())
-    except ReleaseError:
-        if is_needed:
-            raise
-        return None
+    publish(Build(home, Plan(), Files(Dataset(nothing, nothing, no_events()))), make)

@@ -49,6 +49,7 @@ def with_written_vectors(model: Model, dataset: Dataset, snapshot: Snapshot) -> 
     vectors = np.empty((count, width), np.float32)
     vectors[:given] = model.vectors
     vectors[unplaced] = embedder(model.files, width)(dataset.items.take(unplaced))
+    vectors[np.intersect1d(unplaced, dataset.absent)] = 0  # Their fields come when they are put.
     if brought:
         lines = pc.index_in(pa.array([*brought]), dataset.items["id"].combine_chunks()).to_numpy()
         vectors[lines] = [*brought.values()]

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from shortlist.cli import (
+    backup,
     building,
     evaluate,
     experiments,
@@ -31,6 +32,7 @@ app.command()(evaluate.evaluate)
 app.command()(serving.serve)
 app.add_typer(releases.app, name="releases")
 app.add_typer(journal.app, name="journal")
+app.command()(backup.backup)
 app.command()(recommend.recommend)
 app.command()(load.load)
 app.add_typer(experiments.app, name="experiments")

@@ -42,6 +42,8 @@ EXAMPLES = {
     "journal copy": {
         "shortlist journal copy postgresql://shortlist@db/shortlist": "For several machines."
     },
+    "journal reset": {"shortlist journal reset": "Only if there is no backup to restore."},
+    "backup": {"shortlist backup backups/monday": "To restore, serve with --home backups/monday."},
     "experiments report": {
         "shortlist experiments report tower2": "The name is the experiment's in shortlist.toml."
     },

@@ -42,6 +42,7 @@ class Reading:
     session_col: Annotated[str | None, _column("Stands in for a missing user.")] = None
     position_col: Annotated[str | None, _column("Where on its page an impression was.")] = None
     propensity_col: Annotated[str | None, _column("The chance that it had of being shown.")] = None
+    event_id_col: Annotated[str | None, _column("The `id` that live events were sent with.")] = None
     where: Annotated[
         str | None, _in("Reading files", 'The rows to learn from: "Quantity > 0".', "SQL")
     ] = None
@@ -60,6 +61,10 @@ class Reading:
     text_cols: Annotated[
         str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
     ] = ""
+    field_type: Annotated[
+        list[str] | None,
+        _in("Reading files", "Change a field to text, number, boolean, time or list.", "NAME=TYPE"),
+    ] = None
 
     def read(
         self, events: list[str], items: Path | None, home: Path
@@ -74,6 +79,7 @@ class Reading:
     def options(self) -> ReadOptions:
         given = asdict(self)
         del given["users"]
+        given["field_types"] = _pairs("--field-type", given.pop("field_type"))
         for name in ("item_fields", "context_cols", "text_cols"):
             given[name] = tuple(it.strip() for it in given[name].split(",") if it.strip())
         return ReadOptions(**given)
@@ -126,7 +132,7 @@ class Publishing:
     ] = False
     as_of: Annotated[
         str | None,
-        _in("The release", "The items file is newer than API writes before this.", "TIME"),
+        _in("The release", "When the files were exported. They win over earlier writes.", "TIME"),
     ] = None
 
     def options(self) -> "ReleaseOptions":

@@ -8,7 +8,7 @@ from typer import Argument
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json
 
-app = typer.Typer(help="Move the journal to PostgreSQL.", no_args_is_help=True)
+app = typer.Typer(help="Move the journal, or replace a lost one.", no_args_is_help=True)
 
 
 @app.command()
@@ -28,3 +28,15 @@ def copy(
             f"Copied {counts['events']:,} events, {counts['items']:,} items and "
             f"{counts['people']:,} users. Now set SHORTLIST_JOURNAL to that URL."
         )
+
+
+@app.command()
+def reset(home: Home = DEFAULT_HOME) -> None:
+    """Start afresh after the journal was lost, without the writes that no release holds."""
+    from shortlist.journal.opening import reset_journal
+
+    reset_journal(home)
+    print(
+        f"{home} will start a new journal. Erase users and delete items again before the next "
+        "build, or old files will bring them back."
+    )

@@ -10,7 +10,15 @@ from urllib.parse import quote
 from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
 from shortlist.client.exchange import Call, Result
 from shortlist.reports import ExperimentReports, Status
-from shortlist.schema import Accepted, Answer, ItemRecord, Sample, UserRecord
+from shortlist.schema import (
+    GENERATED_ID_PREFIX,
+    Accepted,
+    AcceptedEvents,
+    Answer,
+    ItemRecord,
+    Sample,
+    UserRecord,
+)
 
 if TYPE_CHECKING:
     from shortlist.client.clients import AsyncClient, Client
@@ -47,17 +55,18 @@ class Calls:
         return Call("POST", "/v1/retrieve", Answer, to_json(request))
 
     @Operation
-    def add_events(self, events: Iterable[Event]) -> Call[Accepted]:
+    def add_events(self, events: Iterable[Event]) -> Call[AcceptedEvents]:
         """Record what users did. An event with no id is given one, so a retry counts once."""
         named = [
-            {**it, "id": secrets.token_hex(16)} if it.get("id") is None else it for it in events
+            {**event, "id": _generated_id()} if event.get("id") is None else event
+            for event in events
         ]
-        return Call("POST", "/v1/events", Accepted, to_json({"events": named}))
+        return Call("POST", "/v1/events", AcceptedEvents, to_json({"events": named}))
 
     @Operation
-    def put_items(self, items: Iterable[ItemChange]) -> Call[Accepted]:
-        """Add items, or change their fields or vectors."""
-        return Call("PUT", "/v1/items", Accepted, to_json({"items": [*items]}))
+    def put_items(self, items: Iterable[ItemChange], create: bool = True) -> Call[Accepted]:
+        """Add items, or change their fields or vectors. Without `create`, each must exist."""
+        return Call("PUT", "/v1/items", Accepted, to_json({"items": [*items], "create": create}))
 
     @Operation
     def get_item(self, item_id: Id) -> Call[ItemRecord]:
@@ -98,6 +107,10 @@ class Calls:
     def sample(self, count: int = 10) -> Call[Sample]:
         """Some users and items, to try requests with."""
         return Call("GET", f"/v1/sample?count={_segment(count)}", Sample)
+
+
+def _generated_id() -> str:
+    return GENERATED_ID_PREFIX + secrets.token_hex(12)
 
 
 def _segment(given: Id) -> str:

@@ -1,7 +1,7 @@
 """Checking writes against the View, and turning them into the journal's entries."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,19 +9,15 @@ from shortlist import schema
 from shortlist.journal.entries import Event, ItemWrite, PersonWrite, Vector
 from shortlist.release import About
 from shortlist.retrieval.query import as_id, as_vector
+from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.arrays import unit_length
-from shortlist_index.catalogue.filters import EXPECTED, FieldKind
-from shortlist_index.catalogue.values import conformed, kind_of
 from shortlist_index.errors import InputError
 
-MAX_FIELDS = 500
-_EXPECTED = EXPECTED | {"list": "a list of text", "time": "an ISO 8601 time"}
 _EARLIEST = times.parse_time("1970-01-02")
 
 
-def checked_events(events: Sequence[schema.Event]) -> list[Event]:
-    now = times.now()
+def checked_events(events: Sequence[schema.Event], now: int) -> list[Event]:
     return [
         Event(
             stored_id(it.user),
@@ -38,11 +34,9 @@ def checked_events(events: Sequence[schema.Event]) -> list[Event]:
     ]
 
 
-def checked_items(
-    changes: Sequence[schema.ItemChange], kinds: dict[str, FieldKind], about: About, width: int
-) -> list[ItemWrite]:
+def checked_items(changes: schema.ItemChanges, about: About, width: int) -> list[ItemWrite]:
     writes = []
-    for at, change in enumerate(changes):
+    for at, change in enumerate(changes.items):
         vector = None
         if change.vector is not None:
             try:
@@ -51,18 +45,28 @@ def checked_items(
                 raise InputError(f"In `items[{at}]`, {error}") from None
             values = unit_length(values) if about.metric == "cosine" else values
             vector = Vector(values.tobytes(), about.space)
-        fields = _checked_fields(change.fields, kinds, f"items[{at}]")
-        writes.append(ItemWrite(stored_id(change.id), True, fields, vector))
+        fields = _checked_names(change.fields, f"items[{at}]")
+        writes.append(ItemWrite(stored_id(change.id), changes.create or None, fields, vector))
     return writes
 
 
-def checked_users(
-    changes: Sequence[schema.UserChange], kinds: dict[str, FieldKind]
-) -> list[PersonWrite]:
+def check_items_exist(writes: Sequence[ItemWrite], view: View) -> None:
+    rows = view.items.ids.rows([write.id for write in writes])
+    exists = rows >= 0
+    exists[exists] = view.items.filters.present.holds(rows[exists])
+    if not exists.all():
+        number = int(exists.argmin())
+        raise InputError(
+            f"`items[{number}]` names {writes[number].id!r}, which is no item, and `create` is "
+            "false. Check the id, or put the item first."
+        )
+
+
+def checked_users(changes: Sequence[schema.UserChange]) -> list[PersonWrite]:
     return [
         PersonWrite(
             stored_id(it.id),
-            _checked_fields(it.fields, kinds, f"users[{at}]"),
+            _checked_names(it.fields, f"users[{at}]"),
             *([*map(stored_id, ids)] for ids in (it.follow, it.unfollow, it.aliases)),
         )
         for at, it in enumerate(changes)
@@ -76,27 +80,12 @@ def stored_id(given: str | int) -> str:
     return text
 
 
-def _checked_fields(
-    fields: Mapping[str, Any], kinds: dict[str, FieldKind], place: str
-) -> dict[str, tuple[Any, FieldKind]]:
-    """A new field joins `kinds`, so that the rest of the batch must agree with it."""
-    checked = {}
-    for name, value in fields.items():
-        if name == "id" or name.startswith("$"):
+def _checked_names(fields: dict[str, Any], place: str) -> dict[str, Any]:
+    """The journal checks the values, since it knows what other workers have written."""
+    for name in fields:
+        if name == "id" or name.startswith("$") or "\0" in name:
             raise InputError(f"`{place}.fields` cannot hold {name!r}. Choose another name.")
-        if name not in kinds:
-            if value is None:
-                continue
-            if len(kinds) >= MAX_FIELDS:
-                raise InputError(
-                    f"`{place}.fields.{name}` would pass the limit of {MAX_FIELDS} fields."
-                )
-            kinds[name] = kind_of(value)
-        if value is not None and conformed(value, kinds[name]) is None:
-            expected = _EXPECTED[kinds[name]]
-            raise InputError(f"`{place}.fields.{name}` takes {expected}, not {value!r:.60}.")
-        checked[name] = value, kinds[name]
-    return checked
+    return fields
 
 
 @lru_cache(256)

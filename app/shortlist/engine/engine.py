@@ -30,8 +30,9 @@ from shortlist.journal.reading import read
 from shortlist.journal.writer import Writer
 from shortlist.reports import ExperimentReports, Latency, Status
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, Answer, Request, parse
+from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, AcceptedEvents, Answer, Request, parse
 from shortlist.state.view import View
+from shortlist_index import times
 from shortlist_index.errors import InputError, ShortlistError
 
 logger = logging.getLogger(__name__)
@@ -153,36 +154,44 @@ class Engine:
             raise outcome
         return outcome
 
-    def add_events(self, events: Iterable[arguments.Event]) -> Accepted:
+    def add_events(self, events: Iterable[arguments.Event]) -> AcceptedEvents:
         """Record what users did. It counts from the next request."""
-        return self.write(parse(to_json({"events": [*events]}), schema.Events))
+        return self.write_events(parse(to_json({"events": [*events]}), schema.Events))
 
-    def put_items(self, items: Iterable[arguments.ItemChange]) -> Accepted:
-        """Add items, or change their fields or vectors."""
-        return self.write(parse(to_json({"items": [*items]}), schema.ItemChanges))
+    def put_items(self, items: Iterable[arguments.ItemChange], create: bool = True) -> Accepted:
+        """Add items, or change their fields or vectors. Without `create`, each must exist."""
+        body = to_json({"items": [*items], "create": create})
+        return self.write_items(parse(body, schema.ItemChanges))
 
     def put_users(self, users: Iterable[arguments.UserChange]) -> Accepted:
         """Change users' fields, follows and aliases."""
-        return self.write(parse(to_json({"users": [*users]}), schema.UserChanges))
+        return self.write_users(parse(to_json({"users": [*users]}), schema.UserChanges))
 
-    def write(self, body: schema.Events | schema.ItemChanges | schema.UserChanges) -> Accepted:
-        """Any of those three, from a body that has been parsed already."""
+    def write_events(self, body: schema.Events) -> AcceptedEvents:
+        """This and the next two take a body that has been parsed already."""
         self.check_usable()
-        if isinstance(body, schema.Events):
-            events = checking.checked_events(body.events)
-            self._writer.write(lambda it: it.add_events(events))
-            return Accepted(len(events))
-        if isinstance(body, schema.UserChanges):
-            users = checking.checked_users(body.users, dict(self.view.users.catalogue.fields))
-            self._exposures.flush()  # They decide which variant a login keeps.
-            self._writer.write(lambda it: it.put_people(users))
-            return Accepted(len(users))
-        with self.current() as view:
-            kinds = dict(view.items.attributes.fields)
-        items = checking.checked_items(body.items, kinds, view.release.about, view.items.width)
-        self._writer.write(lambda it: it.put_items(items))
+        now, released = times.now(), self.view.schema
+        events = checking.checked_events(body.events, now)
+        stored = self._writer.write(lambda it: it.add_events(events, now, released))
+        return AcceptedEvents(stored, len(events) - stored)
+
+    def write_items(self, body: schema.ItemChanges) -> Accepted:
+        self.check_usable()
+        view = self.view
+        items = checking.checked_items(body, view.release.about, view.items.width)
+        if not body.create:
+            with self.current() as current:
+                checking.check_items_exist(items, current)
+        self._writer.write(lambda it: it.put_items(items, view.schema))
         self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
+
+    def write_users(self, body: schema.UserChanges) -> Accepted:
+        self.check_usable()
+        users, released = checking.checked_users(body.users), self.view.schema
+        self._exposures.flush()  # They decide which variant a login keeps.
+        self._writer.write(lambda it: it.put_people(users, released))
+        return Accepted(len(users))
 
     def get_item(self, item_id: Id) -> schema.ItemRecord:
         """An item's fields. Raises NotFoundError."""
@@ -191,11 +200,9 @@ class Engine:
 
     def delete_item(self, item_id: Id) -> Accepted:
         """Its fields go too, so that a later put starts afresh."""
-        with self.current() as view:
-            cleared = {name: (None, kind) for name, kind in view.items.attributes.fields.items()}
-        del cleared["id"]
-        write = ItemWrite(checking.stored_id(item_id), False, cleared)
-        self._writer.write(lambda it: it.put_items([write]))
+        self.check_usable()
+        write, released = ItemWrite(checking.stored_id(item_id), False, {}), self.view.schema
+        self._writer.write(lambda it: it.put_items([write], released))
         return Accepted(1)
 
     def get_user(self, user_id: Id) -> schema.UserRecord:

@@ -52,6 +52,8 @@ def export_all(
             with writer_type(file, first.schema) as writer:
                 writer.write_table(first)
                 for table in tables:
+                    if table.schema != first.schema:
+                        raise InputError("A write changed the type of a field. Run this again.")
                     writer.write_table(table)
                     rows += len(table)
         draft.replace(path)
@@ -99,8 +101,6 @@ def _tables(
         for name in dict.fromkeys(request.fields or []):
             title = f"item_{name}" if name in columns else name
             columns[title] = view.items.attributes.take(name, rows)
-            if view.items.changed and pa.types.is_integer(columns[title].type):
-                columns[title] = columns[title].cast(pa.float64())  # Another table's may be.
         yield pa.table(columns)
 
 

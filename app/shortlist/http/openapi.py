@@ -30,6 +30,7 @@ _ANSWERS: dict[type, object] = {
         budget_ms=20,
     ),
     schema.Accepted: schema.Accepted(1),
+    schema.AcceptedEvents: schema.AcceptedEvents(1, 0),
     schema.ItemRecord: schema.ItemRecord("sku-new", {"price": 79.5}, has_vector=True),
     schema.UserRecord: schema.UserRecord(
         "u1", {}, ["Pacewick"], ["visitor-42"], [schema.PastEvent("sku-0001", "purchase", None)]

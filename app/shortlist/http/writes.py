@@ -13,7 +13,9 @@ from shortlist.engine import Engine
 from shortlist.http.bodies import json_response, read_body
 from shortlist.http.openapi import documented
 from shortlist.schema import (
+    GENERATED_ID_PREFIX,
     Accepted,
+    AcceptedEvents,
     Events,
     ItemChanges,
     ItemRecord,
@@ -60,7 +62,7 @@ def _with_ids(body: Events, idempotency_key: str | None) -> Events:
         call = xxh3_128_hexdigest(idempotency_key.encode())
         for line, event in enumerate(body.events):
             if event.id is None:
-                event.id = f"{call}-{line}"
+                event.id = f"{GENERATED_ID_PREFIX}{call}-{line}"
     return body
 
 
@@ -71,18 +73,20 @@ def writing_routes(engine: Engine) -> APIRouter:
     item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
     user = {"id": "u1", "follow": ["Pacewick"], "aliases": ["visitor-42"]}
 
-    @router.post("/v1/events", openapi_extra=documented(Accepted, Events, {"events": [event]}))
+    @router.post(
+        "/v1/events", openapi_extra=documented(AcceptedEvents, Events, {"events": [event]})
+    )
     async def add_events(request: Request) -> Response:
         """Record what users did. It counts from the next request."""
         body = await read_body(request.scope, request.receive)
         key = request.headers.get("idempotency-key")
-        return await background(lambda: engine.write(_with_ids(parse(body, Events), key)))
+        return await background(lambda: engine.write_events(_with_ids(parse(body, Events), key)))
 
     @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
     async def put_items(request: Request) -> Response:
         """Add items, or change their fields or vectors."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.write(parse(body, ItemChanges)))
+        return await background(lambda: engine.write_items(parse(body, ItemChanges)))
 
     @router.get("/v1/items/{id:any_text}", openapi_extra=documented(ItemRecord))
     async def get_item(id: _ItemId) -> Response:
@@ -98,7 +102,7 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def put_users(request: Request) -> Response:
         """Change users' fields, follows and aliases."""
         body = await read_body(request.scope, request.receive)
-        return await background(lambda: engine.write(parse(body, UserChanges)))
+        return await background(lambda: engine.write_users(parse(body, UserChanges)))
 
     @router.get("/v1/users/{id:any_text}", openapi_extra=documented(UserRecord))
     async def get_user(id: _UserId) -> Response:

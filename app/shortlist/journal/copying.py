@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from shortlist.journal.database import KEYS, Database, Row, chunks, marks
-from shortlist.journal.opening import JOURNAL_URL, Journal, connect, create_tables
+from shortlist.journal.database import KEYS, Database, Row, chunks, create_tables, marks
+from shortlist.journal.opening import JOURNAL_URL, Journal, connect
+from shortlist.journal.sqlite import JOURNAL_FILE, create_atomically
 from shortlist_index.errors import InputError
 
 _ROWS_A_READ = 10_000
@@ -15,7 +17,7 @@ def copy_journal(home: Path, url: str) -> dict[str, int]:
     """In one transaction. Returns the number of rows in each table."""
     if not Journal.exists(home):
         raise InputError(f"There is no journal in {home}. Name another folder with --home.")
-    source, counts = Journal(home), dict.fromkeys(KEYS, 0)
+    source = Journal(home)
     with closing(source.db), closing(connect(url)) as target:
         if target.is_set_up():
             raise InputError(
@@ -23,20 +25,41 @@ def copy_journal(home: Path, url: str) -> dict[str, int]:
                 f"{JOURNAL_URL} to it only afterwards."
             )
         with target.writing():
-            create_tables(target)
-            with source.db.reading():
-                head = source.head()
-                for table in KEYS:
-                    for rows in (it for some in _slices(source.db, table) for it in chunks(some)):
-                        values = [value for row in rows for value in row]
-                        insert = f"INSERT INTO {table} VALUES {marks(len(rows), len(rows[0]))}"
-                        target.run(insert, values)
-                        counts[table] += len(rows)
+            head = source.head()
+            counts = _copy_tables(source.db, target)
             if source.head() != head:
                 raise InputError(
                     "The journal was written to meanwhile, so nothing was copied. "
                     "Stop its servers first."
                 )
+    return counts
+
+
+def back_up_journal(home: Path, folder: Path) -> None:
+    """Write the journal as it is at one moment to an SQLite file there. Writers need not wait."""
+    if not Journal.exists(home):
+        return
+    with closing(Journal(home).db) as source:
+        if source.is_remote:
+            create_atomically(folder / JOURNAL_FILE, partial(_copy_in_transaction, source))
+        else:
+            source.run("VACUUM INTO ?", (str(folder / JOURNAL_FILE),))
+
+
+def _copy_in_transaction(source: Database, target: Database) -> None:
+    with target.writing():
+        _copy_tables(source, target)
+
+
+def _copy_tables(source: Database, target: Database) -> dict[str, int]:
+    create_tables(target)
+    counts = dict.fromkeys(KEYS, 0)
+    with source.reading():
+        for table in KEYS:
+            for rows in (chunk for some in _slices(source, table) for chunk in chunks(some)):
+                values = [value for row in rows for value in row]
+                target.run(f"INSERT INTO {table} VALUES {marks(len(rows), len(rows[0]))}", values)
+                counts[table] += len(rows)
     return counts
 
 

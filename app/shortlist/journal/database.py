@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from shortlist_index.errors import UnavailableError
 
-FORMAT = 1
+FORMAT = 2
 
 _ROWS_A_STATEMENT = 500
 Entry = TypeVar("Entry")
@@ -27,12 +27,21 @@ TABLES = (
     # It holds all that a request reads, so a history is a page or two, and not a page an event.
     """CREATE INDEX IF NOT EXISTS events_by_user
         ON events (user_id, position, item_id, type, time, weight)""",
-    """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id)
+    """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id, user_id, item_id, type)
         WHERE event_id IS NOT NULL""",
+    # Events that were erased or expired, by a hash, so that a late retry is still recognised.
+    "CREATE TABLE IF NOT EXISTS deleted_events (fingerprint {position_key})",
     # Recent events that an erasure took, and that workers may be counting as trends.
     "CREATE TABLE IF NOT EXISTS retracted (event BIGINT PRIMARY KEY, position BIGINT NOT NULL)",
     "CREATE INDEX IF NOT EXISTS retracted_by_position ON retracted (position)",
-    "CREATE TABLE IF NOT EXISTS event_types (name TEXT PRIMARY KEY)",
+    # The types that no release, preset or config knew when they were first written.
+    "CREATE TABLE IF NOT EXISTS event_types (name TEXT PRIMARY KEY, position BIGINT NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS fields (
+        subject TEXT NOT NULL, name TEXT NOT NULL, type TEXT NOT NULL, position BIGINT NOT NULL,
+        PRIMARY KEY (subject, name))""",
+    # Hashes of the written values that each later write replaced. A stale export may echo them.
+    """CREATE TABLE IF NOT EXISTS superseded (
+        position {position_key}, time BIGINT NOT NULL, fingerprints {bytes} NOT NULL)""",
     """CREATE TABLE IF NOT EXISTS items (
         id TEXT PRIMARY KEY, position BIGINT NOT NULL, state {bytes} NOT NULL)""",
     "CREATE INDEX IF NOT EXISTS items_by_position ON items (position)",
@@ -53,7 +62,10 @@ KEYS = {
     "head": ["only_row"],
     "events": ["position"],
     "retracted": ["event"],
+    "deleted_events": ["fingerprint"],
     "event_types": ["name"],
+    "fields": ["subject", "name"],
+    "superseded": ["position"],
     "items": ["id"],
     "people": ["digest"],
     "exposures": ["design", "user_id"],
@@ -92,6 +104,21 @@ class Database(Protocol):
         """Overwrite what deleted rows left in logs and, if thorough, in the files' free space."""
 
     def close(self) -> None: ...
+
+
+def create_tables(db: Database) -> None:
+    for statement in (*TABLES, *db.tuning):
+        db.run(statement.format(**db.column_types))
+
+
+def in_slices(db: Database, query: str, *parameters: Any, after: Any = "") -> Iterator[Row]:
+    """Run a limited query again and again, each time after the last row's first column.
+
+    Each slice is a read of its own, so that none blocks a checkpoint.
+    """
+    while rows := db.run(query, (*parameters, after)):
+        yield from rows
+        after = rows[-1][0]
 
 
 def marks(count: int, width: int = 0) -> str:

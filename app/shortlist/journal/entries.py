@@ -1,11 +1,14 @@
 """The journal's records. Items and people are stored as MessagePack arrays: only add at the end."""
 
+import hashlib
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.catalogue.values import converted
+from shortlist_index.times import SECOND
 
 
 class Head(NamedTuple):
@@ -67,14 +70,15 @@ class ItemState(Struct, array_like=True, gc=False):
     id: str
     created: int
     present: Written
+    """True after a put, False after a deletion, and None if it has only been updated."""
     fields: dict[str, Written] = {}
     vector: Vector | None = None
 
 
 class ItemWrite(NamedTuple):
     id: str
-    present: bool
-    fields: dict[str, tuple[Any, FieldKind]]
+    present: bool | None
+    fields: dict[str, Any]
     vector: Vector | None = None
 
 
@@ -89,11 +93,13 @@ class PersonState(Struct, array_like=True, gc=False):
     follows: list[str] = []
     erased_position: int = 0
     erased_time: int = 0
+    salt: str = ""
+    """Random. It goes into the hashes of superseded values, so an erasure makes them useless."""
 
 
 class PersonWrite(NamedTuple):
     id: str
-    fields: dict[str, tuple[Any, FieldKind]]
+    fields: dict[str, Any]
     follow: list[str]
     unfollow: list[str]
     aliases: list[str]
@@ -102,3 +108,22 @@ class PersonWrite(NamedTuple):
 pack = msgspec.msgpack.Encoder().encode
 unpack_item = msgspec.msgpack.Decoder(ItemState).decode
 unpack_person = msgspec.msgpack.Decoder(PersonState).decode
+
+
+def fingerprint(*parts: Any) -> int:
+    """A hash that fits a signed 64-bit column."""
+    return int.from_bytes(hashlib.blake2s(pack(parts), digest_size=8).digest(), signed=True)
+
+
+def value_fingerprint(owner: str, name: str, value: Any, kind: FieldKind) -> int:
+    """The same for a written value and for that value as it comes back from an export."""
+    value = converted(value, kind)
+    if isinstance(value, str):
+        value = value.strip() or None
+    elif isinstance(value, list):
+        value = sorted(filter(None, map(str.strip, value))) or None
+    elif isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+        value = int(value)
+    elif kind == "time" and value is not None:
+        value //= SECOND
+    return fingerprint(owner, name, value)

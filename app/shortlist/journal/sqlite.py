@@ -3,14 +3,18 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from shortlist.journal.database import JournalError, Row, Statement
+from shortlist.journal.database import Database, JournalError, Row, Statement
+from shortlist_index.store.disk import locked, move_durably
 
 JOURNAL_FILE = "journal.sqlite"
+SMALLEST_BYTES = 4096
+"""One page. SQLite takes a shorter file for a new database."""
 
 _BUSY_SECONDS = 10
 
@@ -31,10 +35,7 @@ class Sqlite:
                 path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
         except (OSError, sqlite3.Error) as error:
-            raise JournalError(
-                f"The journal {path} cannot be opened: {error}. This user must be able to write "
-                'in the home folder. In Docker, mount it writable, with --user "$(id -u):$(id -g)".'
-            ) from None
+            raise _cannot_open(path, error) from None
         if self.run("PRAGMA journal_mode") != [("wal",)]:
             with self._alone():
                 self.run("PRAGMA journal_mode = WAL")
@@ -98,3 +99,24 @@ class Sqlite:
             yield
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+
+def create_atomically(path: Path, fill: Callable[[Database], None]) -> None:
+    """Make the file whole or not at all, unless another process makes it first."""
+    try:
+        with locked(path.with_suffix(".lock")):
+            if path.exists():
+                return
+            with TemporaryDirectory(prefix=".new-", dir=path.parent) as scratch:
+                with closing(Sqlite(draft := Path(scratch, path.name))) as db:
+                    fill(db)
+                move_durably(draft, path)
+    except OSError as error:
+        raise _cannot_open(path, error) from None
+
+
+def _cannot_open(path: Path, error: Exception) -> JournalError:
+    return JournalError(
+        f"The journal {path} cannot be opened: {error}. This user must be able to write in the "
+        'home folder. In Docker, mount it writable, with --user "$(id -u):$(id -g)".'
+    )

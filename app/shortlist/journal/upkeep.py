@@ -6,6 +6,10 @@ from pathlib import Path
 
 from shortlist.journal.opening import Journal
 from shortlist.journal.writer import Writer
+from shortlist_index import times
+
+_LONGEST_ECHO = 90 * times.DAY
+"""No export is expected to be staler than this."""
 
 
 def tidy(home: Path, before: int | None, absorbed: Callable[[str], int]) -> None:
@@ -18,6 +22,7 @@ def tidy(home: Path, before: int | None, absorbed: Callable[[str], int]) -> None
             up_to = absorbed(journal.identity)
             while writer.write(lambda it: it.expire(before, up_to)):
                 pass
+        writer.write(lambda it: it.forget_superseded(times.now() - _LONGEST_ECHO))
         # A wipe rewrites the whole file while writers wait, so it is done only when it is owed.
         ((owed,),) = journal.db.run("SELECT unwiped FROM head")
         if owed:

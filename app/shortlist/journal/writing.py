@@ -1,7 +1,11 @@
 """Each kind of write, as statements inside a transaction."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
+
+from msgspec.structs import replace
 
 from shortlist.journal.database import Row, chunks, marks
 from shortlist.journal.entries import (
@@ -12,17 +16,28 @@ from shortlist.journal.entries import (
     PersonState,
     PersonWrite,
     Written,
+    fingerprint,
     pack,
     unpack_item,
     unpack_person,
+    value_fingerprint,
+)
+from shortlist.journal.fields import (
+    FieldTypes,
+    ReleaseSchema,
+    check_fields,
+    current_types,
+    read_written_types,
 )
 from shortlist.journal.opening import Journal
 from shortlist.journal.reading import RECENT_EVENTS
 from shortlist_index import times
-from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.catalogue.values import Subject, kind_of
 from shortlist_index.errors import InputError
 
-MAX_EVENT_TYPES = 100
+MAX_NEW_EVENT_TYPES = 100
+"""Between two builds, of those that no release, preset or config knows."""
+MAX_EVENT_TYPES = 5000
 MAX_FOLLOWS = 10_000
 MAX_ALIASES = 100
 
@@ -45,46 +60,51 @@ class Transaction:
     def skip_to(self, position: int) -> None:
         self._position = max(self._position, position)
 
-    def add_events(self, events: Sequence[Event]) -> None:
-        """One whose id has been seen is ignored."""
-        known = {name for (name,) in self._run("SELECT name FROM event_types")}
-        if new := {event.type for event in events} - known:
-            if len(known) + len(new) > MAX_EVENT_TYPES:
-                raise InputError(
-                    f"`type` {min(new)!r} would pass the limit of {MAX_EVENT_TYPES} event types. "
-                    "Send what was done, such as view or purchase, and not what it was done to."
-                )
-            self._insert("event_types", [(name,) for name in new], "DO NOTHING")
+    def add_events(self, events: Sequence[Event], received: int, released: ReleaseSchema) -> int:
+        """Store those that are no retry, and return their number.
+
+        `received` is the time that the server gave to the events that came with none.
+        """
+        self._admit_types({event.type for event in events}, released)
+        events = self._without_deleted(self._without_erased(events, received), received)
         rows = [(position, *event) for position, event in enumerate(events, self._position + 1)]
         self._insert("events", rows, "DO NOTHING")
-        self._position += len(events)
+        stored = "SELECT count(*), max(position) FROM events WHERE position > ?"
+        ((count, last),) = self._run(stored, (self._position,))
+        self._position = last or self._position
+        return count
 
-    def put_items(self, writes: Sequence[ItemWrite]) -> None:
+    def put_items(self, writes: Sequence[ItemWrite], released: ReleaseSchema) -> None:
+        """A write that says that its item is not present also clears every field."""
         position = self._item_position = self._next()
-        states = {
-            state.id: state
-            for ids in chunks([write.id for write in writes])
-            for (packed,) in self._run(
-                f"SELECT state FROM items WHERE id IN ({marks(len(ids))})", ids
-            )
-            for state in [unpack_item(packed)]
-        }
+        types = self._settle_types("items", [write.fields for write in writes], released)
+        packed = self._select("SELECT state FROM items WHERE id IN ({})", [w.id for w in writes])
+        states = {state.id: state for state in (unpack_item(row[0]) for row in packed)}
+        superseded: list[int] = []
         for write in writes:
-            present = Written(write.present, position, self._time)
-            state = states.setdefault(write.id, ItemState(write.id, self._time, present))
-            state.present = present
-            state.fields |= self._written(write.fields, position)
+            never_put = Written(None, position, self._time)
+            state = states.setdefault(write.id, ItemState(write.id, self._time, never_put))
+            if write.present is not None:
+                if (existed := state.present.value) not in (None, write.present):
+                    superseded.append(value_fingerprint(write.id, "id", existed, "boolean"))
+                state.present = Written(write.present, position, self._time)
+            fields = dict.fromkeys(types) if write.present is False else write.fields
+            superseded += self._overwrite(write.id, state.fields, fields, types)
             if write.vector:
                 state.vector = write.vector
                 state.vector.position = position
         rows = [(state.id, position, pack(state)) for state in states.values()]
         self._insert("items", rows, "(id) DO UPDATE SET " + _assignments("position", "state"))
+        self._remember(superseded)
 
-    def put_people(self, writes: Sequence[PersonWrite]) -> None:
-        position = self._person_position = self._next()
+    def put_people(self, writes: Sequence[PersonWrite], released: ReleaseSchema) -> None:
+        self._person_position = self._next()
+        types = self._settle_types("users", [write.fields for write in writes], released)
+        superseded: list[int] = []
         for write in writes:
             owner, *aliases = self._group(write.id)
-            owner.fields |= self._written(write.fields, position)
+            owner.salt = owner.salt or secrets.token_hex(8)
+            superseded += self._overwrite(owner.salt, owner.fields, write.fields, types)
             for alias in write.aliases:
                 if self._journal.digest(alias) not in {it.digest for it in (owner, *aliases)}:
                     aliases += self._adopt(owner, alias)
@@ -97,19 +117,16 @@ class Transaction:
                     f"of {MAX_ALIASES} aliases."
                 )
             self._save([(it, None) for it in (owner, *aliases)])
+        self._remember(superseded)
 
     def add_exposures(self, exposures: Sequence[tuple[Exposure, int]]) -> None:
         """Each comes with its user's `erased_position`, and is dropped if that has moved on."""
-        digests = [self._journal.digest(it.user) for it, _ in exposures]
-        erased = {
-            digest: unpack_person(state).erased_position
-            for some in chunks(digests)
-            for digest, state in self._run(
-                f"SELECT digest, state FROM people WHERE digest IN ({marks(len(some))})", some
-            )
-        }
-        pairs = zip(exposures, digests, strict=True)
-        standing = [it for (it, position), key in pairs if erased.get(key, 0) == position]
+        erased = self._tombstones({exposure.user for exposure, _ in exposures})
+        standing = [
+            exposure
+            for exposure, position in exposures
+            if position == (erased[exposure.user].erased_position if exposure.user in erased else 0)
+        ]
         self._insert("exposures", standing, "DO NOTHING")
 
     def erase(self, user_id: str) -> None:
@@ -129,8 +146,9 @@ class Transaction:
         for digest, user_id, state in self._run(
             "SELECT digest, purging, state FROM people WHERE purging IS NOT NULL LIMIT 1"
         ):
-            erased = unpack_person(state).erased_position
-            if deleted := self._delete_events("user_id = ? AND position < ?", user_id, erased):
+            tombstone = unpack_person(state)
+            behind = "user_id = ? AND position < ?", (user_id, tombstone.erased_position)
+            if deleted := self._delete_events(*behind, _start_of_new_history(tombstone)):
                 self._retract(deleted)
             else:
                 self._run("UPDATE people SET purging = NULL WHERE digest = ?", (digest,))
@@ -139,7 +157,8 @@ class Transaction:
 
     def expire(self, before: int, up_to: int) -> bool:
         """Delete some old events, up to a position, or else exposures. Returns whether any were."""
-        deleted = self._delete_events("time < ? AND position <= ?", before, up_to) or self._run(
+        old = "time < ? AND position <= ?", (before, up_to)
+        deleted = self._delete_events(*old, times.NEVER) or self._run(
             f"""DELETE FROM exposures WHERE (design, user_id) IN (SELECT design, user_id
                 FROM exposures WHERE time < ? LIMIT {_ROWS_A_PURGE}) RETURNING 1""",
             (before,),
@@ -148,14 +167,69 @@ class Transaction:
             self._run(_OWE_A_WIPE)
         return bool(deleted)
 
+    def forget_superseded(self, before: int) -> None:
+        self._run("DELETE FROM superseded WHERE time < ?", (before,))
+
     def note_wiped(self, owed: int) -> None:
         """Unless more has been deleted since that count was read."""
         self._run("UPDATE head SET unwiped = 0 WHERE unwiped = ?", (owed,))
 
-    def _delete_events(self, condition: str, *parameters: Any) -> list[int]:
+    def _admit_types(self, names: set[str], released: ReleaseSchema) -> None:
+        if not (unknown := {name for name in names if name not in released.event_types}):
+            return
+        first_written = dict[str, int](self._run("SELECT name, position FROM event_types"))
+        if not (new := unknown - first_written.keys()):
+            return
+        since_build = sum(position > released.position for position in first_written.values())
+        for count, limit, kind in (
+            (since_build, MAX_NEW_EVENT_TYPES, "new event types between two builds"),
+            (len(first_written), MAX_EVENT_TYPES, "event types"),
+        ):
+            if count + len(new) > limit:
+                raise InputError(
+                    f"`type` {min(new)!r} would pass the limit of {limit:,} {kind}. Send what was "
+                    "done, such as view or purchase, and not what it was done to. A type that "
+                    "[events] names in shortlist.toml always passes."
+                )
+        self._insert("event_types", [(name, self._position + 1) for name in new], "DO NOTHING")
+
+    def _without_erased(self, events: Sequence[Event], received: int) -> Sequence[Event]:
+        """An event that is dated before its user's erasure belongs to the past that was erased."""
+        if not self._person_position:
+            return events
+        erased = self._tombstones({event.user for event in events if event.time != received})
+        return [
+            event
+            for event in events
+            if event.user not in erased or event.time >= _start_of_new_history(erased[event.user])
+        ]
+
+    def _without_deleted(self, events: Sequence[Event], received: int) -> Sequence[Event]:
+        """Leave out the retries of events that an erasure or an expiry has deleted."""
+        if not self._run("SELECT 1 FROM deleted_events LIMIT 1"):
+            return events
+        fingerprints = [_event_fingerprints(event, event.time != received) for event in events]
+        query = "SELECT fingerprint FROM deleted_events WHERE fingerprint IN ({})"
+        deleted = {found for (found,) in self._select(query, [*chain(*fingerprints)])}
+        pairs = zip(events, fingerprints, strict=True)
+        return [event for event, own in pairs if deleted.isdisjoint(own)]
+
+    def _tombstones(self, user_ids: set[str]) -> dict[str, PersonState]:
+        """The records of those that have ever been erased."""
+        id_of = {self._journal.digest(user_id): user_id for user_id in user_ids}
+        rows = self._select("SELECT state FROM people WHERE digest IN ({})", [*id_of])
+        people = (unpack_person(state) for (state,) in rows)
+        return {id_of[person.digest]: person for person in people if person.erased_position}
+
+    def _delete_events(self, condition: str, values: Sequence[Any], dated_from: int) -> list[int]:
+        """Keep the fingerprints of their ids, and of their times from `dated_from` on."""
         some = f"SELECT position FROM events WHERE {condition} LIMIT {_ROWS_A_PURGE}"
-        query = f"DELETE FROM events WHERE position IN ({some}) RETURNING position"
-        return [it for (it,) in self._run(query, parameters)]
+        query = f"""DELETE FROM events WHERE position IN ({some})
+            RETURNING position, user_id, item_id, type, time, weight, event_id"""
+        deleted = {position: Event(*event) for position, *event in self._run(query, values)}
+        kept = (_event_fingerprints(event, event.time >= dated_from) for event in deleted.values())
+        self._insert("deleted_events", [*zip(chain(*kept))], "DO NOTHING")
+        return [*deleted]
 
     def _retract(self, events: Sequence[int]) -> None:
         passed = self._position - RECENT_EVENTS
@@ -168,13 +242,36 @@ class Transaction:
         self._position += 1
         return self._position
 
-    def _written(
-        self, fields: Mapping[str, tuple[Any, FieldKind]], position: int
-    ) -> dict[str, Written]:
-        return {
-            name: Written(value, position, self._time, kind)
-            for name, (value, kind) in fields.items()
-        }
+    def _settle_types(
+        self, subject: Subject, batch: Sequence[Mapping[str, Any]], released: ReleaseSchema
+    ) -> FieldTypes:
+        """Check the batch's values. Inside the transaction, no two workers can disagree."""
+        before = current_types(subject, released, read_written_types(self._journal.db))
+        types = dict(before)
+        for number, fields in enumerate(batch):
+            check_fields(fields, types, f"{subject}[{number}]")
+        changed = [(subject, *field, self._position) for field in types.items() - before.items()]
+        update = _assignments("type", "position")
+        self._insert("fields", changed, f"(subject, name) DO UPDATE SET {update}")
+        return types
+
+    def _overwrite(
+        self, owner: str, stored: dict[str, Written], new: Mapping[str, Any], types: FieldTypes
+    ) -> list[int]:
+        """Returns the fingerprints of the written values that were replaced."""
+        superseded = []
+        for name, value in new.items():
+            if name in types:  # Clearing a field that nothing has does nothing.
+                kind = kind_of(types[name])
+                if name in stored and stored[name].value != value:
+                    superseded.append(value_fingerprint(owner, name, stored[name].value, kind))
+                stored[name] = Written(value, self._position, self._time, kind)
+        return superseded
+
+    def _remember(self, superseded: list[int]) -> None:
+        if superseded:
+            row = self._position, self._time, pack(superseded)
+            self._insert("superseded", [row], "DO NOTHING")
 
     def _group(self, user_id: str) -> list[PersonState]:
         """The user that an id stands for, and then that user's aliases."""
@@ -192,7 +289,8 @@ class Transaction:
                 f"`aliases` names {alias!r}, which is an alias of another user already. "
                 "Give a visitor a new id when a user logs out."
             )
-        owner.fields = adopted[0].fields | owner.fields
+        for name, written in adopted[0].fields.items():  # To the owner, they are written now.
+            owner.fields.setdefault(name, replace(written, position=self._position))
         owner.follows += adopted[0].follows
         for member in adopted:
             member.owner, member.fields, member.follows = owner.digest, {}, []
@@ -206,12 +304,28 @@ class Transaction:
             "people", rows, f"(digest) DO UPDATE SET {_assignments('owner', 'state')}, {unfinished}"
         )
 
+    def _select(self, query: str, keys: Sequence[Any]) -> Iterator[Row]:
+        """Run a query whose {} stands for a list of keys."""
+        for chunk in chunks(keys):
+            yield from self._run(query.format(marks(len(chunk))), chunk)
+
     def _insert(self, table: str, rows: Sequence[Row], on_conflict: str) -> None:
         """Many rows a statement: each statement gives up the GIL, and may wait to get it back."""
         for chunk in chunks(rows):
             values = marks(len(chunk), len(chunk[0]))
             flat = [value for row in chunk for value in row]
             self._run(f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}", flat)
+
+
+def _event_fingerprints(event: Event, with_time: bool) -> list[int]:
+    """Of what a retry repeats: the id or the time, each with the user, item and type."""
+    keys = filter(None, (event.id, with_time and event.time))
+    return [fingerprint(key, event.user, event.item, event.type) for key in keys]
+
+
+def _start_of_new_history(tombstone: PersonState) -> int:
+    """The second of the erasure counts as after it, since many clients send whole seconds."""
+    return tombstone.erased_time // times.SECOND * times.SECOND
 
 
 def _assignments(*columns: str) -> str:

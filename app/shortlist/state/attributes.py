@@ -9,11 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.journal.entries import Written
+from shortlist.journal.fields import FieldTypes
 from shortlist.state.labels import Labels
 from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
 from shortlist_index.catalogue.ids import UNKNOWN, IdMap
-from shortlist_index.catalogue.values import ARROW_TYPES, conformed, patched
+from shortlist_index.catalogue.values import (
+    ARROW_TYPES,
+    FieldType,
+    fitted,
+    kind_of,
+    narrowest,
+    patched,
+)
 
 
 class LiveIds:
@@ -60,10 +68,12 @@ class LiveIds:
 class Attributes(Columns):
     """As `Columns` it is the release's rows alone, with a column of nulls for a newer field."""
 
-    def __init__(self, released: Catalogue, ids: LiveIds) -> None:
-        self._released, self._live_ids = released, ids
-        self.ids = released.ids
+    def __init__(self, released: Catalogue, types: FieldTypes, ids: LiveIds) -> None:
+        self._live_ids, self.ids = ids, released.ids
         self.fields = dict(released.fields)
+        self._types: dict[str, FieldType] = {"id": "text", **types}
+        """A column that has never had a value has no type, and takes that of its first write."""
+        self._columns = {name: it for name, it in released.columns.items() if name in self._types}
         self._written: dict[str, dict[int, Any]] = {}
         """By field, then by row."""
         self._labels: dict[str, Labels] = {}
@@ -71,8 +81,10 @@ class Attributes(Columns):
     def write(self, row: int, fields: Mapping[str, Written], after: int) -> None:
         for name, written in fields.items():
             if written.position > after:
-                # A later release may give a field another kind. The value is then missing.
-                value = conformed(written.value, self.fields.setdefault(name, written.kind))
+                # Another release may have changed the type. A value that cannot follow is missing.
+                field_type = self._types.get(name) or narrowest(written.kind)
+                value, self._types[name] = fitted(written.value, field_type)
+                self.fields[name] = kind_of(field_type)
                 self._written.setdefault(name, {})[row] = value
                 if name in self._labels:
                     self._labels[name].write(row, value)
@@ -84,9 +96,7 @@ class Attributes(Columns):
 
     def column(self, name: str) -> pa.Array:
         self.check(name)
-        if name in self._released.fields:
-            return self._released.column(name)
-        return pa.nulls(len(self.ids), ARROW_TYPES[self.fields[name]])
+        return self._columns[name] if name in self._columns else self._nulls(name, len(self.ids))
 
     def take(self, name: str, rows: Rows) -> pa.Array:
         """Today's values, for any rows."""
@@ -94,14 +104,14 @@ class Attributes(Columns):
         is_added = rows >= len(self.ids)
         if name == "id" and is_added.any():
             return pa.array(self._live_ids.ids(rows.tolist()), pa.large_string())
-        if name in self._released.fields:
-            values = plain_values(self._released.column(name).take(pa.array(rows, mask=is_added)))
+        if name in self._columns:
+            values = plain_values(self._columns[name].take(pa.array(rows, mask=is_added)))
         else:
-            values = pa.nulls(len(rows), ARROW_TYPES[self.fields[name]])
+            values = self._nulls(name, len(rows))
         if written := self._written.get(name):
             changed = {at: written[row] for at, row in enumerate(rows.tolist()) if row in written}
-            if changed:
-                return patched(values, [*changed], [*changed.values()], self.fields[name])
+            if changed or values.type != ARROW_TYPES[self._types[name]]:
+                return patched(values, [*changed], [*changed.values()], self._types[name])
         return values
 
     def values(self, rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -111,6 +121,9 @@ class Attributes(Columns):
 
     def table(self, rows: Rows) -> pa.Table:
         return pa.table({name: self.take(name, rows) for name in self.fields})
+
+    def _nulls(self, name: str, count: int) -> pa.Array:
+        return pa.nulls(count, ARROW_TYPES[self._types.get(name, "text")])
 
 
 class SomeRows(Columns):

@@ -45,6 +45,7 @@ class Filters:
         self._parsed: LRUCache[bytes, tuple[Clause, int]] = LRUCache(
             _PARSED_BYTES, lambda it: it[1]
         )
+        self._parsed_for = dict(attributes.fields)
         self._current: LRUCache[Clause, _Current] = LRUCache(
             CACHE_BYTES // 2, lambda it: max(2 * it.bitmap.bits.nbytes, CACHE_BYTES >> 9)
         )
@@ -52,6 +53,9 @@ class Filters:
     def changed(self, rows: Rows, present: Bitmap) -> None:
         self.present = present
         self._current.clear()
+        if self._parsed_for != self._attributes.fields:  # An empty field may have got its type.
+            self._parsed_for = dict(self._attributes.fields)
+            self._parsed.clear()
         new = [row for row in rows.tolist() if row not in self._group_of]
         stale = {self._group_of[row]: NO_ROWS for row in rows.tolist() if row in self._group_of}
         for row in new:

@@ -23,7 +23,7 @@ class Items:
     def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
         self._release = release
         self.ids = LiveIds(release.items.ids)
-        self.attributes = Attributes(release.items, self.ids)
+        self.attributes = Attributes(release.items, release.field_types["items"], self.ids)
         self.filters = Filters(self.attributes, ~Bitmap.of_rows(release.absent, len(self.ids)))
         self.vectors = Vectors(release, accelerator)
         self.width = self.vectors.width
@@ -50,8 +50,13 @@ class Items:
         rows = self.ids.add([state.id for state in states])
         for row, state in zip(rows.tolist(), states, strict=True):
             self.attributes.write(row, state.fields, absorbed)
-        is_present = np.array([state.present.value for state in states], np.bool_)
-        self.filters.changed(rows, self.filters.present.assigned(rows, is_present, len(self.ids)))
+        presence = {  # An update says nothing of whether its item exists.
+            row: state.present.value
+            for row, state in zip(rows.tolist(), states, strict=True)
+            if state.present.value is not None and state.present.position > absorbed
+        }
+        decided = np.fromiter(presence, np.int32), np.fromiter(presence.values(), np.bool_)
+        self.filters.changed(rows, self.filters.present.assigned(*decided, len(self.ids)))
         self._place(rows, states)
         self._date(rows, states)
         self.changed.update(rows.tolist())

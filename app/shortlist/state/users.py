@@ -68,6 +68,8 @@ class Users:
         self._histories, self._absorbed, self._items = release.histories, absorbed, items
         self._meanings = meanings
         self._buying_types = buying_types(_usual_types(release), meanings)
+        self._merged = absorbed if release.about.lineage.is_complete else 0
+        """The position up to which the release has decided between its users file and writes."""
         self.types: list[str] = []
         self._codes: dict[str, int] = {}
         self._add_types(release.about.event_types)
@@ -101,7 +103,8 @@ class Users:
         tails = [tail for name in names if (tail := self.tails.of(name))]
         trails = [*filter(None, map(self.released_events, rows))]
         trails += [tail.trail(self._items) for tail in tails]
-        written = {name: it.value for name, it in members[0].fields.items()}
+        fields = members[0].fields.items()
+        written = {name: it.value for name, it in fields if it.position > self._merged}
         record = written, members[0].follows, names[1:]
         if not trails:
             return User(names[0], rows[0], None, *record)

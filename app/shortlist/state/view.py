@@ -6,6 +6,7 @@ import numpy as np
 
 from shortlist.config import Config
 from shortlist.device.lane import Device, DeviceRelease, TowerPlace
+from shortlist.journal.fields import ReleaseSchema
 from shortlist.journal.reading import Question, Update
 from shortlist.release import Release
 from shortlist.reports import Placement
@@ -14,6 +15,7 @@ from shortlist.state.showings import LiveShowings
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
 from shortlist_index.arrays import Floats, Rows
+from shortlist_models.meanings import PRESET_TYPES
 from shortlist_models.runtime.feeds import Person, Scalar, Visitor
 from shortlist_models.runtime.user_tower import OnnxTower
 
@@ -37,6 +39,8 @@ class View:
         self.absorbed = release.about.lineage.absorbed_of(journal_identity)
         """The position up to which the release holds this journal."""
         self.position = self.absorbed
+        event_types = PRESET_TYPES | {*release.about.event_types, *config.events}
+        self.schema = ReleaseSchema(self.absorbed, release.field_types, event_types)
         on_device = device(release.folder) if device else None
         self.items = Items(release, on_device)
         self.users = Users(release, self.absorbed, self.items.ids, config.events)

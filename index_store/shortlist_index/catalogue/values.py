@@ -1,56 +1,130 @@
-"""Attribute values as JSON gives them, and as Arrow columns hold them."""
+"""The types of fields, and their values as JSON gives them and as Arrow columns hold them."""
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.catalogue.filters import FieldKind, field_kind
 from shortlist_index.times import parse_time
 
-ARROW_TYPES: dict[FieldKind, pa.DataType] = {
+FieldType = FieldKind | Literal["integer", "long integer"]
+"""A field's kind, with numbers told apart by how they are stored.
+
+A `number` has fractions. A `long integer` has values that a float would round. An `integer` has
+neither, and may widen to either.
+"""
+
+Subject = Literal["items", "users"]
+"""What has fields."""
+
+ARROW_TYPES: dict[FieldType, pa.DataType] = {
     "text": pa.string(),
+    "integer": pa.int64(),
+    "long integer": pa.int64(),
     "number": pa.float64(),
     "boolean": pa.bool_(),
     "time": pa.timestamp("us", "UTC"),
     "list": pa.list_(pa.string()),
 }
+LARGEST_EXACT_FLOAT = 2**53
 _TIMES = range(parse_time("0001-01-02"), parse_time("9999-12-31"))
 
 
-def kind_of(value: Any) -> FieldKind:
+def kind_of(field_type: FieldType) -> FieldKind:
+    return "number" if field_type == "integer" or field_type == "long integer" else field_type
+
+
+def narrowest(kind: FieldKind) -> FieldType:
+    """The type that a field of this kind starts with."""
+    return "integer" if kind == "number" else kind
+
+
+def type_of(value: Any) -> FieldType:
     """What a new field becomes, given its first value."""
     if isinstance(value, str):
         is_time = re.match(r"\d{4}-\d\d-\d\d", value) and _microseconds(value) is not None
         return "time" if is_time else "text"
+    if type(value) is int:
+        return "integer" if abs(value) <= LARGEST_EXACT_FLOAT else "long integer"
     return "boolean" if isinstance(value, bool) else "list" if isinstance(value, list) else "number"
 
 
+def column_type(column: pa.Array | pa.ChunkedArray) -> FieldType | None:
+    """None for a column of text with no values, which is how a file's empty column is read."""
+    kind = field_kind(column.type)
+    if kind != "number":
+        return None if kind == "text" and column.null_count == len(column) else kind
+    largest = max(abs(bound or 0) for bound in pc.min_max(column).as_py().values())
+    if pa.types.is_floating(column.type) and (
+        largest >= 2**63 or pc.any(pc.not_equal(pc.floor(column), column)).as_py()
+    ):
+        return "number"
+    return type_of(int(largest))
+
+
+def column_types(columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> dict[str, FieldType]:
+    types = {name: column_type(column) for name, column in columns.items() if name != "id"}
+    return {name: field_type for name, field_type in types.items() if field_type}
+
+
+def widened(current: FieldType, other: FieldType) -> FieldType | None:
+    """The type that holds the values of both, if there is one."""
+    if kind_of(current) != kind_of(other):
+        return None
+    return other if current == "integer" else current if other in (current, "integer") else None
+
+
 def conformed(value: Any, kind: FieldKind) -> Any:
-    """The value as a column of that kind takes it, or None if it has no such form."""
+    """The value as a column of that kind takes it, or None if it is of another kind."""
     if kind == "time":
         return _microseconds(value) if isinstance(value, str) else None
     if kind == "number":
         fits = type(value) is int and abs(value) < 2**63
         return value if fits or (type(value) is float and math.isfinite(value)) else None
     if kind == "list":
-        return value if isinstance(value, list) and all(type(it) is str for it in value) else None
+        is_list = isinstance(value, list) and all(type(entry) is str for entry in value)
+        return value if is_list else None
     return value if type(value) is (str if kind == "text" else bool) else None
 
 
-def patched(
-    column: pa.Array, places: Sequence[int], values: Sequence[Any], kind: FieldKind
-) -> pa.Array:
-    """A copy with conformed values at those places. Integers become floats if they must."""
-    is_whole = pa.types.is_integer(column.type) and all(type(it) is not float for it in values)
-    if is_whole:
-        new = pa.array(values, column.type)
+def converted(value: Any, kind: FieldKind) -> Any:
+    """As `conformed`, but a value of another kind is read as its text in a file would be."""
+    if value is None or (fitting := conformed(value, kind)) is not None:
+        return value if value is None else fitting
+    if isinstance(value, list):
+        text = "|".join(value)
     else:
-        plain = [float(it) if type(it) is int and kind == "number" else it for it in values]
-        new = pa.array(plain, ARROW_TYPES[kind])
+        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    if kind in ("text", "list"):
+        return text if kind == "text" else text.split("|")
+    with suppress(msgspec.DecodeError, RecursionError):
+        return conformed(msgspec.json.decode(text), kind)
+    return None
+
+
+def fitted(value: Any, field_type: FieldType) -> tuple[Any, FieldType]:
+    """The value converted for a field, or None if it cannot be, and the field's type with it."""
+    value = converted(value, kind := kind_of(field_type))
+    if value is None or kind != "number":
+        return value, field_type
+    wider = widened(field_type, type_of(value))
+    return (value, wider) if wider else (None, field_type)
+
+
+def patched(
+    column: pa.Array, places: Sequence[int], values: Sequence[Any], field_type: FieldType
+) -> pa.Array:
+    """A copy in the field's type, with fitted values at those places."""
+    new = pa.array(values, ARROW_TYPES[field_type])
+    if not len(new):
+        return column.cast(new.type, safe=False)
     order = np.arange(len(column))
     order[np.array(places, np.int64)] = len(column) + np.arange(len(new))
     return pa.concat_arrays([column.cast(new.type, safe=False), new]).take(order)

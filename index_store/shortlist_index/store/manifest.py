@@ -11,7 +11,7 @@ import xxhash
 from shortlist_index.errors import ReleaseError
 from shortlist_index.store.files import load_json, save_json
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 _PathInside = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(.*/)?\.\.(/|$))[^\x00-\x1f]+\Z")]

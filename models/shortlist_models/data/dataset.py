@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
@@ -14,6 +15,8 @@ IMPRESSION = "impression"
 """The event type that means "shown". It is never a positive."""
 EXPOSURE = pa.schema({"position": pa.int32(), "propensity": pa.float32()})
 """Where an impression was on its page, and the chance that its item had of being shown."""
+ORIGIN = pa.schema({"file": pa.int32(), "id": pa.large_string()})
+"""Which of the logs an event came from, and its id there. They tell a copy from a repeat."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Events:
     item: Rows
     time: NDArray[np.int64] | None
     """Microseconds since 1970 in UTC, or None for a log without times."""
-    type: NDArray[np.uint8]
+    type: NDArray[np.unsignedinteger]
     """Positions in `type_names`."""
     weight: Floats
     type_names: tuple[str, ...]
@@ -32,6 +35,8 @@ class Events:
     """One row for each event, of the columns that --context-cols names."""
     exposure: pa.Table | None = None
     """One row for each event, of EXPOSURE. None if no impression has any of it."""
+    origin: pa.Table | None = None
+    """One row for each event, of ORIGIN. None for a single log without ids."""
 
     def __len__(self) -> int:
         return len(self.user)
@@ -53,6 +58,7 @@ class Events:
             weight=self.weight[keep],
             context=rows_of(self.context),
             exposure=rows_of(self.exposure),
+            origin=rows_of(self.origin),
         )
 
     def is_impression(self) -> Mask:
@@ -82,7 +88,23 @@ class Dataset:
     listed_users: int = 0
     """How many users, from the first, came from a users file."""
     absent: Rows = field(default_factory=lambda: NO_ROWS)
-    """The items that were deleted. They are learned from, and never served."""
+    """The items that were deleted, dropped or never put. They are learned from, and not served."""
+    listed_items: int = 0
+    """How many items, from the first, came from an items file."""
+
+
+def with_ids(table: pa.Table, ids: pa.Array) -> pa.Table:
+    """Items or users, and after them a blank row for each of these ids that they lack."""
+    ids = pc.unique(ids.cast(pa.string()))
+    missing = ids.filter(pc.invert(pc.is_in(ids, table["id"].combine_chunks())))
+    return pa.concat_tables([table, pa.table({"id": missing})], promote_options="default")
+
+
+def or_blank(table: pa.Table | None, schema: pa.Schema, rows: int) -> pa.Table:
+    """The table, or else one of that many rows of nulls."""
+    if table is not None:
+        return table
+    return pa.table([pa.nulls(rows, field.type) for field in schema], schema=schema)
 
 
 def no_events() -> Events:

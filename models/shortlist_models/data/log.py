@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +11,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, Events
+from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, ORIGIN, Events
+from shortlist_models.data.duplicates import without_overlap
 from shortlist_models.data.exposure import exposure_columns
 from shortlist_models.data.files import identifier, literal
 from shortlist_models.data.names import USUAL_NAMES, Role, day_and_clock
@@ -21,10 +23,11 @@ from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import with_titles
 from shortlist_models.data.values import event_time, number, typed
 
-ID_ROLES = ("user", "item", "session")
+ID_ROLES = ("user", "item", "session", "event_id")
 MAX_TYPES = 256
 BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"
+IN_ANOTHER_FILE = "also in another file"
 
 
 class Log:
@@ -54,9 +57,7 @@ class Log:
         """Load just the columns in use, in one pass over each file."""
         sheet, options = self._sheet, self._options
         roles = [
-            Role(
-                name, f"--{name}-col", getattr(options, f"{name}_col"), usual, name in ID_ROLES[:2]
-            )
+            Role(name, _option(name), getattr(options, f"{name}_col"), usual, name in ID_ROLES[:2])
             for name, usual in USUAL_NAMES.items()
         ]
         roles += [
@@ -88,7 +89,7 @@ class Log:
                 )
             odd = sorted((titles.keys() ^ sheet.titles.keys()) - {*sheet.optional})
             if sheet.titles and odd:
-                option = "--time-col" if odd[0] == "clock" else f"--{odd[0]}-col"
+                option = _option("time" if odd[0] == "clock" else odd[0])
                 raise InputError(
                     f"Only one of {paths[0]} and {path} has a {odd[0]} column. "
                     f"Add it to the other, or ignore it with {option} ''."
@@ -183,13 +184,13 @@ class Log:
                 "or none with --type-col ''."
             )
 
-    def items(self) -> pa.Table:
+    def items(self, known: Mapping[str, FieldType]) -> pa.Table:
         """The items that have events, by id. Each attribute takes its latest value."""
         sheet = self._sheet
         fields = [column for column in sheet.titles if column.startswith("field")]
         order = f"({self._values['time']}, place)" if "time" in self.columns else "place"
         latest = [f"arg_max({field}, {order}) AS {field}" for field in fields]
-        values = [typed(sheet, field, self._options) for field in fields]
+        values = [typed(sheet, field, self._options, known) for field in fields]
         table = self._db.sql(f"""SELECT {", ".join(["item", *values])}
             FROM (SELECT {", ".join(["item", *latest])} FROM kept GROUP BY item)
             ORDER BY item""").to_arrow_table()
@@ -231,7 +232,27 @@ class Log:
                 start += len(batch)
         if unreadable:
             self._refuse_unreadable(unreadable[0])
-        return replace(events, context=self._context(), exposure=self._exposure())
+        events = replace(
+            events, context=self._context(), exposure=self._exposure(), origin=self._origin()
+        )
+        return self._without_overlap(events)
+
+    def _without_overlap(self, events: Events) -> Events:
+        kept = without_overlap(events)
+        if len(kept) < len(events):
+            self.skipped[IN_ANOTHER_FILE] = len(events) - len(kept)
+            counts = np.bincount(kept.type, minlength=len(kept.type_names)).tolist()
+            self.types = Counter(dict(zip(kept.type_names, counts, strict=True)))
+        return kept
+
+    def _origin(self) -> pa.Table | None:
+        starts = self._sheet.first_rows
+        if len(starts) == 1 and "event_id" not in self.columns:
+            return None
+        columns = {"row": "place", "id": self._values.get("event_id", "NULL::VARCHAR")}
+        table = self._in_order(columns).to_arrow_table()
+        file = np.searchsorted(starts, table["row"].to_numpy(), side="right") - 1
+        return pa.table({"file": file, "id": table["id"]}).cast(ORIGIN)
 
     def _exposure(self) -> pa.Table | None:
         spellings = [literal(it) for it, name in self._type_of.items() if name == IMPRESSION]
@@ -287,6 +308,10 @@ class Log:
         }
         rows = f"SELECT place FROM kept WHERE {self._values[role]} IS NULL"
         self._sheet.refuse(role, f"rowid IN ({rows})", problem[role])
+
+
+def _option(role: str) -> str:
+    return f"--{role.replace('_', '-')}-col"
 
 
 def _mentions(sql: str, column: str) -> bool:

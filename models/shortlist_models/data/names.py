@@ -1,7 +1,7 @@
 """Which column plays which role, judged by its name."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from shortlist_index.errors import InputError
@@ -31,9 +31,17 @@ USUAL_NAMES = {
              {"type", "event", "action", "interaction", "behavior", "behaviour"}),
     "session": ({"sessionid", "usersession"}, {"session"}),
     "weight": (set(), set()),
+    "event_id": (set(), set()),
     "position": ({"position"}, {"slot"}),
     "propensity": ({"propensity"}, {"propensityscore"}),
 }  # fmt: skip
+
+
+def spelled(title: str, names: Collection[str]) -> str:
+    """The one of those names that a column's title stands for, or else the title itself."""
+    if title in names:
+        return title
+    return next((name for name in sorted(names) if plain(name) == plain(title)), title)
 
 
 @dataclass(frozen=True)

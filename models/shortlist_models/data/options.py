@@ -1,6 +1,7 @@
 """What a user can say about their files. It imports nothing heavy, so `--help` stays quick."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,6 @@ class ReadOptions:
     """The decimal mark, "." or ",", for numbers such as 1,234 that could have either."""
     text_cols: tuple[str, ...] = ()
     """Columns that are text, whatever their values look like."""
+    event_id_col: str | None = None
+    field_types: Mapping[str, str] = field(default_factory=dict)
+    """By field: text, number, boolean, time or list. It changes the type that the field had."""

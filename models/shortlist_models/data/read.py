@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
@@ -13,10 +14,11 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_index.times import to_datetime
 from shortlist_models.data.advice import on_log, on_result
-from shortlist_models.data.dataset import Dataset, Events, no_events
+from shortlist_models.data.dataset import Dataset, Events, no_events, with_ids
 from shortlist_models.data.files import expand
 from shortlist_models.data.log import BATCH_ROWS, Log
 from shortlist_models.data.options import ReadOptions
@@ -33,23 +35,35 @@ MAX_THREADS = 8
 DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
 
 
+@dataclass(frozen=True)
+class Known:
+    """What the home knows before the files are read."""
+
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)
+    """The `[events]` table, which only the report depends on."""
+    item_types: Mapping[str, FieldType] = field(default_factory=dict)
+    user_types: Mapping[str, FieldType] = field(default_factory=dict)
+    written_items: Sequence[str] = ()
+    """The log's events on these count even if the items file lacks them."""
+
+
 def read_dataset(
     events: Sequence[str],
     items: Path | None,
     users: Path | None,
     options: ReadOptions,
-    meanings: Mapping[str, Meaning] | None = None,
+    known: Known | None = None,
 ) -> tuple[Dataset, ReadReport]:
     """Read the files, or raise an InputError that names the place and the fix.
 
-    `events` are paths or globs, and may be empty when `items` is given. `meanings` is the
-    `[events]` table, which only the report depends on.
+    `events` are paths or globs, and may be empty when `items` is given.
     """
     if not events and items is None:
         raise InputError("There is nothing to read. Name an event log, or pass --items.")
     if options.item_fields and items is not None:
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
-    paths, meanings = expand(events), meanings or {}
+    paths, known = expand(events), known or Known()
+    meanings = known.meanings
     with _database() as (db, scratch):
         log_sheet = Sheet(db, scratch, "log")
         log = Log(log_sheet, paths, options) if paths else None
@@ -59,17 +73,24 @@ def read_dataset(
         if items is not None:
             named = columns.get("item", options.item_col)
             sheet = Sheet(db, scratch, "items")
-            item_table, item_report = read_table(sheet, items, "item", named, options)
+            item_table, item_report = read_table(
+                sheet, items, "item", named, options, known.item_types
+            )
         if users is not None:
             named = columns.get("user", options.user_col)
             sheet = Sheet(db, scratch, "users")
-            user_table, user_report = read_table(sheet, users, "user", named, options)
+            user_table, user_report = read_table(
+                sheet, users, "user", named, options, known.user_types
+            )
         if log:
+            if item_table is not None:
+                item_table = with_ids(item_table, pa.array(known.written_items, pa.string()))
             log.select(item_table)
-            item_table = log.items() if item_table is None else item_table
+            item_table = log.items(known.item_types) if item_table is None else item_table
             dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
         else:
             dataset = Dataset(item_table, user_table, no_events(), len(user_table))
+        dataset = replace(dataset, listed_items=item_report.count if item_report else 0)
         advice = [*on_log(log_sheet, options)]
 
     kept, skipped = dataset.events, dict(log.skipped) if log else {}

@@ -110,6 +110,11 @@ class Sheet:
     def files(self) -> list[File]:
         return [part.file for part in self._parts]
 
+    @property
+    def first_rows(self) -> list[int]:
+        """Where each file starts."""
+        return [part.rows.start for part in self._parts]
+
     def refuse(self, column: str, condition: str, problem: str) -> None:
         """Raise for the first row that meets the SQL condition, if any does."""
         row, value = self.select(f"min(rowid), arg_min({column}, rowid)", condition)

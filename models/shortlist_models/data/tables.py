@@ -1,10 +1,12 @@
 """The items and the users, as Arrow tables."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
 
+from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_models.data.names import USUAL_NAMES, Role, plain
 from shortlist_models.data.options import ReadOptions
@@ -25,7 +27,12 @@ UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 def read_table(
-    sheet: Sheet, path: Path, noun: str, log_column: str | None, options: ReadOptions
+    sheet: Sheet,
+    path: Path,
+    noun: str,
+    log_column: str | None,
+    options: ReadOptions,
+    known: Mapping[str, FieldType],
 ) -> tuple[pa.Table, TableReport]:
     """Read an items or users file, keeping its order. `noun` is "item" or "user"."""
     specific, vague = USUAL_NAMES[noun]
@@ -57,7 +64,7 @@ def read_table(
         firsts = f"SELECT min(rowid) FROM {sheet.table} GROUP BY id"
         problem = f"is also the id of an earlier row. Keep one row for each {noun}."
         sheet.refuse("id", f"{kept} AND rowid NOT IN ({firsts})", problem)
-    values = ", ".join(["id", *(typed(sheet, column, options) for column in attributes)])
+    values = ", ".join(["id", *(typed(sheet, column, options, known) for column in attributes)])
     query = f"SELECT {values} FROM {sheet.table} WHERE {kept} ORDER BY rowid"
     rows = sheet.db.sql(query).to_arrow_table()
     if noun == "item" and not len(rows):

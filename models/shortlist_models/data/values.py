@@ -1,14 +1,20 @@
 """What the text of a column means. Each function studies the whole column and returns SQL."""
 
 import re
+import shlex
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
+from typing import Any, get_args
 
 import duckdb
 
+from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.catalogue.values import FieldType, kind_of, narrowest
 from shortlist_index.errors import InputError
 from shortlist_models.data.files import DelimitedFile, literal
-from shortlist_models.data.names import plain
+from shortlist_models.data.names import plain, spelled
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.sheet import Sheet, first_line
 
@@ -27,35 +33,70 @@ DATED = re.compile(
 """Columns in which a number may be a time."""
 PROSE = re.compile("title|name|description")
 """Columns in which `|` is punctuation."""
+_NO_TYPES: Mapping[str, FieldType] = MappingProxyType({})
 
 
-def typed(sheet: Sheet, column: str, options: ReadOptions) -> str:
-    """Choose among boolean, number, time, list and text. A stray value is an error."""
-    title = sheet.titles[column]
-    if plain(title) in map(plain, options.text_cols):
+def chosen_types(options: ReadOptions) -> dict[str, FieldType]:
+    """The types that the options give to fields on purpose."""
+    for name, kind in options.field_types.items():
+        if kind not in get_args(FieldKind):
+            choices = ", ".join(get_args(FieldKind))
+            raise InputError(f"--field-type {name}={kind} must end in one of: {choices}.")
+    chosen: dict[str, Any] = {**dict.fromkeys(options.text_cols, "text"), **options.field_types}
+    return {name: narrowest(kind) for name, kind in chosen.items()}
+
+
+def typed(
+    sheet: Sheet, column: str, options: ReadOptions, known: Mapping[str, FieldType] = _NO_TYPES
+) -> str:
+    """Read a column as its field's type, or else by its look. A stray value is an error."""
+    title, on_purpose = sheet.titles[column].strip(), chosen_types(options)
+    chosen = on_purpose.get(spelled(title, on_purpose))
+    if chosen == "text":
         return column
     sheet.db.execute(f"""CREATE OR REPLACE TABLE cells AS
         SELECT cell, n, kind_of(cell) AS kind FROM (SELECT {column} AS cell, count(*) AS n
             FROM {sheet.table} WHERE ({sheet.is_header_row}) IS NOT TRUE GROUP BY cell)
         WHERE NOT means_missing(cell)""")
-    if DATED.search(plain(title)) and (value := _counted_time(sheet, column)):
+    field_type = chosen or known.get(spelled(title, known))
+    may_be_time = field_type == "time" if field_type else DATED.search(plain(title))
+    if may_be_time and (value := _counted_time(sheet, column)):
         return f"{value}::TIMESTAMPTZ"
-    kind = _kind(sheet, is_prose=bool(PROSE.search(plain(title))))
+    look = _kind(sheet, is_prose=bool(PROSE.search(plain(title))))
+    kind = kind_of(field_type) if field_type else look
+    problem = (
+        f"is not a {kind}, as the rest of the column is. "
+        f"Fix or empty the cell, or pass --text-cols {title!r}."
+    )
+    if field_type:
+        change = shlex.quote(f"{title}={'text' if look == kind else look}")
+        problem = (
+            f"does not suit this field, whose type is {field_type}. Fix or empty the cell, or "
+            f"change the type on purpose with --field-type {change}."
+        )
+    if misfit := _misfit(kind, look, field_type):
+        sheet.refuse(column, f"{column} IN (SELECT cell FROM cells WHERE {misfit})", problem)
     if kind == "text":
         return column
-    if kind == "list":
-        return f"as_list({column})"
-    misfit = "as_boolean(cell) IS NULL" if kind == "boolean" else f"kind != '{kind}'"
-    sheet.refuse(
-        column,
-        f"{column} IN (SELECT cell FROM cells WHERE {misfit})",
-        f"is not a {kind}, as the rest of the column is. "
-        f"Fix or empty the cell, or pass --text-cols {title!r}.",
-    )
-    if kind == "boolean":
-        return f"as_boolean({column})"
     if kind == "time":
         return _time_attribute(sheet, column, options)
+    return _numbers(sheet, column, options) if kind == "number" else f"as_{kind}({column})"
+
+
+def _misfit(kind: str, look: str, field_type: FieldType | None) -> str | None:
+    """SQL that marks the rows of `cells` that a column of that kind cannot hold."""
+    if kind == "text":  # As one text, "new|recalled" would slip past a filter on "recalled".
+        return "kind = 'list' OR contains(cell, '|')" if look == "list" else None
+    if kind == "number" and field_type in ("integer", "long integer"):
+        has_long = "true" if field_type == "long integer" else "bool_or(is_long_integer(cell))"
+        return f"""CASE WHEN (SELECT {has_long} FROM cells LIMIT 1) THEN as_integer(cell) IS NULL
+            ELSE kind != 'number' END"""
+    return {"list": None, "boolean": "as_boolean(cell) IS NULL"}.get(kind, f"kind != '{kind}'")
+
+
+def _numbers(sheet: Sheet, column: str, options: ReadOptions) -> str:
+    if sheet.db.sql("FROM cells WHERE is_long_integer(cell) LIMIT 1").fetchall():
+        return f"as_integer({column})"  # A double would round them.
     value = number(sheet, column, options)
     ((is_whole,),) = sheet.db.sql(f"""SELECT bool_and(x % 1 = 0 AND abs(x) < 2^53)
         FROM (SELECT {value} AS x FROM cells AS _({column}))""").fetchall()

@@ -35,6 +35,11 @@ CREATE MACRO without_point_zero(id, bits) AS
 CREATE MACRO plain_number(cell) AS
     CASE WHEN isfinite(try_cast(cell AS DOUBLE)) THEN try_cast(cell AS DOUBLE) END;
 
+CREATE MACRO as_integer(cell) AS
+    CASE WHEN regexp_full_match(cell, '-?(0|[1-9]\d*)') THEN try_cast(cell AS BIGINT) END;
+
+CREATE MACRO is_long_integer(cell) AS strlen(cell) > 15 AND as_integer(cell) NOT NULL;
+
 -- Without a currency sign or spaces between thousands, and with (5) and −5 as -5.
 CREATE MACRO bare(cell) AS
     regexp_replace(regexp_replace(

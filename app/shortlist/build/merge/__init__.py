@@ -1,0 +1,140 @@
+"""The one rule that merges a build's files with the journal, as docs/writes.md states it.
+
+`merge` is the whole sequence, and each module beside this one is one part of the rule.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import msgspec
+
+from shortlist.build.merge.erasure import files_less_erased, release_less_erased, standing_events
+from shortlist.build.merge.events import with_events
+from shortlist.build.merge.field_types import typed_table
+from shortlist.build.merge.rows import (
+    files_or_release,
+    with_known_spellings,
+    with_owners,
+    with_rows_for,
+)
+from shortlist.build.merge.values import (
+    Comparison,
+    TableRecord,
+    absent_items,
+    item_rivals,
+    standing_writes,
+    user_rivals,
+)
+from shortlist.journal.fields import NO_RELEASE, ReleaseSchema, current_types
+from shortlist.journal.snapshot import Snapshot
+from shortlist.release import Release
+from shortlist_index.catalogue.values import (
+    FieldType,
+    Subject,
+)
+from shortlist_index.errors import InputError
+from shortlist_index.store.files import load_json
+from shortlist_models.data.dataset import (
+    Dataset,
+)
+from shortlist_models.data.names import spelled
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.values import chosen_types
+from shortlist_models.meanings import Meaning
+
+RECORD_FILE = "merge.json"
+
+TypesBySubject = dict[Subject, dict[str, FieldType]]
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a build was given. The live release stands in for whatever is missing."""
+
+    dataset: Dataset | None = None
+    as_of: int | None = None
+    """When the items and users were exported."""
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+
+class MergeRecord(msgspec.Struct, frozen=True):
+    """What one build leaves in its release for the next."""
+
+    items: TableRecord = msgspec.field(default_factory=TableRecord)
+    users: TableRecord = msgspec.field(default_factory=TableRecord)
+    erased_rows: set[int] = set()
+
+
+class Merged(NamedTuple):
+    dataset: Dataset
+    field_types: TypesBySubject
+    record: MergeRecord
+
+
+def merge(
+    files: Files, snapshot: Snapshot, live: Release | None, meanings: Mapping[str, Meaning]
+) -> Merged:
+    """Everything that the next release holds."""
+    earlier, known = _record_of(live, snapshot), known_types(live, snapshot)
+    given = files.dataset and with_known_spellings(files.dataset, known)
+    has_log = given is not None and len(given.events) > 0
+
+    held, erased_rows = None, earlier.erased_rows
+    absorbed = live.about.lineage.absorbed_of(snapshot.identity) if live else 0
+    if live and (not has_log or any(user.erased_position > absorbed for user in snapshot.people)):
+        held, misdated = release_less_erased(live.dataset(), snapshot, absorbed)
+        erased_rows |= misdated
+    if given:
+        given, misdated = files_less_erased(given, snapshot, erased_rows)
+        erased_rows |= misdated
+
+    written = standing_events(snapshot)
+    base = with_rows_for(with_owners(files_or_release(given, held), snapshot), written, snapshot)
+    events = with_events(base, written, has_log, meanings) if len(written) else base.events
+
+    _check_named_fields(files.options, base, known)
+    chosen, as_of = chosen_types(files.options), files.as_of
+    rivals = item_rivals(snapshot, given, live)
+    item_writes, of_items = standing_writes(rivals, earlier.items, snapshot, known["items"], as_of)
+    items, item_types = typed_table(base.items, item_writes, known["items"], chosen)
+    rivals = user_rivals(snapshot, given, live)
+    user_writes, of_users = standing_writes(rivals, earlier.users, snapshot, known["users"], as_of)
+    users, user_types = typed_table(base.users, user_writes, known["users"], chosen)
+
+    absent, events = absent_items(base, item_writes), replace(events, origin=None)
+    has_users = given is not None and given.listed_users > 0
+    return Merged(
+        replace(base, items=items, users=users, events=events, absent=absent),
+        {"items": item_types, "users": user_types},
+        MergeRecord(
+            TableRecord(snapshot.position if given else earlier.items.position, of_items),
+            TableRecord(snapshot.position if has_users else earlier.users.position, of_users),
+            erased_rows,
+        ),
+    )
+
+
+def known_types(live: Release | None, snapshot: Snapshot) -> TypesBySubject:
+    """Of the fields that the live release or the journal has."""
+    released = NO_RELEASE
+    if live:
+        absorbed = live.about.lineage.absorbed_of(snapshot.identity)
+        released = ReleaseSchema(absorbed, live.field_types, ())
+    return {name: current_types(name, released, snapshot.types) for name in released.field_types}
+
+
+def _record_of(live: Release | None, snapshot: Snapshot) -> MergeRecord:
+    if not live or live.about.lineage.journal != snapshot.identity:
+        return MergeRecord()
+    if live.manifest.format == 1:
+        items = load_json(live.folder / "file_values.json", dict[str, dict[str, Comparison]])
+        return MergeRecord(TableRecord(0, items))
+    return load_json(live.folder / RECORD_FILE, MergeRecord)
+
+
+def _check_named_fields(options: ReadOptions, base: Dataset, known: TypesBySubject) -> None:
+    names = {*known["items"], *known["users"], *base.items.column_names, *base.users.column_names}
+    for name in options.field_types:
+        if spelled(name, names) not in names:
+            raise InputError(f"There is no field {name!r} for --field-type to change.")

@@ -1,0 +1,172 @@
+"""Which is newer for each field: the value in a file, or the one that was written.
+
+A dated file is compared with each write by time. An undated one wins where it has changed since the
+previous file, unless its new value only echoes a write that has been superseded since then.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from shortlist.build.merge.rows import rows_in
+from shortlist.journal.entries import Written, value_fingerprint
+from shortlist.journal.fields import FieldTypes
+from shortlist.journal.snapshot import Snapshot
+from shortlist.release import Release
+from shortlist_index.arrays import Rows
+from shortlist_index.catalogue.catalogue import Catalogue, plain_values
+from shortlist_index.catalogue.values import (
+    Subject,
+    kind_of,
+)
+from shortlist_models.data.dataset import (
+    Dataset,
+)
+
+EXISTS = "id"
+"""The name under which an item's existence is compared, as if it were a field."""
+
+Values = dict[str, Any]
+
+
+class Comparison(NamedTuple):
+    """How the files have stood towards one written field."""
+
+    file_value: Any = None
+    """What the latest file to speak of it said. For EXISTS, None if no file has listed the item."""
+    overruled: int = 0
+    """The position up to which writes to it have lost to a file."""
+
+
+class TableRecord(msgspec.Struct, frozen=True):
+    """What a release remembers of its items file, or of its users file."""
+
+    position: int = 0
+    """The journal's, when that file was merged."""
+    comparisons: dict[str, dict[str, Comparison]] = {}
+    """By item id, or by the digest of a user's id, and then by field."""
+
+
+class Rivals(NamedTuple):
+    """All that was written of one item or user, and what the files say of it."""
+
+    id: str
+    key: str
+    """What a release may remember it by."""
+    salt: str
+    """What the journal hashed its superseded values with."""
+    written: Mapping[str, Written]
+    in_file: Values
+    """A file says nothing of the columns that it lacks."""
+    in_release: Values | None
+    """Where nothing had been written, this is what the previous file said."""
+
+
+def item_rivals(snapshot: Snapshot, given: Dataset | None, live: Release | None) -> list[Rivals]:
+    ids = [item.id for item in snapshot.items]
+    in_file, in_release = _in_file(given, "items", ids), _in_release(live, "items", ids)
+    return [
+        Rivals(item.id, item.id, item.id, {EXISTS: item.present, **item.fields}, now, before)
+        for item, now, before in zip(snapshot.items, in_file, in_release, strict=True)
+    ]
+
+
+def user_rivals(snapshot: Snapshot, given: Dataset | None, live: Release | None) -> list[Rivals]:
+    users = {user.id: user for user in snapshot.people if user.id and user.fields}
+    in_file, in_release = _in_file(given, "users", [*users]), _in_release(live, "users", [*users])
+    return [
+        Rivals(user_id, user.digest, user.salt, user.fields, now, before)
+        for (user_id, user), now, before in zip(users.items(), in_file, in_release, strict=True)
+    ]
+
+
+def standing_writes(
+    rivals: Sequence[Rivals],
+    earlier: TableRecord,
+    snapshot: Snapshot,
+    types: FieldTypes,
+    as_of: int | None,
+) -> tuple[dict[str, Values], dict[str, dict[str, Comparison]]]:
+    """By id, the written values that no file has overruled. Also the comparisons to remember."""
+    superseded = snapshot.superseded_after(earlier.position)
+
+    def compare(rival: Rivals, name: str, write: Written) -> Comparison:
+        first = Comparison((rival.in_release or {}).get(name))
+        before = earlier.comparisons.get(rival.key, {}).get(name, first)
+        now, old = rival.in_file.get(name), before.file_value
+        if name not in rival.in_file or (name == EXISTS and not now and old is None):
+            return before
+        if as_of is not None:
+            return Comparison(now, snapshot.position if as_of > write.time else 0)
+        if name == EXISTS:
+            # A file that lists a deleted item may only be stale, and the item may be recalled.
+            has_changed = write.value is not False and now != bool(old)
+            fingerprint = value_fingerprint(rival.salt, name, now, "boolean")
+        else:
+            kind = kind_of(types.get(name, "text"))
+            fingerprint = value_fingerprint(rival.salt, name, now, kind)
+            has_changed = fingerprint != value_fingerprint(rival.salt, name, old, kind)
+        is_news = has_changed and rival.in_release is not None and fingerprint not in superseded
+        return Comparison(now, snapshot.position if is_news else before.overruled)
+
+    standing, comparisons = {}, {}
+    for rival in rivals:
+        compared = {name: compare(rival, name, write) for name, write in rival.written.items()}
+        values = {
+            name: write.value
+            for name, write in rival.written.items()
+            if write.position > compared[name].overruled
+        }
+        if values.get(EXISTS) and compared[EXISTS].file_value is False:
+            # Only the write keeps this item, so it keeps the values that its last file gave it.
+            values = (rival.in_release or {}) | values
+        standing[rival.id], comparisons[rival.key] = values, compared
+    return standing, comparisons
+
+
+def absent_items(base: Dataset, standing: Mapping[str, Values]) -> Rows:
+    exists = {item_id: values.get(EXISTS) for item_id, values in standing.items()}
+    decided = {item_id: value for item_id, value in exists.items() if value is not None}
+    is_present = ~np.isin(np.arange(len(base.items)), base.absent)
+    is_present[rows_in(base.items, pa.array([*decided], pa.string()))] = [*decided.values()]
+    return np.flatnonzero(~is_present).astype(np.int32)
+
+
+def _in_file(given: Dataset | None, subject: Subject, ids: Sequence[str]) -> list[Values]:
+    if given is None or not ids:
+        return [{} for _ in ids]
+    # With no items file, the log's own columns describe the items.
+    listed = given.listed_users if subject == "users" else given.listed_items or None
+    file = getattr(given, subject).slice(0, listed)
+    rows = rows_in(file, pa.array(ids, pa.string()))
+    values = _values_at({name: file[name].combine_chunks() for name in file.column_names}, rows)
+    if subject == "items" and listed:
+        for found, row in zip(values, rows.tolist(), strict=True):
+            found[EXISTS] = row >= 0
+    return values
+
+
+def _in_release(live: Release | None, subject: Subject, ids: Sequence[str]) -> list[Values | None]:
+    if live is None:
+        return [None for _ in ids]
+    catalogue: Catalogue = getattr(live, subject)
+    rows = catalogue.ids.rows(ids)
+    values = _values_at(catalogue.columns, rows)
+    if subject == "items":
+        for found, row in zip(values, rows.tolist(), strict=True):
+            if row >= 0 and live.item_lines[row] < live.about.lineage.listed_items:
+                found[EXISTS] = True
+    return [*values]
+
+
+def _values_at(columns: Mapping[str, pa.Array], rows: Rows) -> list[Values]:
+    """As JSON would give them back. A negative row has none."""
+    taken = {name: plain_values(column.take(rows[rows >= 0])) for name, column in columns.items()}
+    found = iter(msgspec.to_builtins(pa.table(taken).to_pylist()))
+    values: list[Values] = [next(found) if row >= 0 else {} for row in rows.tolist()]
+    for fields in values:
+        fields.pop("id", None)
+    return values

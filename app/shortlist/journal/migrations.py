@@ -1,0 +1,43 @@
+"""Bringing a journal of an earlier format up to date. Each step runs inside one transaction."""
+
+from collections.abc import Callable, Iterator
+
+from shortlist.journal.database import FORMAT, Database, create_tables, in_slices
+from shortlist.journal.entries import Written, unpack_item, unpack_person
+from shortlist_index.catalogue.values import FieldType, Subject, fitted, narrowest
+
+
+def migrate(db: Database) -> None:
+    with db.writing():
+        ((found,),) = db.run("SELECT format FROM head")  # Another process may have come first.
+        for step in _STEPS[found - 1 :]:
+            step(db)
+        db.run("UPDATE head SET format = ?", (FORMAT,))
+
+
+def _to_format_2(db: Database) -> None:
+    """A retry is known by more than its id, and the journal keeps the types of fields."""
+    db.run("DROP INDEX events_by_id")
+    db.run("ALTER TABLE event_types ADD COLUMN position BIGINT NOT NULL DEFAULT 0")
+    create_tables(db)
+    firsts: dict[tuple[Subject, str], Written] = {}
+    types: dict[tuple[Subject, str], FieldType] = {}
+    for key, written in _written_fields(db):
+        firsts[key] = min(firsts.get(key, written), written, key=lambda write: write.position)
+    for key, written in _written_fields(db):
+        _, types[key] = fitted(written.value, types.get(key) or narrowest(firsts[key].kind))
+    ((position,),) = db.run("SELECT position FROM head")
+    for key, field_type in types.items():
+        db.run("INSERT INTO fields VALUES (?, ?, ?, ?)", (*key, field_type, position))
+
+
+def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], Written]]:
+    items = in_slices(db, "SELECT id, state FROM items WHERE id > ? ORDER BY id LIMIT 5000")
+    for _, state in items:
+        yield from ((("items", name), it) for name, it in unpack_item(state).fields.items())
+    users = "SELECT digest, state FROM people WHERE digest > ? ORDER BY digest LIMIT 5000"
+    for _, state in in_slices(db, users):
+        yield from ((("users", name), it) for name, it in unpack_person(state).fields.items())
+
+
+_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_2,)
