@@ -1,17 +1,25 @@
 """How loops are compiled, and two instructions that numba lacks."""
 
+import hashlib
 import inspect
+import re
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SCALARS = {int: types.int64, float: types.float32}
+_OWN_IMPORT = re.compile(rb"^from (shortlist[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 def kernel(function: Function) -> Function:
@@ -22,13 +30,60 @@ def kernel(function: Function) -> Function:
     """
     parameters = inspect.signature(function).parameters.values()
     signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
-    compiler = numba.njit(signature, cache=True, nogil=True, fastmath=True, error_model="numpy")
-    return cast(Function, compiler(function))
+    dispatcher = _dispatcher(function, fastmath=True, error_model="numpy")
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return cast(Function, dispatcher)
 
 
 def lazy_kernel(function: Function) -> Function:
     """For a build's loops: compile at first use, so that a server, which runs none, never pays."""
-    return cast(Function, numba.njit(cache=True, nogil=True)(function))
+    return cast(Function, _dispatcher(function))
+
+
+def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
+    dispatcher: Any = numba.njit(nogil=True, **options)(function)
+    with suppress(RuntimeError):  # No folder can be written, so each start compiles afresh.
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """numba's own watches one file, yet compiles in the kernels and constants of others."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._stem = f"{Path(inspect.getfile(function)).stem}.{function.__name__}-"
+        self._digest = _digest_of_sources(function.__module__)
+        # In the name too, or a worker could find a new index before the old code was replaced.
+        name = f"{self._impl.filename_base}.{self._digest}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, self._digest)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # A full disk must not stop a start.
+            super().save_overload(sig, data)
+            for path in Path(self.cache_path).glob(f"{self._stem}*.nb[ci]"):
+                if self._digest not in path.name:
+                    path.unlink()
+
+
+@cache
+def _digest_of_sources(module: str) -> str:
+    """Of a module, and of all of ours that it imports, however indirectly."""
+    modules = [module]
+    for name in modules:
+        modules += sorted(_source(name)[1].difference(modules))
+    return hashlib.sha256(b"".join(_source(name)[0] for name in modules)).hexdigest()[:16]
+
+
+@cache
+def _source(module: str) -> tuple[bytes, frozenset[str]]:
+    """Its text, and the modules that it imports from."""
+    text = Path(inspect.getfile(sys.modules[module])).read_bytes()
+    imported = set()
+    for origin, names in _OWN_IMPORT.findall(text):
+        imported |= {origin, *(b"%s.%s" % (origin, name) for name in re.findall(rb"\w+", names))}
+    return text, frozenset(map(bytes.decode, imported)).intersection(sys.modules)
 
 
 def _numba_type(annotation: Any) -> Any:
