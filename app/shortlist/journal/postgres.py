@@ -150,7 +150,8 @@ def _settings(url: str) -> dict[str, Any]:
             "Percent-encode any @, / or % in the password, or give it in PGPASSWORD."
         )
     defaults = {"connect_timeout": _CONNECT_SECONDS, "fallback_application_name": "shortlist"}
-    return defaults | given | {"client_encoding": "UTF8"}
+    # Of several hosts libpq takes the first that answers, and a standby's reads are stale.
+    return defaults | given | {"client_encoding": "UTF8", "target_session_attrs": "primary"}
 
 
 def _failed(error: BaseException) -> JournalError:
