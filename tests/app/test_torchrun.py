@@ -1,10 +1,10 @@
+import ipaddress
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -20,11 +20,11 @@ def two_ranks(home, *options):
     (home / "log.csv").write_text("\n".join(["user_id,item_id", *rows]))
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file"),
         *("-m", "shortlist", "train", home / "log.csv", "--home", home, "--dim=16", *options),
     ]
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    with psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | loopback) as torchrun:
+    environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TMPDIR": str(home)}
+    with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as torchrun:
         try:
             yield torchrun
         finally:
@@ -32,10 +32,25 @@ def two_ranks(home, *options):
                 torchrun.terminate()
 
 
+def listening(torchrun):
+    """The addresses that it and all its descendants listen on, until it ends."""
+    addresses, deadline = set(), time.monotonic() + 240
+    while torchrun.poll() is None:
+        assert time.monotonic() < deadline
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # One has just ended.
+            for process in (torchrun, *torchrun.children(recursive=True)):
+                sockets = process.net_connections()
+                addresses |= {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN}
+        time.sleep(0.2)
+    return addresses
+
+
 def test_two_ranks_publish_one_release(tmp_path):
     with two_ranks(tmp_path, "--json") as torchrun:
-        report, _ = torchrun.communicate(timeout=240)
+        addresses = listening(torchrun)
+        report, _ = torchrun.communicate()
     assert torchrun.returncode == 0
+    assert {ipaddress.ip_address(address).is_loopback for address in addresses} == {True}
     built = json.loads(report)
     assert built["quality"]["cases"] == 80  # So it trained twice.
     assert ReleaseStore(tmp_path).promoted() == [built["release"]]

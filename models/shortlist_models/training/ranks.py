@@ -4,19 +4,23 @@ Rank 0 hands out the jobs. Only it reads the user's files, and only it writes.
 """
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, distributed
 
 from shortlist_index.errors import DeviceError, ShortlistError
-from shortlist_models.training.launch import CHECKPOINT_FILE, LAYOUT_FILE, TrainingJob
+from shortlist_models.training.launch import TrainingJob
+from shortlist_models.training.packing import pack, unpack
 
 _WAIT_FOR_A_JOB = timedelta(days=7)
 """Rank 0 may read or fit for hours. A rank that dies is noticed by its closed connection."""
@@ -31,29 +35,37 @@ class Ranks:
 
     @classmethod
     def join(cls) -> Self:
-        distributed.init_process_group("gloo", timeout=_WAIT_FOR_A_JOB)
-        return cls(distributed.get_rank(), distributed.get_world_size())
+        own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = None
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(count):
+            loopback = socket.if_indextoname(1)
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+            store = _store_on_loopback(own)
+        distributed.init_process_group(
+            "gloo", timeout=_WAIT_FOR_A_JOB, world_size=count, rank=own, store=store
+        )
+        return cls(own, count)
 
     def hand_out(self, job: TrainingJob | None) -> None:
         """Send the other ranks a job, with the checkpoint that it goes on from. None ends them."""
         if self.count > 1:
-            files = {}
-            if job and job.sequel:
-                names = CHECKPOINT_FILE, LAYOUT_FILE
-                files = {name: (job.sequel.folder / name).read_bytes() for name in names}
-            _from_rank_0((job, files))
+            parts = pack(job) if job else []
+            _from_rank_0(np.array([len(parts)], np.int64))
+            if not parts:
+                return _part()
+            _from_rank_0(np.array([*map(len, parts)], np.int64))
+            for part in parts:
+                _from_rank_0(part)
 
     def jobs(self) -> Iterator[TrainingJob]:
         """What rank 0 hands out."""
-        while True:
-            job, files = _from_rank_0(None)
-            if job is None:
-                return
+        while count := _from_rank_0(np.empty(1, np.int64)).item():
+            sizes = _from_rank_0(np.empty(count, np.int64))
             with TemporaryDirectory() as folder:
-                while files:
-                    name = next(iter(files))
-                    Path(folder, name).write_bytes(files.pop(name))
-                yield job._replace(sequel=job.sequel and job.sequel._replace(folder=Path(folder)))
+                yield unpack(
+                    [_from_rank_0(np.empty(size, np.uint8)) for size in sizes], Path(folder)
+                )
+        _part()
 
     @contextmanager
     def in_step(self, device: str) -> Iterator["Team"]:
@@ -107,11 +119,27 @@ class Team:
         return bool(votes)
 
 
-def _from_rank_0(message: object) -> Any:
-    box = [message]
+def _store_on_loopback(rank: int) -> Any:
+    """Where the ranks find one another. Left to itself, PyTorch's listens on every interface."""
+    address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+    is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = socket.create_server(address).detach() if is_host else None
+    return distributed.TCPStore(  # type: ignore[attr-defined]
+        *address, is_master=is_host, timeout=_WAIT_FOR_A_JOB, master_listen_fd=listener
+    )
+
+
+def _from_rank_0(array: NDArray[Any]) -> NDArray[Any]:
+    """Rank 0's values, in place."""
     with _losing_a_rank():
-        distributed.broadcast_object_list(box, src=0)
-    return box[0]
+        distributed.broadcast(torch.from_numpy(array), src=0)
+    return array
+
+
+def _part() -> None:
+    """No rank leaves before all have heard that there are no more jobs."""
+    with suppress(RuntimeError):  # The first to pass may close its connections at once.
+        distributed.barrier()
 
 
 @contextmanager

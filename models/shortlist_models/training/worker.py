@@ -54,8 +54,9 @@ def follow() -> None:
         for job in ranks.jobs():
             fit(job, lambda *_: None, Recipe(), ranks)
     except ShortlistError as error:
-        print(f"Error on rank {ranks.own}: {error}", file=sys.stderr)
-        sys.exit(2)
+        print(f"Error on rank {ranks.own}: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+    os._exit(0)  # Python's own exit races with gloo's threads, which then abort the process.
 
 
 def _train(

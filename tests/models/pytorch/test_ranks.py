@@ -52,7 +52,7 @@ def pair(pytestconfig):
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "RANK": 0}
         for name, value in meeting.items():
             patch.setenv(name, str(value))
-        patch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # The loopback.
+        patch.setenv("LOCAL_WORLD_SIZE", "2")
         command = [sys.executable, "-m", __name__]
         with subprocess.Popen(
             command,
