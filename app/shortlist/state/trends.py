@@ -18,7 +18,7 @@ from shortlist.state.attributes import LiveIds
 from shortlist.state.orders import Order
 from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, values_at
 from shortlist_index.compiled import kernel
-from shortlist_models.data.dataset import Events, no_events
+from shortlist_models.data.dataset import Events
 from shortlist_models.meanings import UNDO, Meaning, type_weights, weighed
 from shortlist_models.popularity import Ordering, TrendCounts, last_visits
 
@@ -156,8 +156,7 @@ def _recounted(release: Release, meanings: Mapping[str, Meaning]) -> TrendCounts
     """An older version counted every event, so one user or row may have taken its trends over."""
     offsets, item, time, type_, weight = release.histories
     users = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
-    types = type_.astype(no_events().type.dtype)
-    events = Events(users, item, time, types, weight, release.about.event_types)
+    events = Events(users, item, time, type_, weight, release.about.event_types)
     return TrendCounts.of(weighed(events, meanings), len(release.items.ids))
 
 
