@@ -60,7 +60,7 @@ class Examples:
 
         self.week_end, self._weeks_ago = week_end, np.full(len(targets), WEEKS, np.int32)
         if events.time is not None:
-            newest = Clock.of(events.time).newest
+            newest = Clock.of(events.time, events.user).newest
             # Weeks keep their bounds from run to run, and the newest holds 7 to 14 days.
             self.week_end = newest - (0 if week_end is None else (newest - week_end) % WEEK_US)
             self._weeks_ago[:] = np.clip(

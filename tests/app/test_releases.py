@@ -143,10 +143,10 @@ def test_erasure_takes_an_event_that_a_fast_clock_dated_later(home):
 
 def test_erasure_takes_a_users_events_out_of_every_workers_trends(home):
     engine = Engine.open(home)
-    post(engine, ("u", "c"))
-    assert ids(engine.retrieve(sources=["trending"], k=1)) == ["c"]
+    post(engine, ("u", "c"), ("v", "c"))
+    assert engine.retrieve(sources=["trending"], k=1).items[0].score == 2
     Engine.open(home).erase_user("u")
-    assert ids(engine.retrieve(sources=["trending"], k=1)) == ["b"]
+    assert engine.retrieve(sources=["trending"], k=1).items[0].score == 1
 
 
 def test_a_wipe_that_a_reader_held_up_fails_and_stays_owed(home, monkeypatch):
