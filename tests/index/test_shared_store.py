@@ -68,6 +68,12 @@ def test_the_store_refuses_to_create_an_object_twice(url):
     assert Bucket(url).read("pointer") == b"1"
 
 
+def test_a_folder_refuses_a_rival_that_looked_before_the_winner_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalFileSystem, "exists", lambda *_: False)
+    bucket = Bucket(f"file://{tmp_path}")
+    assert [bucket.create("pointer", it) for it in (b"1", b"2")] == [True, False]
+
+
 def test_an_upload_that_was_killed_is_no_release_and_is_pruned_later(machine, url, monkeypatch):
     def half(self, source, folder, names):
         upload(self, source, folder, [*names][:1])

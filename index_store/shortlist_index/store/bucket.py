@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from shortlist_index.errors import UnavailableError
 
@@ -32,7 +33,12 @@ class Bucket:
         """Unless it exists: on S3, one conditional write. Says if it holds that now."""
         try:
             with self._reaching():
-                self._fs.pipe_file(self._new_path(name), content, mode="create")
+                path = self._new_path(name)
+                if isinstance(self._fs, LocalFileSystem):  # Its `pipe_file` checks, then writes.
+                    with Path(path).open("xb") as file:
+                        file.write(content)
+                else:
+                    self._fs.pipe_file(path, content, mode="create")
         except UnavailableError:  # Stores word a refusal differently, and an answer can be lost.
             if (found := self.read(name)) is None:
                 raise
