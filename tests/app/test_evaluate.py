@@ -38,6 +38,18 @@ def test_a_release_is_not_tested_on_its_own_events(cli, tmp_path):
     assert "was built from all the events" in result.err
 
 
+@pytest.mark.parametrize("with_the_past", [False, True])
+def test_a_release_is_tested_on_every_event_that_it_has_not_learned(cli, tmp_path, with_the_past):
+    past = [(f"u{user}", "c", "view", day(0)) for user in range(30)]
+    home = import_release(tmp_path / "home", "abcd", fan(5)[[0, 1, 3, 4]], past, "--name", "v1")
+    later = [(f"u{user}", "d", "view", day(1 + user)) for user in range(31)]
+    log = write_log(tmp_path / "log.csv", past * with_the_past + later + [("u0", "c", "", day(9))])
+    (result,) = json.loads(cli("evaluate", log, "--release", "v1", "--home", home, "--json").out)
+    assert (result["cases"], result["targets"]) == (31, 31)
+    # Only the histories in the release lead to d, and the last user has none.
+    assert result["scores"]["ann"]["recall_curve"][0] == pytest.approx(30 / 31, abs=1e-4)
+
+
 def test_nothing_after_the_cut_off_reaches_the_model(cli, tmp_path):
     items = np.random.default_rng(0).integers(300, size=(100, 12))
     events = [

@@ -11,15 +11,15 @@ from shortlist.build.assemble import Plan
 from shortlist.build.fitting import choose_holdout, trial, with_weights, without
 from shortlist.build.ranking import RankerEvaluation, evaluate_ranker
 from shortlist.build.replay import DEPTH, Case, cases_of, replay
-from shortlist.build.training import learn, learn_more
-from shortlist.schema import Source
+from shortlist.build.training import learn, learn_more, new_to
+from shortlist.schema import Request, Source
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_index.times import DAY
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.metrics import Estimate, hit_rate, recall
-from shortlist_models.splits import Split, hold_out
+from shortlist_models.splits import Split, each_users_last, hold_out
 from shortlist_models.training.options import TrainOptions
 
 MOST_CASES = 50_000
@@ -91,14 +91,39 @@ def evaluate_daily(
 def evaluate_release(view: View, dataset: Dataset, split: Split, plan: Plan) -> Evaluation:
     weighted = with_weights(dataset, plan)
     held = hold_out(weighted.events, len(dataset.items), split)
-    cases = cases_of(weighted, held, MOST_CASES)
-    unseen = unlearned(view, _some(cases))
-    if not unseen:
+    cases = unlearned(view, _some(cases_of(weighted, held, MOST_CASES)))
+    return _of_release(view, cases, _PERIODS[split], dataset, held, plan)
+
+
+def evaluate_unlearned(view: View, dataset: Dataset, plan: Plan) -> Evaluation:
+    """Each user has the history that the release holds, which may be none."""
+    weighted = with_weights(dataset, plan)
+    events, held = weighted.events, new_to(view.release, dataset)
+    # No release can know an anonymous session, so its own start is its history.
+    held &= (events.user < len(dataset.users)) | each_users_last(events, len(dataset.items))
+    cases = cases_of(weighted, held, MOST_CASES, needs_past=False)
+    cases = [Case(_with_stored_history(view, request), targets) for request, targets in cases]
+    period = "the events that the release has not learned from"
+    return _of_release(view, cases, period, dataset, np.ones(len(events), np.bool_), plan)
+
+
+def _with_stored_history(view: View, request: Request) -> Request:
+    if request.user is None:
+        return request
+    trail = view.users.standing(view.users.find(str(request.user)))
+    history, seen = (view.items.ids.ids(rows.tolist()) for rows in view.users.past(trail, True))
+    return msgspec.structs.replace(request, history=history, exclude=seen)
+
+
+def _of_release(
+    view: View, cases: list[Case], period: str, dataset: Dataset, held: Mask, plan: Plan
+) -> Evaluation:
+    if not cases:
         raise InputError(
             f"Release {view.release.id} was built from all the events that would test it. "
             "Pass a log with newer events, or drop --release to train on the past alone."
         )
-    return _with_ranker(score(view, unseen, _PERIODS[split], plan), view, dataset, held, plan)
+    return _with_ranker(score(view, cases, period, plan), view, dataset, held, plan)
 
 
 def _with_ranker(

@@ -45,11 +45,16 @@ class Replayed(NamedTuple):
         return recall(self.hits, self.relevant)
 
 
-def cases_of(dataset: Dataset, held: Mask, at_most: int) -> list[Case]:
-    """One for each user with positive events on both sides, in a random order that repeats."""
+def cases_of(dataset: Dataset, held: Mask, at_most: int, needs_past: bool = True) -> list[Case]:
+    """One for each user with positive events on both sides, in a random order that repeats.
+
+    Without `needs_past`, held ones are enough.
+    """
     events = dataset.events
     is_positive, is_seen = events.is_positive(), ~events.is_impression()
-    users = np.intersect1d(events.user[held & is_positive], events.user[~held & is_positive])
+    users = np.unique(events.user[held & is_positive])
+    if needs_past:
+        users = np.intersect1d(users, events.user[~held & is_positive])
     item_ids, user_ids = (it["id"].combine_chunks() for it in (dataset.items, dataset.users))
     offsets, cases = events.offsets(int(users.max(initial=0)) + 1), []
     for user in np.random.default_rng(0).permutation(users).tolist():

@@ -34,7 +34,7 @@ def evaluate(
     ] = None,
     days: Annotated[int, Option(min=1, help="How many days --split daily tests on.")] = 7,
     release: Annotated[
-        str | None, Option(metavar="ID", help="Test this release, and train nothing.")
+        str | None, Option(metavar="ID", help="Test this release on the events that are new to it.")
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write plots.")] = None,
     home: Home = DEFAULT_HOME,
@@ -58,6 +58,8 @@ def evaluate(
         raise InputError(
             f"--split {split} needs times. Name them with --time-col, or use --split last."
         )
+    # A release that knows no user has no histories to ask with, so the log must give them.
+    tests_all = not split and tested is not None and len(tested.users.ids) > 0
     split = split or ("time" if has_times else "last")
     with planned(home) as plan, TemporaryDirectory() as scratch:
         files = Path(scratch, "model")
@@ -66,7 +68,10 @@ def evaluate(
             results = evaluation.evaluate_daily(files, dataset, days, options, plan)
         elif tested:
             view = View(tested, Config(dict(plan.meanings)))
-            results = [evaluation.evaluate_release(view, dataset, split, plan)]
+            if tests_all:
+                results = [evaluation.evaluate_unlearned(view, dataset, plan)]
+            else:
+                results = [evaluation.evaluate_release(view, dataset, split, plan)]
         else:
             results = [evaluation.evaluate_log(files, dataset, split, options, plan)]
     if json:
