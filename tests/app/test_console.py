@@ -264,6 +264,12 @@ def test_promote_and_rollback_change_what_is_served(page, visit, server):
     assert server.get("/v1/status").json()["release"] == "v1"
 
 
+def test_a_release_that_the_config_does_not_suit_is_refused(server, home):
+    import_release(home, [it["id"] for it in ITEMS], fan(40), (), "--name", "bare", "--no-promote")
+    response = server.post("/v1/console/releases/bare/promote")
+    assert (response.status_code, "does not suit release bare" in response.text) == (409, True)
+
+
 def test_with_no_experiment_it_shows_one_that_works(page, visit, server, home):
     visit("experiments")
     expect(page.get_by_text("No experiments yet")).to_be_visible()

@@ -2,15 +2,21 @@
 
 import json
 import shutil
+import signal
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from shortlist.build import inputs
 from shortlist.engine import Engine
+from shortlist.http.upkeep import Upkeep
 from shortlist.release import Release
 from shortlist_index.errors import InputError, NotFoundError
 from shortlist_index.store.releases import ReleaseStore
@@ -122,8 +128,8 @@ def test_prune_spares_the_live_the_previous_and_those_in_use(home):
 def test_retention_drops_only_events_that_every_release_holds(home):
     engine = Engine.open(home)
     post(engine, {"user": "u", "item": "a", "time": "2024-01-01"})
-    for journalled in (1, 1, 0):
-        assert releases(home, "prune", "--events-older-than", "90d").status == 0
+    for journalled, *options in ([1], [1], [0, "--previous"]):
+        assert releases(home, "prune", "--events-older-than", "90d", *options).status == 0
         with closing(sqlite3.connect(home / "journal.sqlite")) as journal:
             assert journal.execute("SELECT count(*) FROM events").fetchone() == (journalled,)
         assert releases(home, "reindex").status == 0
@@ -180,6 +186,150 @@ def test_a_release_that_no_server_could_start_with_is_held_back(home):
     assert Engine.open(home).retrieve().release == "v3"
 
 
+STOCKED = [{"id": "a", "in_stock": True}, {"id": "b", "in_stock": False}]
+IN_STOCK = '[defaults]\nfilter = { in_stock = { "$ne" = false } }\n'
+
+
+@pytest.mark.parametrize("bad_edit", ["", 'fields = ["typo"]'])
+def test_a_release_that_cannot_be_served_is_not_promoted_or_returned_to(home, bad_edit):
+    import_release(home, STOCKED, fan(2), (), "--name", "v3")
+    (home / "shortlist.toml").write_text(IN_STOCK + bad_edit)
+    for command in (["rollback"], ["promote", "v1"]):
+        result = releases(home, *command)
+        assert (result.status, "in_stock" in result.err) == (2, True)
+    with pytest.raises(AssertionError, match="in_stock"):
+        build(home, "v4")
+    assert ReleaseStore(home).promoted() == ["v3", "v2", "v1"]
+
+
+def test_a_bad_edit_holds_back_no_build_and_no_rollback(home):
+    (home / "shortlist.toml").write_text(IN_STOCK)
+    build(home, "v3")
+    assert releases(home, "rollback").status == 0
+
+
+def test_a_first_release_that_cannot_be_served_is_held_back(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "shortlist.toml").write_text(IN_STOCK)
+    with pytest.raises(AssertionError, match="does not suit release v1"):
+        build(home, "v1")
+
+
+def test_a_field_that_was_written_later_lets_an_old_release_be_served(home):
+    Engine.open(home).put_items([{"id": "b", "fields": {"in_stock": False}}])
+    build(home, "v3")
+    (home / "shortlist.toml").write_text(IN_STOCK)
+    assert releases(home, "rollback").status == 0
+    assert {*ids(Engine.open(home).retrieve())} == {"a", "c"}
+
+
+def test_a_filter_takes_hold_once_an_item_has_its_field(home):
+    engine = Engine.open(home)
+    (home / "shortlist.toml").write_text(IN_STOCK)
+    engine.refresh()
+    assert "in_stock" in engine.status().load_error
+    engine.put_items([{"id": "b", "fields": {"in_stock": False}}])
+    engine.refresh()
+    assert ({*ids(engine.retrieve())}, engine.status().load_error) == ({"a", "c"}, None)
+
+
+def reindex(home, command="upkeep"):
+    """As a server would, after a write. Returns the new release."""
+    with Engine.open(home) as engine:
+        post(engine, ("u", "a"))
+    with mock.patch("os.nice"):
+        assert releases(home, command).status == 0
+    return ReleaseStore(home).promoted()[0]
+
+
+@pytest.mark.parametrize("command", ["upkeep", "reindex"])
+def test_a_rollback_returns_to_the_previous_model_as_it_was_last_indexed(home, command):
+    good = reindex(home, command)
+    build(home, "bad")
+    for _ in range(4):
+        latest = reindex(home, command)
+    assert releases(home, "prune").status == 0
+    assert states(home) == {good: "previous", latest: "live"}
+    assert releases(home, "rollback").out.split()[1] == good
+    assert len(Engine.open(home).get_user("u").history) == 5
+
+
+def during_the_next_build(monkeypatch, *actions):
+    read = inputs.read
+
+    def interrupted(*arguments):
+        for action in actions:
+            action()
+        return read(*arguments)
+
+    monkeypatch.setattr(inputs, "read", interrupted)
+
+
+def test_an_automatic_build_that_ends_first_does_not_hold_back_the_operators(home, monkeypatch):
+    during_the_next_build(monkeypatch, lambda: reindex(home))
+    assert states(build(home, "v3"))["v3"] == "live"
+
+
+def test_a_reindex_does_not_hide_a_rollback_from_a_build(home, monkeypatch):
+    during_the_next_build(monkeypatch, lambda: releases(home, "rollback"), lambda: reindex(home))
+    with pytest.raises(AssertionError, match="changed while it was being built"):
+        build(home, "v3")
+
+
+def test_a_server_ends_its_own_build_for_the_operators(home, tmp_path, monkeypatch):
+    endless = """
+import pathlib, signal, sys
+from shortlist_index.store.releases import ReleaseStore
+store = ReleaseStore(pathlib.Path(sys.argv[1]))
+with store.building(store.new_id() + "-auto"):
+    print(flush=True)
+    signal.pause()
+"""
+    with subprocess.Popen([sys.executable, "-c", endless, home], stdout=subprocess.PIPE) as own:
+        try:
+            own.stdout.readline()
+            assert states(build(home, "v3"))["v3"] == "live"
+            upkeep = Upkeep(SimpleNamespace(home=home, retrain_seconds=1e-9), tmp_path)
+            with monkeypatch.context() as patch:
+                patch.setattr(subprocess, "Popen", lambda *_, **__: own)
+                upkeep.tick()
+            upkeep.tick()
+            assert own.poll() is None
+            with ReleaseStore(home).building("v4"):
+                upkeep.tick()
+                assert own.poll() == -signal.SIGTERM
+        finally:
+            own.kill()
+
+
+FULL_DISK = """
+mount -t tmpfs -o size=4m none "$1" && cp -a "$2/." "$1" || exit 77
+fill() { cat /dev/zero >> "$1/filler" 2> /dev/null; }
+fill "$1"; "$0" -m shortlist releases rollback --home "$1"
+fill "$1"; "$0" -m shortlist releases prune --home "$1"
+"""
+
+
+def test_rollback_and_prune_work_on_a_full_disk(home, tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("A small disk needs a mount namespace.")
+    build(build(home, "v3"), "v4")
+    with Engine.open(home) as engine:
+        post(engine, ("u", "a"))
+    (disk := tmp_path / "disk").mkdir()
+    command = ["unshare", "-rm", "sh", "-c", FULL_DISK, sys.executable, disk, home]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode == 77:
+        pytest.skip("A small disk cannot be mounted here.")
+    assert result.stdout == "Release v3 is live.\nPruned v1, v4.\n", result.stderr
+
+
+def test_prune_names_what_an_interrupted_prune_or_build_left(home):
+    (home / "releases" / "_pruned.v0").mkdir()
+    (home / "releases" / "_building").mkdir()
+    assert releases(home, "prune").out == "Pruned v0, an unfinished build.\n"
+
+
 def test_the_gate_holds_back_shuffled_vectors_and_passes_the_same_ones_turned(shop, tmp_path):
     trained = Engine.open(demo_home(tmp_path)).view.release
     vectors, home = trained.vectors[np.argsort(trained.item_lines)], tmp_path / "imported"
@@ -216,7 +366,7 @@ def test_train_with_no_files_learns_what_was_written_and_forgets_who_was_erased(
     assert result.status == 0, result.err
     assert releases(home, "reindex").status == 0
     engine.refresh()
-    assert releases(home, "prune").out == "Pruned demo.\n"
+    assert releases(home, "prune", "--previous").out == "Pruned demo, v2.\n"
     assert not any(b"erased-user" in it.read_bytes() for it in home.rglob("*") if it.is_file())
 
     # The release alone must now hold it all.

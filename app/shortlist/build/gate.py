@@ -1,23 +1,34 @@
-"""Whether a new release is measurably worse than the live one.
+"""Whether a build goes live: it can be served, its data is plausible, and it is no worse.
 
-Either may have learned from any event, so a plain race would favour the one that remembers more.
-Each check therefore compares like with like.
+Either model may have learned from any event, so a plain race would favour the one that remembers
+more. Each check of quality therefore compares like with like.
 """
 
+from copy import copy
+
+import numpy as np
+
 from shortlist.build.fitting import LEAST_CASES
-from shortlist.build.replay import cases_of, replay
-from shortlist.config import CONFIG_FILE, Config, read_config
-from shortlist.engine.follower import misfit
+from shortlist.build.plausibility import lost_data
+from shortlist.build.replay import Case, cases_of, replay
+from shortlist.build.training import new_to
+from shortlist.config import Config
+from shortlist.engine.promotion import why_unservable
+from shortlist.journal.snapshot import take_snapshot
 from shortlist.release import Release
 from shortlist.reports import Quality
 from shortlist.state.view import View
-from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.arrays import Mask
+from shortlist_index.store.releases import ReleaseStore, is_rebuild
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.metrics import Z_95, Estimate
+from shortlist_models.metrics import Z_95, Estimate, recall
+from shortlist_models.runtime.user_tower import MeanTower
 from shortlist_models.splits import each_users_last
 
 _CASES = 2000
 _TOLERATED_SHARE = 0.9
+_TOLERATED_SHARE_IF_LEARNED = 0.5
+"""A model that was trained on the very events that test it scores up to twice as much."""
 
 
 def promote_if_fit(
@@ -28,23 +39,24 @@ def promote_if_fit(
     promoted: list[str],
 ) -> str | None:
     """Returns why it was held back, if it was. `promoted` is what was live as the build began."""
-    config = read_config(store.home)
-    # Once live, it would stop every server from starting. A bad edit is not its fault, though.
-    why = misfit(config, View(new, config))
-    if why and live and not misfit(config, View(live, config)):
-        return f"In {CONFIG_FILE}, {why}"
-    if live and (why := objection(new, live, dataset)):
-        return f"It is measurably worse than {live.id}. {why}"
-    if not store.promote(new.id, only_from=promoted):
-        return "The live release was changed while it was being built."
-    return None
+    if why := why_unservable(store, new):
+        return f"{why} Once that is put right: shortlist releases promote {new.id}"
+    why = _objection(store, new, live, dataset) if live else None
+    if not why and not store.promote(new.id, only_from=promoted):
+        why = "The live release was changed while it was being built."
+    return why and f"{why} To use it anyway: shortlist releases promote {new.id}"
 
 
-def objection(new: Release, live: Release, dataset: Dataset) -> str | None:
+def _objection(store: ReleaseStore, new: Release, live: Release, dataset: Dataset) -> str | None:
     """The figures that speak against `new`, if any do. `dataset` gives the users to ask about."""
-    if live.about.origin == "empty" or _model_of(new) == _model_of(live):
+    if live.about.origin == "empty":
         return None
-    return _by_own_holdouts(new.about.quality, live.about.quality) or _by_search(new, live, dataset)
+    if not is_rebuild(new.id) and (why := lost_data(new, live, take_snapshot(store.home))):
+        return f"It has lost data, so check that the files are whole and recent. {why}"
+    if _model_of(new) == _model_of(live):
+        return None
+    why = _by_own_holdouts(new.about.quality, live.about.quality) or _by_search(new, live, dataset)
+    return why and f"It is measurably worse than {live.id}. {why}"
 
 
 def _model_of(release: Release) -> object:
@@ -73,17 +85,38 @@ def _margin(quality: Quality) -> float:
 
 
 def _by_search(new: Release, live: Release, dataset: Dataset) -> str | None:
-    """Race the vectors alone, on the same users' last items."""
-    cases = cases_of(dataset, each_users_last(dataset.events, len(dataset.items)), _CASES)
+    """Race `ann` alone, on the same users' last items."""
+    last = each_users_last(dataset.events, len(dataset.items))
+    ours, theirs = View(new, Config()), View(live, Config())
+    unlearned = cases_of(dataset, last & _later_than(live, dataset), _CASES)
+    if why := _race(ours, [theirs], unlearned, _TOLERATED_SHARE):
+        return why
+    # A tower can store each user's items, which the mean of their history cannot.
+    without_tower = copy(live)
+    without_tower.tower = MeanTower()
+    rivals = [theirs, View(without_tower, Config())] if live.about.tower else [theirs]
+    return _race(ours, rivals, cases_of(dataset, last, _CASES), _TOLERATED_SHARE_IF_LEARNED)
+
+
+def _later_than(live: Release, dataset: Dataset) -> Mask:
+    """Mark the events that its model cannot have learned from. With no log, that is not known."""
+    events, clock = dataset.events, live.about.clock
+    if not len(live.histories.item):
+        return np.zeros(len(events), np.bool_)
+    if clock and events.time is not None:
+        return new_to(live, dataset) & (events.time > clock.newest)
+    return new_to(live, dataset) & (events.user < len(dataset.users))
+
+
+def _race(view: View, rivals: list[View], cases: list[Case], bar: float) -> str | None:
+    """The figures, if it falls short of that share of the weakest rival's recall."""
+    cases = _on_items_of(view, _on_items_of(rivals[0], cases))
     if len(cases) < LEAST_CASES // 2:
         return None
-    new_view, live_view = View(new, Config()), View(live, Config())
-    ours, theirs = (replay(it, cases, ["ann"]) for it in (new_view, live_view))
-    bar = _TOLERATED_SHARE
-    if "train" in (new.about.origin, live.about.origin):
-        bar = 0.5  # A model that was trained on these very events scores up to twice as much.
+    outcomes = [replay(racer, cases, ["ann"]) for racer in (view, *rivals)]
     for depth in (10, 100):
-        found, expected = (it.hits[:, :depth].sum(axis=1) / it.relevant for it in (ours, theirs))
+        found, *others = (recall(hits[:, :depth], relevant) for _, hits, relevant in outcomes)
+        expected = min(others, key=lambda recalls: recalls.mean())
         shortfall = Estimate.of(bar * expected - found)
         if shortfall.mean > 1.5 * shortfall.margin:
             return (
@@ -91,3 +124,13 @@ def _by_search(new: Release, live: Release, dataset: Dataset) -> str | None:
                 f"{found.mean():.3f}, and the live release's has {expected.mean():.3f}."
             )
     return None
+
+
+def _on_items_of(view: View, cases: list[Case]) -> list[Case]:
+    """Only the targets that it serves: to have dropped an item is no fault of a model."""
+    kept = []
+    for request, targets in cases:
+        rows = zip(targets, view.items.ids.rows(targets).tolist(), strict=True)
+        if served := [target for target, row in rows if view.items.is_present(row)]:
+            kept.append(Case(request, served))
+    return kept

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from shortlist.build.assemble import Plan
     from shortlist.build.jobs import Built, Progress
 
+_WHY_UNMEASURED = {
+    "train": "Too few events are new to hold any out",
+    "import": "The model was imported without --trained-until",
+}
+
 
 @contextmanager
 def on_rank_0() -> Iterator[None]:
@@ -159,11 +164,13 @@ def _report(built: "Built", home: Path, json: bool) -> None:
                 f"On {quality.cases:,} held-out users: Recall@100 {quality.recall_at_100:.3f}, "
                 f"NDCG@10 {quality.ndcg_at_10:.4f} (popularity: {quality.popular_ndcg_at_10:.4f})."
             )
-        elif built.origin == "train":
-            stderr.print("Too few events are new to hold any out, so quality is not measured.")
         if built.ranker:
             print(describe_verdict(built.ranker))
     if built.held_back:
-        advice = f"To use it anyway: shortlist releases promote {built.release}"
-        stderr.print(f"{built.held_back} {advice}", soft_wrap=True)
+        stderr.print(built.held_back, soft_wrap=True, markup=False)
         raise Exit(1)
+    if not quality and built.origin in _WHY_UNMEASURED:
+        passed = " It passed the other checks." * built.live
+        stderr.print(
+            f"{_WHY_UNMEASURED[built.origin]}, so quality is not measured.{passed}", soft_wrap=True
+        )

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, promote, roll back, verify and prune releases.", no_args_is_help=True)
 
-_UPKEEP_SUFFIX = "-auto"
 _UPKEEP_KEEPS = 3
 
 
@@ -35,12 +34,12 @@ def _store(home: Path) -> "ReleaseStore":
     return store
 
 
-def _prune(store: "ReleaseStore", candidates: list[str]) -> list[str]:
+def _prune(store: "ReleaseStore", candidates: list[str], spare_previous: bool = True) -> list[str]:
     """Those that an experiment names are spared, whether or not a server holds them."""
     from shortlist.config import read_config
 
     named = read_config(store.home).releases()
-    return store.prune([it for it in candidates if it not in named])
+    return store.prune([it for it in candidates if it not in named], spare_previous)
 
 
 def _say_live(release_id: str, json: bool) -> None:
@@ -77,15 +76,19 @@ def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
 def promote(
     id: Annotated[str, Argument(help="A release.")], home: Home = DEFAULT_HOME, json: Json = False
 ) -> None:
-    """Make a release live, once it has passed its checksums."""
-    _store(home).promote_verified(id)
+    """Make a release live, if it can be served. It overrides the checks of data and quality."""
+    from shortlist.engine import promotion
+
+    promotion.promote(_store(home), id)
     _say_live(id, json)
 
 
 @app.command()
 def rollback(home: Home = DEFAULT_HOME, json: Json = False) -> None:
-    """Return to the release that was live before. Writes are kept."""
-    _say_live(_store(home).rollback(), json)
+    """Return to the model that was live before, if it can be served. Writes are kept."""
+    from shortlist.engine import promotion
+
+    _say_live(promotion.rollback(_store(home)), json)
 
 
 @app.command()
@@ -116,6 +119,9 @@ def verify(
 @app.command()
 def prune(
     keep: Annotated[int, Option(min=0, help="Also spare this many of the newest.")] = 0,
+    previous: Annotated[
+        bool, Option("--previous", help="Also delete the one that a rollback would return to.")
+    ] = False,
     events_older_than: Annotated[
         str | None, Option(metavar="SPAN", help="Also drop the journal's events past such as 90d.")
     ] = None,
@@ -129,18 +135,23 @@ def prune(
     retention = span_option("--events-older-than", events_older_than)
     before = None if retention is None else times.now() - retention
     store = _store(home)
-    pruned = _prune(store, store.ids()[: -keep or None])
-    tidy(home, before, lambda identity: absorbed_by_all(store, identity))
+    drafts = ["an unfinished build"] * store.discard_drafts()
+    pruned = _prune(store, store.ids()[: -keep or None], spare_previous=not previous)
+    # Said first, since tidying the journal can fail for lack of room.
     if json:
         print_json({"pruned": pruned})
     else:
-        print(f"Pruned {', '.join(pruned) or 'nothing'}.")
+        print(f"Pruned {', '.join(pruned + drafts) or 'nothing'}.")
+    tidy(home, before, lambda identity: absorbed_by_all(store, identity))
 
 
 @app.command()
 def reindex(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Take everything that was written into a new release of the live model, with no training."""
-    building.rebuild(home, None, retrain=False, json=json)
+    from shortlist_index.store.opening import open_store
+    from shortlist_index.store.releases import REINDEX
+
+    building.rebuild(home, open_store(home).new_id() + REINDEX, retrain=False, json=json)
 
 
 @app.command(hidden=True)
@@ -148,14 +159,17 @@ def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
     """What a server runs by itself. It prunes only the releases that it made."""
     from shortlist.journal.opening import Journal
     from shortlist.release import read_about
+    from shortlist_index.store.releases import AUTOMATIC, REINDEX, is_automatic
 
     os.nice(10)
     store, journal = _store(home), Journal(home)
-    lineage = read_about(store.live_folder()).lineage
+    about = read_about(store.live_folder())
+    lineage, retrain = about.lineage, retrain and about.origin != "import"
     modelled = min(lineage.modelled_position, lineage.absorbed_of(journal.identity))
     if journal.head().position == modelled:  # Nothing has been written since.
         return
     try:
-        building.rebuild(home, store.new_id() + _UPKEEP_SUFFIX, retrain)
+        building.rebuild(home, store.new_id() + REINDEX * (not retrain) + AUTOMATIC, retrain)
     finally:
-        _prune(store, [it for it in store.ids() if it.endswith(_UPKEEP_SUFFIX)][:-_UPKEEP_KEEPS])
+        own, recent = [*filter(is_automatic, store.ids())], store.promoted()[:_UPKEEP_KEEPS]
+        _prune(store, [name for name in own[:-_UPKEEP_KEEPS] if name not in recent])

@@ -26,6 +26,7 @@ class Follower:
     def __init__(self, home: Path, device: Device | None) -> None:
         self._home, self._device, self._store = home, device, open_store(home)
         self._seen, self._retry_at = self._stamp(), math.inf
+        self._field_count = 0
         self.error: str | None = None
         """Why the View is behind the home folder, if it is."""
 
@@ -36,8 +37,12 @@ class Follower:
     def next(self, current: View) -> View | None:
         """A warm View to swap in, if anything has changed. What fails to load is left as it was."""
         stamp = self._stamp()
-        if stamp == self._seen and time.monotonic() < self._retry_at:
+        # A config that was refused for naming an unknown field may suit once an item has it.
+        field_count = len(current.items.attributes.fields)
+        may_suit_now = self.error is not None and field_count != self._field_count
+        if stamp == self._seen and not may_suit_now and time.monotonic() < self._retry_at:
             return None
+        self._field_count = field_count
         self._seen, release, config = stamp, current.release, current.config
         held = [it.release for it in (current, *current.beside.values())]
         errors: dict[str, bool] = {}

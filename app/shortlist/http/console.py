@@ -11,13 +11,13 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
 from shortlist import schema
-from shortlist.engine import Engine, Job
+from shortlist.engine import Engine, Job, promotion
 from shortlist.engine.finding import find_items, title_field
 from shortlist.http.bodies import json_response, read_body
 from shortlist.http.telemetry import Telemetry
 from shortlist.release import summaries
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist_index.errors import ReleaseError
+from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.opening import open_store
 
 _FOLDER = Path(__file__).parents[1] / "console"
@@ -108,17 +108,17 @@ def _release_routes(engine: Engine) -> APIRouter:
 
     @router.post("/releases/{id}/promote")
     def promote(id: str) -> Response:
-        return after(lambda: store.promote_verified(id))
+        return after(lambda: promotion.promote(store, id))
 
     @router.post("/releases/{id}/rollback")
     def rollback(id: str) -> Response:
         """It names where it expects to land, since the page may be hours old."""
-        return after(lambda: store.rollback(expected=id))
+        return after(lambda: promotion.rollback(store, expected=id))
 
     def after(change: Callable[[], object]) -> Response:
         try:
             change()
-        except ReleaseError as error:
+        except (InputError, ReleaseError) as error:
             raise HTTPException(409, str(error)) from None
         engine.refresh()
         return releases()

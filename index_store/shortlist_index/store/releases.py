@@ -4,13 +4,20 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
 from shortlist_index.store.disk import claimed, locked, move_durably
 from shortlist_index.store.manifest import seal, verify
+
+REINDEX, AUTOMATIC = "-reindex", "-auto"
+"""What follows the generated id of a re-index, and then that of a build that a server started."""
+_REBUILD = re.compile(rf"\d{{8}}-\d{{6}}-[0-9a-f]{{8}}({REINDEX})?({AUTOMATIC})?")
+_RESERVE_BYTES = 128 << 10
+"""Enough to open the journal and write the pointer."""
 
 
 class ReleaseStore:
@@ -25,11 +32,16 @@ class ReleaseStore:
 
     def promoted(self) -> list[str]:
         """The live release's id, and then those that a rollback would return to, in turn."""
-        return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
+        listed = self._listed()
+        return listed[:1] + [name for name in listed[1:] if (self.root / name).is_dir()]
+
+    def previous(self, expected: str | None = None) -> str:
+        """The release that a rollback would return to."""
+        return previous_in(self.promoted(), expected)
 
     def revision(self) -> object:
         """It changes with every promotion and rollback."""
-        return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self.promoted()
+        return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self._listed()
 
     def live_folder(self) -> Path:
         if not (promoted := self.promoted()):
@@ -74,11 +86,14 @@ class ReleaseStore:
 
     @contextmanager
     def building(self, release_id: str) -> Iterator[Path]:
-        """Yield an empty folder, and publish it if the block ends well. One build at a time."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        draft = self.root / "_building"
-        with claimed(self.root) as is_ours:
-            if not is_ours:
+        """Yield an empty folder, and publish it if the block ends well.
+
+        One build runs at a time, except that an automatic one never blocks an operator's.
+        """
+        draft = self.root / f"_building{AUTOMATIC * is_automatic(release_id)}"
+        with ExitStack() as claims:
+            is_refused = is_automatic(release_id) and self.is_operator_building()
+            if is_refused or not self._claim(draft, claims):
                 raise UnavailableError(f"Another build is running in {self.home}. Wait for it.")
             self.new_id(release_id)  # Another build may have taken the name meanwhile.
             shutil.rmtree(draft, ignore_errors=True)  # What a killed build left.
@@ -90,51 +105,76 @@ class ReleaseStore:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
-        """Given `only_from`, do nothing if `promoted` has changed from that. Says if it acted."""
-        with self._pointing() as promoted:
-            if only_from is not None and promoted[:1] != only_from[:1]:
-                return False
-            others = [it for it in promoted if it != release_id]
-            self._point_at([self.folder(release_id).name, *others])
-        return True
+    def is_operator_building(self) -> bool:
+        with locked(self.root / "_claims.lock"), claimed(self.root) as is_free:
+            return not is_free
 
-    def promote_verified(self, release_id: str) -> None:
-        """For one that was built some time ago, and may have been damaged since."""
-        self.verify(release_id)
-        self.promote(release_id)
+    def discard_drafts(self) -> bool:
+        """Delete what killed builds left. Says if there was any."""
+        found = False
+        for draft in (self.root / "_building", self.root / f"_building{AUTOMATIC}"):
+            if draft.exists():
+                with locked(self.root / "_claims.lock"), self._claimed(draft) as is_ours:
+                    if is_ours and draft.exists():
+                        shutil.rmtree(draft)
+                        found = True
+        return found
+
+    def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
+        """A build passes what `promoted` gave as it began. Says if the release is now live."""
+        with locked(self.root / "_live.lock"):
+            if promoted := after_promoting(self.promoted(), release_id, only_from):
+                self.folder(release_id)
+                self._point_at(promoted)
+        return bool(promoted)
 
     def rollback(self, expected: str | None = None) -> str:
-        """Return to the release that was live before, once it has passed its checksums."""
-        with self._pointing() as promoted:
-            self._check_previous(promoted, expected)
+        """Return to the previous release, and give its id."""
+        with locked(self.root / "_live.lock"):
+            previous = previous_in(promoted := self.promoted(), expected)
             self._point_at(promoted[1:])
-        return promoted[1]
+        return previous
 
-    def prune(self, candidates: list[str]) -> list[str]:
+    def prune(self, candidates: list[str], spare_previous: bool = True) -> list[str]:
         """Delete those that are not live, previous or held by a process. Returns which it did."""
-        pruned = []
-        with self._pointing() as promoted:
-            for release_id in [it for it in self.ids() if it in {*candidates} - {*promoted[:2]}]:
+        self.discard_drafts()
+        with locked(self.root / "_live.lock"):
+            pruned = [path.name.removeprefix("_pruned.") for path in self.root.glob("_pruned.*")]
+            for release_id in pruned:  # An earlier prune was interrupted.
+                shutil.rmtree(self.root / f"_pruned.{release_id}")
+            unwanted = {*candidates} - {*self.promoted()[: 1 + spare_previous]}
+            for release_id in [name for name in self.ids() if name in unwanted]:
                 with claimed(self.folder(release_id)) as is_ours:
                     if is_ours:
-                        self.folder(release_id).rename(self.root / f"_pruned.{release_id}")
+                        remains = self.root / f"_pruned.{release_id}"
+                        shutil.rmtree(self.folder(release_id).rename(remains))
                         pruned.append(release_id)
-            if pruned:
-                self._point_at([it for it in promoted if it not in pruned])
-            for remains in self.root.glob("_pruned.*"):
-                shutil.rmtree(remains)
-        with claimed(self.root) as is_ours:
-            if is_ours:
-                shutil.rmtree(self.root / "_building", ignore_errors=True)
+            if (promoted := self.promoted()) != self._listed():  # Last, as it takes room.
+                self._point_at(promoted)
         return pruned
 
-    def _check_previous(self, promoted: list[str], expected: str | None) -> None:
-        if len(promoted) < 2:
-            raise ReleaseError("There is no earlier release to roll back to.")
-        if expected not in (None, promoted[1]):
-            raise ReleaseError(f"The previous release is now {promoted[1]}. Reload the list.")
-        self.verify(promoted[1])
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Free the room that is set aside so that a rollback works on a full disk."""
+        reserve = self.root / "_reserve"
+        reserve.unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                reserve.write_bytes(bytes(_RESERVE_BYTES))
+
+    def _claim(self, draft: Path, claims: ExitStack) -> bool:
+        """In turn with those who only look, so that none of them is taken for a build."""
+        with locked(self.root / "_claims.lock"):
+            return claims.enter_context(self._claimed(draft))
+
+    def _claimed(self, draft: Path) -> AbstractContextManager[bool]:
+        """The right to write in a draft folder."""
+        if not draft.name.endswith(AUTOMATIC):
+            return claimed(self.root)
+        (lock := self.root / "_automatic.lock").touch()
+        return claimed(lock)
 
     def _is_taken(self, release_id: str) -> bool:
         return (self.root / release_id).exists()
@@ -142,15 +182,60 @@ class ReleaseStore:
     def _publish(self, draft: Path, release_id: str) -> None:
         move_durably(draft, self.root / release_id)
 
-    @contextmanager
-    def _pointing(self) -> Iterator[list[str]]:
-        with locked(self.root / "_live.lock"):
-            yield [it for it in self.promoted() if (self.root / it).is_dir()]
+    def _listed(self) -> list[str]:
+        return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
 
     def _point_at(self, release_ids: list[str]) -> None:
         draft = self.root / "_live.new"
-        draft.write_text("".join(f"{it}\n" for it in release_ids))
-        move_durably(draft, self._pointer)
+        with self.using_reserve():
+            draft.write_text("".join(f"{it}\n" for it in release_ids))
+            move_durably(draft, self._pointer)
+
+
+def after_promoting(
+    promoted: list[str], release_id: str, only_from: list[str] | None
+) -> list[str] | None:
+    """None if a build began at `only_from`, and has been overtaken since."""
+    if only_from is not None:
+        is_overtaken = promoted[:1] != only_from[:1]
+        if is_overtaken and (is_rebuild(release_id) or not _only_rebuilt(only_from, promoted)):
+            return None
+        if _is_reindex(release_id):  # It takes its model's place, so a rollback passes over both.
+            promoted = promoted[1:]
+    return [release_id, *(name for name in promoted if name != release_id)]
+
+
+def _only_rebuilt(before: list[str], now: list[str]) -> bool:
+    """Whether all that went live between the two was built from the release before it."""
+    rebuilt = [*takewhile(lambda name: is_rebuild(name) and name not in before, now)]
+    if not rebuilt:
+        return False
+    below = now[len(rebuilt) :][:1]
+    return below == before[:1] or (_is_reindex(rebuilt[-1]) and below == before[1:2])
+
+
+def previous_in(promoted: list[str], expected: str | None) -> str:
+    if len(promoted) < 2:
+        raise ReleaseError(
+            "There is no earlier release to roll back to. `shortlist releases promote` takes any "
+            "that `shortlist releases list` shows."
+        )
+    if expected not in (None, promoted[1]):
+        raise ReleaseError(f"The previous release is now {promoted[1]}. Reload the list.")
+    return promoted[1]
+
+
+def is_rebuild(release_id: str) -> bool:
+    """A re-index, or a server's own retrain: it read no files."""
+    return _is_reindex(release_id) or is_automatic(release_id)
+
+
+def is_automatic(release_id: str) -> bool:
+    return bool((parts := _REBUILD.fullmatch(release_id)) and parts[2])
+
+
+def _is_reindex(release_id: str) -> bool:
+    return bool((parts := _REBUILD.fullmatch(release_id)) and parts[1])
 
 
 def is_valid(release_id: str) -> bool:

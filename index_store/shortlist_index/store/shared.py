@@ -22,7 +22,7 @@ from shortlist_index.store import manifest
 from shortlist_index.store.bucket import Bucket
 from shortlist_index.store.disk import claimed, locked, move_durably
 from shortlist_index.store.manifest import MANIFEST, Manifest
-from shortlist_index.store.releases import ReleaseStore, is_valid
+from shortlist_index.store.releases import ReleaseStore, after_promoting, is_valid, previous_in
 
 _POLL_SECONDS = 1
 _ABANDONED_SECONDS = 86_400
@@ -71,24 +71,25 @@ class SharedStore(ReleaseStore):
     def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
         while True:
             number, promoted = self._read_pointer()
-            if only_from is not None and promoted[:1] != only_from[:1]:
+            if not (changed := after_promoting(promoted, release_id, only_from)):
                 return False
             self._required_manifest(release_id)
-            if self._point(number, [release_id, *(it for it in promoted if it != release_id)]):
+            if self._point(number, changed):
                 return True
 
     def rollback(self, expected: str | None = None) -> str:
         number, promoted = self._read_pointer()
-        self._check_previous(promoted, expected)
+        previous = previous_in(promoted, expected)
         if not self._point(number, promoted[1:]):
             raise UnavailableError("The live release was changed meanwhile, so it was left as is.")
-        return promoted[1]
+        return previous
 
-    def prune(self, candidates: list[str]) -> list[str]:
+    def prune(self, candidates: list[str], spare_previous: bool = True) -> list[str]:
         """A server that holds one of them goes on with its own copy."""
         while True:
             number, promoted = self._read_pointer()
-            pruned = [it for it in self.ids() if it in {*candidates} - {*promoted[:2]}]
+            unwanted = {*candidates} - {*promoted[: 1 + spare_previous]}
+            pruned = [name for name in self.ids() if name in unwanted]
             if not pruned or self._point(number, [it for it in promoted if it not in pruned]):
                 break
         for release_id in pruned:
