@@ -254,6 +254,15 @@ def test_a_rollback_returns_to_the_previous_model_as_it_was_last_indexed(home, c
     assert len(Engine.open(home).get_user("u").history) == 5
 
 
+def test_with_one_model_a_rollback_undoes_the_latest_reindex(tmp_path):
+    home = build(tmp_path / "home", "v1")
+    first, second = reindex(home), reindex(home)
+    assert releases(home, "prune").out == "Pruned v1.\n"
+    assert states(home) == {first: "previous", second: "live"}
+    build(home, "v2")
+    assert ReleaseStore(home).promoted() == ["v2", second]
+
+
 def during_the_next_build(monkeypatch, *actions):
     read = inputs.read
 

@@ -38,6 +38,14 @@ def locked(file: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Wait for the lock on a folder, which takes no room on a full disk."""
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
 def move_durably(source: Path, target: Path) -> None:
     for path in [*source.rglob("*"), source]:
         _sync(path)

@@ -6,16 +6,17 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import takewhile
 from pathlib import Path
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
-from shortlist_index.store.disk import claimed, locked, move_durably
+from shortlist_index.store.disk import claimed, locked, locked_folder, move_durably
 from shortlist_index.store.manifest import seal, verify
 
 REINDEX, AUTOMATIC = "-reindex", "-auto"
 """What follows the generated id of a re-index, and then that of a build that a server started."""
 _REBUILD = re.compile(rf"\d{{8}}-\d{{6}}-[0-9a-f]{{8}}({REINDEX})?({AUTOMATIC})?")
+_SOURCE = "source.txt"
+"""In a rebuild, the id of the release that it was built from."""
 _RESERVE_BYTES = 128 << 10
 """Enough to open the journal and write the pointer."""
 
@@ -93,12 +94,16 @@ class ReleaseStore:
         draft = self.root / f"_building{AUTOMATIC * is_automatic(release_id)}"
         with ExitStack() as claims:
             is_refused = is_automatic(release_id) and self.is_operator_building()
-            if is_refused or not self._claim(draft, claims):
+            with self._turn_to_claim():
+                is_ours = not is_refused and claims.enter_context(self._claimed(draft))
+            if not is_ours:
                 raise UnavailableError(f"Another build is running in {self.home}. Wait for it.")
             self.new_id(release_id)  # Another build may have taken the name meanwhile.
             shutil.rmtree(draft, ignore_errors=True)  # What a killed build left.
             draft.mkdir()
             try:
+                if is_rebuild(release_id):
+                    (draft / _SOURCE).write_text("".join(self.promoted()[:1]))
                 yield draft
                 seal(draft, release_id)
                 self._publish(draft, release_id)
@@ -106,7 +111,7 @@ class ReleaseStore:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def is_operator_building(self) -> bool:
-        with locked(self.root / "_claims.lock"), claimed(self.root) as is_free:
+        with self._turn_to_claim(), claimed(self.root) as is_free:
             return not is_free
 
     def discard_drafts(self) -> bool:
@@ -114,7 +119,7 @@ class ReleaseStore:
         found = False
         for draft in (self.root / "_building", self.root / f"_building{AUTOMATIC}"):
             if draft.exists():
-                with locked(self.root / "_claims.lock"), self._claimed(draft) as is_ours:
+                with self._turn_to_claim(), self._claimed(draft) as is_ours:
                     if is_ours and draft.exists():
                         shutil.rmtree(draft)
                         found = True
@@ -123,7 +128,7 @@ class ReleaseStore:
     def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
         """A build passes what `promoted` gave as it began. Says if the release is now live."""
         with locked(self.root / "_live.lock"):
-            if promoted := after_promoting(self.promoted(), release_id, only_from):
+            if promoted := self._after_promoting(self.promoted(), release_id, only_from):
                 self.folder(release_id)
                 self._point_at(promoted)
         return bool(promoted)
@@ -164,10 +169,37 @@ class ReleaseStore:
             with suppress(OSError):
                 reserve.write_bytes(bytes(_RESERVE_BYTES))
 
-    def _claim(self, draft: Path, claims: ExitStack) -> bool:
-        """In turn with those who only look, so that none of them is taken for a build."""
-        with locked(self.root / "_claims.lock"):
-            return claims.enter_context(self._claimed(draft))
+    def _after_promoting(
+        self, promoted: list[str], release_id: str, only_from: list[str] | None
+    ) -> list[str] | None:
+        """None if a build began at `only_from`, and has been overtaken since."""
+        if only_from is not None and promoted:
+            live, *earlier = promoted
+            is_overtaken = [live] != only_from[:1]
+            if is_overtaken and (is_rebuild(release_id) or not self._descends(live, only_from)):
+                return None
+            if _is_reindex(live) and earlier == [self._source(live)]:
+                earlier = []
+            # A re-index takes its source's place, unless there is nothing else to roll back to.
+            promoted = earlier if earlier and _is_reindex(release_id) else [live, *earlier]
+        return [release_id, *(name for name in promoted if name != release_id)]
+
+    def _descends(self, release_id: str, before: list[str]) -> bool:
+        """Whether it came by rebuilds alone from what was live when `promoted` gave `before`."""
+        while is_rebuild(release_id) and release_id not in before:
+            release_id = self._source(release_id)
+        return [release_id] == before[:1]
+
+    def _source(self, release_id: str) -> str:
+        """Empty if it is not known."""
+        with suppress(ReleaseError, FileNotFoundError), self.peek(release_id, _SOURCE) as folder:
+            return (folder / _SOURCE).read_text(errors="replace")
+        return ""
+
+    def _turn_to_claim(self) -> AbstractContextManager[None]:
+        """Claims are tried in turn, so that one who only looks is never taken for a build."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        return locked_folder(self.home)
 
     def _claimed(self, draft: Path) -> AbstractContextManager[bool]:
         """The right to write in a draft folder."""
@@ -190,28 +222,6 @@ class ReleaseStore:
         with self.using_reserve():
             draft.write_text("".join(f"{it}\n" for it in release_ids))
             move_durably(draft, self._pointer)
-
-
-def after_promoting(
-    promoted: list[str], release_id: str, only_from: list[str] | None
-) -> list[str] | None:
-    """None if a build began at `only_from`, and has been overtaken since."""
-    if only_from is not None:
-        is_overtaken = promoted[:1] != only_from[:1]
-        if is_overtaken and (is_rebuild(release_id) or not _only_rebuilt(only_from, promoted)):
-            return None
-        if _is_reindex(release_id):  # It takes its model's place, so a rollback passes over both.
-            promoted = promoted[1:]
-    return [release_id, *(name for name in promoted if name != release_id)]
-
-
-def _only_rebuilt(before: list[str], now: list[str]) -> bool:
-    """Whether all that went live between the two was built from the release before it."""
-    rebuilt = [*takewhile(lambda name: is_rebuild(name) and name not in before, now)]
-    if not rebuilt:
-        return False
-    below = now[len(rebuilt) :][:1]
-    return below == before[:1] or (_is_reindex(rebuilt[-1]) and below == before[1:2])
 
 
 def previous_in(promoted: list[str], expected: str | None) -> str:

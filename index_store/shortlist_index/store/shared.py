@@ -22,7 +22,7 @@ from shortlist_index.store import manifest
 from shortlist_index.store.bucket import Bucket
 from shortlist_index.store.disk import claimed, locked, move_durably
 from shortlist_index.store.manifest import MANIFEST, Manifest
-from shortlist_index.store.releases import ReleaseStore, after_promoting, is_valid, previous_in
+from shortlist_index.store.releases import ReleaseStore, is_valid, previous_in
 
 _POLL_SECONDS = 1
 _ABANDONED_SECONDS = 86_400
@@ -71,7 +71,7 @@ class SharedStore(ReleaseStore):
     def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
         while True:
             number, promoted = self._read_pointer()
-            if not (changed := after_promoting(promoted, release_id, only_from)):
+            if not (changed := self._after_promoting(promoted, release_id, only_from)):
                 return False
             self._required_manifest(release_id)
             if self._point(number, changed):
