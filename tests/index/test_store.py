@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
-from shortlist_index.store.manifest import verify
+from shortlist_index.store.manifest import FORMAT, verify
 from shortlist_index.store.releases import ReleaseStore
 
 
@@ -54,7 +54,7 @@ def test_builds_do_not_overlap(store):
         (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json cannot be read"),
         (
             lambda folder: (folder / "manifest.json").write_text(json.dumps({"format": 99})),
-            "has format 99, and this Shortlist reads formats up to 1",
+            f"has format 99, and this Shortlist reads formats up to {FORMAT}",
         ),
     ],
 )
