@@ -151,6 +151,10 @@ class Config(Struct, frozen=True):
         """What the View of a variant's release needs. Its recipes come from this one."""
         return Config(self.events, Recipe(explore=self.explores()))
 
+    def mentions(self, field: str) -> bool:
+        """Whether a filter, a rule or anything else in the file may name that field."""
+        return msgspec.json.encode(field) in msgspec.json.encode(self)
+
     def releases(self) -> set[str]:
         """Those that any experiment names, running or not."""
         variants = (it for experiment in self.experiments.values() for it in experiment.variants)

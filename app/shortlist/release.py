@@ -57,6 +57,8 @@ class Lineage(msgspec.Struct, frozen=True):
     is_complete: bool = False
     """Whether it holds every write up to `journal_position`. Format 1 left out the events on
     unknown items, and the users' values that did not suit their fields."""
+    file_columns: tuple[str, ...] = ()
+    """The items' fields that the files gave, rather than writes alone."""
 
     def absorbed_of(self, journal: str | None) -> int:
         return self.journal_position if journal == self.journal else 0

@@ -185,3 +185,12 @@ class TestMemorising:
         damaged[:300] = np.roll(damaged[:300], 1, axis=0)
         assert not self.build(tmp_path, 5)
         assert "measurably worse" in self.build(tmp_path, 6, vectors=damaged)
+
+
+def test_a_few_writes_do_not_hide_the_loss_of_a_column_that_a_filter_names(tmp_path):
+    home, stocked = tmp_path / "home", [{"id": id, "in_stock": id != "i1"} for id in ITEMS]
+    assert not objection(home, log(range(3)), stocked)
+    (home / "shortlist.toml").write_text('defaults.filter.in_stock."$ne" = false')
+    Engine.open(home).put_items([{"id": "i2", "fields": {"in_stock": False}}])
+    assert run_cli("releases", "reindex", "--home", home).status == 0
+    assert "lack the column 'in_stock'" in objection(home, log(range(3)))

@@ -228,7 +228,7 @@ def test_a_filter_takes_hold_once_an_item_has_its_field(home):
     (home / "shortlist.toml").write_text(IN_STOCK)
     engine.refresh()
     assert "in_stock" in engine.status().load_error
-    engine.put_items([{"id": "b", "fields": {"in_stock": False}}])
+    Engine.open(home).put_items([{"id": "b", "fields": {"in_stock": False}}])  # Another worker.
     engine.refresh()
     assert ({*ids(engine.retrieve())}, engine.status().load_error) == ({"a", "c"}, None)
 

@@ -9,10 +9,10 @@ from copy import copy
 import numpy as np
 
 from shortlist.build.fitting import LEAST_CASES
-from shortlist.build.plausibility import lost_data
+from shortlist.build.plausibility import lost_column, lost_data
 from shortlist.build.replay import Case, cases_of, replay
 from shortlist.build.training import new_to
-from shortlist.config import Config
+from shortlist.config import Config, read_config
 from shortlist.engine.promotion import why_unservable
 from shortlist.journal.snapshot import take_snapshot
 from shortlist.release import Release
@@ -51,7 +51,8 @@ def _objection(store: ReleaseStore, new: Release, live: Release, dataset: Datase
     """The figures that speak against `new`, if any do. `dataset` gives the users to ask about."""
     if live.about.origin == "empty":
         return None
-    if not is_rebuild(new.id) and (why := lost_data(new, live, take_snapshot(store.home))):
+    why = lost_column(new, live, read_config(store.home))
+    if why or (not is_rebuild(new.id) and (why := lost_data(new, live, take_snapshot(store.home)))):
         return f"It has lost data, so check that the files are whole and recent. {why}"
     if _model_of(new) == _model_of(live):
         return None

@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist.build.merge.rows import owners_of
 from shortlist.build.replay import rows_by_id
+from shortlist.config import CONFIG_FILE, Config
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
 from shortlist_index import times
@@ -75,6 +77,14 @@ def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
     return " ".join(losses) or None
 
 
+def lost_column(new: Release, live: Release, config: Config) -> str | None:
+    """A few written values keep such a field in being, so the release could still be served."""
+    for name in live.about.lineage.file_columns:
+        if name not in new.about.lineage.file_columns and config.mentions(name):
+            return f"Its files lack the column {name!r}, which {CONFIG_FILE} names."
+    return None
+
+
 def _is_loss(earlier: int, now: int, is_sample: bool = True) -> bool:
     """A small shop's traffic differs from night to night by chance, as Poisson counts do."""
     by_chance = is_sample * _CHANCE_DEVIATIONS * (earlier + now) ** 0.5
@@ -94,12 +104,7 @@ def _posted(release: Release, snapshot: Snapshot, after: int, until: int) -> _Lo
     events = snapshot.events.filter(
         (position > after) & (position <= until) & (pc.field("type") != IMPRESSION)
     )
-    people = {person.digest: person for person in snapshot.people}
-    aliases = [person for person in snapshot.people if person.owner != person.digest]
-    names = pa.array([alias.id for alias in aliases], pa.string())
-    owners = pa.array([people[alias.owner].id for alias in aliases], pa.string())
-    given = events["user"].cast(pa.string())
-    rows = _rows(release.users, pc.coalesce(owners.take(pc.index_in(given, names)), given))
+    rows = _rows(release.users, owners_of(events["user"], snapshot))
     is_held = (rows >= 0) & (_rows(release.items, events["item"]) >= 0)
     return _Log(rows, events["time"].to_numpy()).where(is_held)
 

@@ -62,10 +62,10 @@ def publish(
         promoted = store.promoted() if build.promoted is None else build.promoted
         live = live_release(store, is_needed=build.files.dataset is None)
         snapshot, plan = take_snapshot(build.home), build.plan
-        dataset, field_types, record = merge(build.files, snapshot, live, plan.meanings)
+        dataset, field_types, columns, record = merge(build.files, snapshot, live, plan.meanings)
         (folder / RECORD_FILE).write_bytes(encode_json(record))
         journal = snapshot.identity, snapshot.position
-        lineage = Lineage(dataset.listed_items, *journal, plan.index, plan.recall, is_complete=True)
+        lineage = Lineage(dataset.listed_items, *journal, plan.index, plan.recall, 0, True, columns)
         plan = replace(plan, lineage=lineage, field_types=field_types)
         model = make(Workshop(Path(files), dataset, plan, snapshot, live))
         is_reused = live and model.space == live.about.space and model.origin != "import"

@@ -262,7 +262,8 @@ class Engine:
     def refresh(self) -> None:
         """Take up a new release or config now. Otherwise that happens within a second."""
         with self._following:
-            before = self._follower.error
+            if before := self._follower.error:  # A refused config may be waiting for a write.
+                self._try_to_catch_up()
             if view := self._follower.next(self.view):
                 with self._reading:
                     self.view = view

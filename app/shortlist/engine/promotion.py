@@ -8,7 +8,6 @@ from shortlist.engine.answering import catch_up
 from shortlist.engine.follower import misfit
 from shortlist.journal.opening import Journal
 from shortlist.release import Release
-from shortlist.schema import encode_json
 from shortlist.state.view import View
 from shortlist_index.errors import ReleaseError
 from shortlist_index.store.releases import ReleaseStore
@@ -45,9 +44,9 @@ def why_unservable(store: ReleaseStore, release: Release) -> str | None:
         return f"In {CONFIG_FILE}, {why}"
     # A bad edit must not block a release. Servers keep their last good config meanwhile, and
     # that needs the fields that the file names and the live release has.
-    text, fields = encode_json(config), view.items.attributes.fields
+    fields = view.items.attributes.fields
     for name, kind in live.items.attributes.fields.items():
-        if fields.get(name) != kind and encode_json(name) in text:
+        if fields.get(name) != kind and config.mentions(name):
             return (
                 f"Release {release.id} lacks the {kind} field {name!r}, which {CONFIG_FILE} names."
             )

@@ -69,6 +69,7 @@ class MergeRecord(msgspec.Struct, frozen=True):
 class Merged(NamedTuple):
     dataset: Dataset
     field_types: TypesBySubject
+    file_columns: tuple[str, ...]
     record: MergeRecord
 
 
@@ -107,6 +108,11 @@ def merge(
     return Merged(
         replace(base, items=items, users=users, events=events, absent=absent),
         {"items": item_types, "users": user_types},
+        tuple(given.items.column_names)
+        if given
+        else live.about.lineage.file_columns
+        if live
+        else (),
         MergeRecord(
             TableRecord(snapshot.position if given else earlier.items.position, of_items),
             TableRecord(snapshot.position if has_users else earlier.users.position, of_users),
