@@ -224,11 +224,11 @@ def test_a_field_that_was_written_later_lets_an_old_release_be_served(home):
 
 
 def test_a_filter_takes_hold_once_an_item_has_its_field(home):
-    engine = Engine.open(home)
+    engine, other_worker = Engine.open(home), Engine.open(home)
     (home / "shortlist.toml").write_text(IN_STOCK)
     engine.refresh()
     assert "in_stock" in engine.status().load_error
-    Engine.open(home).put_items([{"id": "b", "fields": {"in_stock": False}}])  # Another worker.
+    other_worker.put_items([{"id": "b", "fields": {"in_stock": False}}])
     engine.refresh()
     assert ({*ids(engine.retrieve())}, engine.status().load_error) == ({"a", "c"}, None)
 
