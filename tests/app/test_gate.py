@@ -194,3 +194,8 @@ def test_a_few_writes_do_not_hide_the_loss_of_a_column_that_a_filter_names(tmp_p
     Engine.open(home).put_items([{"id": "i2", "fields": {"in_stock": False}}])
     assert run_cli("releases", "reindex", "--home", home).status == 0
     assert "lack the column 'in_stock'" in objection(home, log(range(3)))
+
+
+def test_posting_what_the_files_hold_loses_nothing(home):
+    posted(home, log(range(25, 60)))
+    assert not objection(home, log(range(60)))

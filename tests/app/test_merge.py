@@ -452,3 +452,29 @@ def test_junk_types_block_no_known_type_and_a_build_frees_the_limit(shop):
         with pytest.raises(InputError, match="limit of 100"):
             post(engine, ("u", "a", "p.urchase"))
     assert len(history(shop.releases("reindex"), "u")) == 312
+
+
+@pytest.mark.parametrize("pattern", ["2024-12-0{}", "2024-12-01 10:0{}"])
+def test_the_next_days_or_minutes_file_holds_other_events(shop, pattern):
+    logs = [[("u", "a", "buy", pattern.format(number))] for number in range(1, 5)]
+    assert history(shop.build(logs=logs), "u") == ["a"] * 4
+
+
+def test_a_text_field_that_holds_a_bar_stays_text(shop):
+    garden = {id: {"category": "Home | Garden", "brand": "Acme"} for id in "ab"}
+    engine = shop.build("--field-type", "category=text", items=garden)
+    put_items(engine, {"id": "a", "fields": {"brand": "Black|Decker"}})
+    garden["a"] = garden["a"] | {"brand": "Black|Decker"}
+    assert shop.build(items=garden).get_item("a").fields == garden["a"]
+
+
+def test_a_session_that_was_sent_as_a_user_is_that_user(shop):
+    engine = shop.build()
+    post(engine, ("v1", "a", "view"), ("v2", "b", "view"), ("v3", "a", "view"))
+    put_users(engine, {"id": "member", "aliases": ["v2"]})
+    engine.erase_user("member")
+    rows = [("", item, "view", f"{now():%F %T}", id) for id, item in [("v1", "a"), ("v2", "b")]]
+    rows.append(("", "c", "view", OLD[3], "v3"))  # Another visit, which only shares the id.
+    engine = shop.build(logs=[rows], columns=(*LOG_COLUMNS[:4], "session_id"))
+    popular = {item.id: item.score for item in engine.retrieve(sources=["popular"]).items}
+    assert (popular, history(engine, "v3")) == ({"a": 2, "b": 0, "c": 1}, ["a"])

@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import msgspec
 import pytest
 
 from shortlist.engine import Engine
@@ -56,3 +57,18 @@ def test_a_format_1_journal_on_postgres_is_migrated(tmp_path, postgres, monkeypa
     assert engine.add_events([*order, order[0] | {"type": "quote"}]).duplicates == 1
     with pytest.raises(InputError, match="takes a number"):
         put_items(engine, {"id": "a", "fields": {"price": "low"}})
+
+
+def test_values_of_mixed_types_that_format_1_accepted_stop_no_build(tmp_path, cli):
+    shutil.unpack_archive(FIXTURES / "home-release1-journal1.zip", tmp_path)
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as journal, journal:
+        (head,) = journal.execute("UPDATE head SET position = position + 1 RETURNING position")
+        present, size = [True, *head, 0, "boolean"], {"a": (5, "number"), "c": ("five", "text")}
+        for item, (value, kind) in size.items():
+            fields = {"size": [value, *head, 0, kind], "unset": [None, *head, 0, "text"]}
+            state = msgspec.msgpack.encode([item, 0, present, fields, None])
+            journal.execute("INSERT INTO items VALUES (?, ?, ?)", (item, *head, state))
+    assert cli("releases", "reindex", "--home", tmp_path).status == 0
+    engine = Engine.open(tmp_path)
+    put_items(engine, {"id": "a", "fields": {"unset": 4.5}})
+    assert ids(engine.retrieve(filter={"size": 5, "unset": 4.5})) == ["a"]

@@ -14,7 +14,7 @@ from shortlist.build.replay import Case, cases_of, replay
 from shortlist.build.training import new_to
 from shortlist.config import Config, read_config
 from shortlist.engine.promotion import why_unservable
-from shortlist.journal.snapshot import take_snapshot
+from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
 from shortlist.reports import Quality
 from shortlist.state.view import View
@@ -36,23 +36,26 @@ def promote_if_fit(
     new: Release,
     live: Release | None,
     dataset: Dataset,
+    snapshot: Snapshot,
     promoted: list[str],
 ) -> str | None:
     """Returns why it was held back, if it was. `promoted` is what was live as the build began."""
     if why := why_unservable(store, new):
         return f"{why} Once that is put right: shortlist releases promote {new.id}"
-    why = _objection(store, new, live, dataset) if live else None
+    why = _objection(store, new, live, dataset, snapshot) if live else None
     if not why and not store.promote(new.id, only_from=promoted):
         why = "The live release was changed while it was being built."
     return why and f"{why} To use it anyway: shortlist releases promote {new.id}"
 
 
-def _objection(store: ReleaseStore, new: Release, live: Release, dataset: Dataset) -> str | None:
+def _objection(
+    store: ReleaseStore, new: Release, live: Release, dataset: Dataset, snapshot: Snapshot
+) -> str | None:
     """The figures that speak against `new`, if any do. `dataset` gives the users to ask about."""
     if live.about.origin == "empty":
         return None
     why = lost_column(new, live, read_config(store.home))
-    if why or (not is_rebuild(new.id) and (why := lost_data(new, live, take_snapshot(store.home)))):
+    if why or (not is_rebuild(new.id) and (why := lost_data(new, live, snapshot))):
         return f"It has lost data, so check that the files are whole and recent. {why}"
     if _model_of(new) == _model_of(live):
         return None

@@ -1,18 +1,18 @@
 """Files or data frames in, a Dataset out. A frame is saved as Parquet, for the one reader."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
-from shortlist.build.merge import known_types
 from shortlist.config import Config, read_config
 from shortlist.journal.snapshot import take_snapshot
-from shortlist.release import live_release
 from shortlist_index.errors import InputError
 from shortlist_index.store.opening import open_store
 from shortlist_models.data.dataset import Dataset
@@ -21,6 +21,7 @@ from shortlist_models.data.read import Known, read_dataset
 from shortlist_models.data.report import ReadReport
 
 MANY_REPEATS = 0.2
+_LIST = r"\||^\["
 _UNNAMED_INDEX = "__index_level_"
 """How Arrow names the row numbers that pandas keeps from before a filter."""
 
@@ -40,6 +41,7 @@ def read(
     events: Log | None, items: Table | None, users: Table | None, options: ReadOptions, home: Path
 ) -> tuple[Dataset, ReadReport]:
     config = read_config(home)
+    known, options = _known(home, config, options)
     logs = [] if events is None else events if isinstance(events, list | tuple) else [events]
     with TemporaryDirectory(prefix="shortlist-") as scratch:
         dataset, report = read_dataset(
@@ -47,16 +49,30 @@ def read(
             None if items is None else _file(items, Path(scratch, "items")),
             None if users is None else _file(users, Path(scratch, "users")),
             options,
-            _known(home, config),
+            known,
         )
     report.advice.extend(_advice_on_serving(report, config))
     return dataset, report
 
 
-def _known(home: Path, config: Config) -> Known:
-    snapshot = take_snapshot(home, with_history=False)
-    types = known_types(live_release(open_store(home)), snapshot)
-    return Known(config.events, types["items"], types["users"], [it.id for it in snapshot.items])
+def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, ReadOptions]:
+    """What the home knows, and the options with the text fields that only look like lists."""
+    store, snapshot = open_store(home), take_snapshot(home, with_history=False)
+    if not (store.promoted() or snapshot.position):
+        return Known(config.events), options
+    from shortlist.build.merge import known_types  # These load the search libraries.
+    from shortlist.release import live_release
+
+    live = live_release(store)
+    types = known_types(live, snapshot)
+    columns = [*live.items.columns.items(), *live.users.columns.items()] if live else []
+    texts = [(name, it.dictionary) for name, it in columns if pa.types.is_dictionary(it.type)]
+    barred = {name for name, it in texts if pc.any(pc.match_substring_regex(it, _LIST)).as_py()}
+    for item in snapshot.items:
+        written = item.fields.items()
+        barred |= {name for name, it in written if it.kind == "text" and "|" in (it.value or "")}
+    known = Known(config.events, types["items"], types["users"], [it.id for it in snapshot.items])
+    return known, replace(options, text_cols=(*options.text_cols, *barred))
 
 
 def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:

@@ -42,7 +42,7 @@ class _Log(NamedTuple):
 
 
 def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
-    """The figures of each loss, if there is any."""
+    """The figures of each loss. `snapshot` holds only the events that the files lack."""
     since, until = (release.about.lineage.absorbed_of(snapshot.identity) for release in (live, new))
     is_erased, is_alias = _gone_users(live, snapshot, since)
     before, after = _log_of(live), _log_of(new)

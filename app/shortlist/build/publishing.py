@@ -62,7 +62,8 @@ def publish(
         promoted = store.promoted() if build.promoted is None else build.promoted
         live = live_release(store, is_needed=build.files.dataset is None)
         snapshot, plan = take_snapshot(build.home), build.plan
-        dataset, field_types, columns, record = merge(build.files, snapshot, live, plan.meanings)
+        merged = merge(build.files, snapshot, live, plan.meanings)
+        dataset, field_types, columns, record, _ = merged
         (folder / RECORD_FILE).write_bytes(encode_json(record))
         journal = snapshot.identity, snapshot.position
         lineage = Lineage(dataset.listed_items, *journal, plan.index, plan.recall, 0, True, columns)
@@ -77,7 +78,7 @@ def publish(
     if not build.promote:
         return Published(release, False)
     asked_about = live.dataset() if live and not len(dataset.events) else dataset
-    held_back = promote_if_fit(store, release, live, asked_about, promoted)
+    held_back = promote_if_fit(store, release, live, asked_about, merged.snapshot, promoted)
     return Published(release, held_back is None, held_back)
 
 

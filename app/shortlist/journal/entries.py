@@ -54,6 +54,8 @@ class Written(Struct, array_like=True, gc=False):
     position: int
     time: int
     kind: FieldKind = "boolean"
+    is_checked: bool = False
+    """Whether it was held to its field's type, which format 1 did not always do."""
 
 
 class Vector(Struct, array_like=True, gc=False):

@@ -32,12 +32,18 @@ def _to_format_2(db: Database) -> None:
 
 
 def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], Written]]:
+    """Those that have a value, since clearing a field says nothing of its type."""
     items = in_slices(db, "SELECT id, state FROM items WHERE id > ? ORDER BY id LIMIT 5000")
-    for _, state in items:
-        yield from ((("items", name), it) for name, it in unpack_item(state).fields.items())
     users = "SELECT digest, state FROM people WHERE digest > ? ORDER BY digest LIMIT 5000"
-    for _, state in in_slices(db, users):
-        yield from ((("users", name), it) for name, it in unpack_person(state).fields.items())
+    subjects: dict[Subject, Iterator[dict[str, Written]]] = {
+        "items": (unpack_item(state).fields for _, state in items),
+        "users": (unpack_person(state).fields for _, state in in_slices(db, users)),
+    }
+    for subject, records in subjects.items():
+        for fields in records:
+            for name, written in fields.items():
+                if written.value is not None:
+                    yield (subject, name), written
 
 
 _STEPS: tuple[Callable[[Database], None], ...] = (_to_format_2,)

@@ -265,7 +265,7 @@ class Transaction:
                 kind = kind_of(types[name])
                 if name in stored and stored[name].value != value:
                     superseded.append(value_fingerprint(owner, name, stored[name].value, kind))
-                stored[name] = Written(value, self._position, self._time, kind)
+                stored[name] = Written(value, self._position, self._time, kind, is_checked=True)
         return superseded
 
     def _remember(self, superseded: list[int]) -> None:

@@ -80,7 +80,9 @@ class Attributes(Columns):
 
     def write(self, row: int, fields: Mapping[str, Written], after: int) -> None:
         for name, written in fields.items():
-            if written.position > after:
+            if written.position > after and written.value is None and name not in self._types:
+                self.fields.setdefault(name, "text")
+            elif written.position > after:
                 # Another release may have changed the type. A value that cannot follow is missing.
                 field_type = self._types.get(name) or narrowest(written.kind)
                 value, self._types[name] = fitted(written.value, field_type)

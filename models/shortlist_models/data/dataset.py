@@ -91,6 +91,8 @@ class Dataset:
     """The items that were deleted, dropped or never put. They are learned from, and not served."""
     listed_items: int = 0
     """How many items, from the first, came from an items file."""
+    sessions: pa.Table | None = None
+    """The column `id` of the anonymous sessions, as a log gave them. A release keeps none."""
 
 
 def with_ids(table: pa.Table, ids: pa.Array) -> pa.Table:

@@ -20,8 +20,8 @@ from shortlist_index.times import DAY, SECOND
 from shortlist_models.data.dataset import DEFAULT_TYPE, ORIGIN, Events, or_blank
 from shortlist_models.meanings import is_purchase as is_purchase_type
 
-TOLERANCE = 5 * SECOND
-"""How far two clocks may disagree about one event."""
+CLOCK_ERROR = 3 * SECOND
+"""How far each of two clocks may be off. Minutes and dates get none, or neighbours would meet."""
 MINUTE, HOUR = 60 * SECOND, 3600 * SECOND
 FURTHEST_ZONE = 14 * HOUR
 
@@ -67,13 +67,14 @@ class Copies(NamedTuple):
 
 def without_overlap(events: Events) -> Events:
     """Keep one of each event that several files hold: the copy with the finest time."""
-    if events.origin is None or not (file := events.origin["file"].to_numpy()).any():
+    assert events.origin is not None
+    if not (file := events.origin["file"].to_numpy()).any():
         return events
     ids = _numbered(events.origin["id"])
     precision = _precision_by_file(events)
     may_meet = (events.user[1:] == events.user[:-1]) & (file[1:] != file[:-1])
     if events.time is not None and ids.max() < 0:
-        may_meet &= np.diff(events.time) <= precision.max() + TOLERANCE
+        may_meet &= np.diff(events.time) <= precision.max() + 2 * CLOCK_ERROR
     rows = np.flatnonzero(np.isin(events.user, events.user[1:][may_meet]))
     found = _candidates(events, rows, file[rows], ids[rows], precision[file[rows]])
 
@@ -90,10 +91,12 @@ def without_overlap(events: Events) -> Events:
 
 def exact_copies(held: Events, written: Events) -> Copies:
     """For a release's own events, which keep the journal's times to the microsecond."""
-    if held.time is None:
+    if held.time is None or written.time is None:
         return _pairs([])
     both = _side_by_side(held, written)
-    return _pairs([(both, _groups([both.pair, both.type], both._replace(end=both.start + 1)))])
+    is_held = both.origin == _EXPORT
+    time = np.concatenate([held.time[both.row[is_held]], written.time[both.row[~is_held]]])
+    return _pairs([(both, _groups_by_time(both._replace(start=time, end=time + 1)))])
 
 
 def exported_copies(exported: Events, written: Events, type_weight: Floats) -> Copies:
@@ -129,7 +132,7 @@ def _untyped(
 ) -> tuple[_Candidates, list[Mask]]:
     """A row with no type may be a live purchase or, if its time is exact, any other positive."""
     is_purchase = np.array([name == DEFAULT_TYPE or is_purchase_type(name) for name in type_names])
-    is_exact = both.end - both.start <= SECOND + TOLERANCE
+    is_exact = both.end - both.start <= SECOND + 2 * CLOCK_ERROR
     is_exported = both.origin == _EXPORT
     rounds = [is_purchase[both.type], np.where(is_exported, is_exact, type_weight[both.type] > 0)]
     return both._replace(type=np.zeros_like(both.type)), rounds
@@ -152,7 +155,7 @@ def _zone_offset(both: _Candidates, choices: Sequence[int]) -> int:
     best = max(range(len(choices)), key=lambda choice: len(found[choice]))
     gained_users = np.unique(np.setdiff1d(found[best], found[0]) >> 32)
     # Most dates are the same in any zone. If few agree as they stand, these are just repeats.
-    is_by_date = np.median((sample.end - sample.start)[sample.origin == _EXPORT]) > DAY
+    is_by_date = np.median((sample.end - sample.start)[sample.origin == _EXPORT]) == DAY
     agrees = 3 * len(found[0 if is_by_date else best]) >= in_any_zone
     return choices[best if agrees and len(gained_users) >= _USERS_FOR_AN_OFFSET else 0]
 
@@ -178,8 +181,10 @@ def _side_by_side(exported: Events, written: Events) -> _Candidates:
 def _candidates(
     events: Events, rows: Offsets, origin: NDArray[np.integer], ids: Offsets, precision: Times
 ) -> _Candidates:
-    start = np.full(len(rows), -_ANY_TIME) if events.time is None else events.time[rows]
-    end = np.full(len(rows), _ANY_TIME) if events.time is None else start + precision + TOLERANCE
+    start, end = np.full(len(rows), -_ANY_TIME), np.full(len(rows), _ANY_TIME)
+    if events.time is not None:
+        error = CLOCK_ERROR * (precision <= SECOND)
+        start, end = events.time[rows] - error, events.time[rows] + precision + error
     pair = events.user[rows].astype(np.int64) << 32 | events.item[rows]
     types = events.type[rows].astype(np.int64)
     return _Candidates(rows, origin.astype(np.int64), pair, types, ids, start, end)

@@ -14,7 +14,6 @@ import pyarrow as pa
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, ORIGIN, Events
-from shortlist_models.data.duplicates import without_overlap
 from shortlist_models.data.exposure import exposure_columns
 from shortlist_models.data.files import identifier, literal
 from shortlist_models.data.names import USUAL_NAMES, Role, day_and_clock
@@ -206,6 +205,13 @@ class Log:
         self._number_rows("user_rows", users["id"])
         return users
 
+    def sessions(self) -> pa.Table | None:
+        """The ids of the sessions that stand in for missing users, in the order of their rows."""
+        if "session" not in self.columns:
+            return None
+        query = "SELECT DISTINCT session AS id FROM kept WHERE user IS NULL ORDER BY id"
+        return self._db.sql(query).to_arrow_table()
+
     def _number_rows(self, table: str, ids: pa.ChunkedArray) -> None:
         self._db.from_arrow(
             pa.table({"id": ids, "line": np.arange(len(ids), dtype=np.int32)})
@@ -235,9 +241,11 @@ class Log:
         events = replace(
             events, context=self._context(), exposure=self._exposure(), origin=self._origin()
         )
-        return self._without_overlap(events)
+        return events if events.origin is None else self._without_overlap(events)
 
     def _without_overlap(self, events: Events) -> Events:
+        from shortlist_models.data.duplicates import without_overlap  # It loads the compiler.
+
         kept = without_overlap(events)
         if len(kept) < len(events):
             self.skipped[IN_ANOTHER_FILE] = len(events) - len(kept)

@@ -88,6 +88,7 @@ def read_dataset(
             log.select(item_table)
             item_table = log.items(known.item_types) if item_table is None else item_table
             dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
+            dataset = replace(dataset, sessions=log.sessions())
         else:
             dataset = Dataset(item_table, user_table, no_events(), len(user_table))
         dataset = replace(dataset, listed_items=item_report.count if item_report else 0)

@@ -42,7 +42,8 @@ def chosen_types(options: ReadOptions) -> dict[str, FieldType]:
         if kind not in get_args(FieldKind):
             choices = ", ".join(get_args(FieldKind))
             raise InputError(f"--field-type {name}={kind} must end in one of: {choices}.")
-    chosen: dict[str, Any] = {**dict.fromkeys(options.text_cols, "text"), **options.field_types}
+    texts = {spelled(name, options.field_types): "text" for name in options.text_cols}
+    chosen: dict[str, Any] = {**texts, **options.field_types}
     return {name: narrowest(kind) for name, kind in chosen.items()}
 
 

@@ -14,6 +14,7 @@ from shortlist.build.merge.events import with_events
 from shortlist.build.merge.field_types import typed_table
 from shortlist.build.merge.rows import (
     files_or_release,
+    with_known_sessions,
     with_known_spellings,
     with_owners,
     with_rows_for,
@@ -71,6 +72,8 @@ class Merged(NamedTuple):
     field_types: TypesBySubject
     file_columns: tuple[str, ...]
     record: MergeRecord
+    snapshot: Snapshot
+    """With only the events that the journal alone supplied."""
 
 
 def merge(
@@ -78,7 +81,8 @@ def merge(
 ) -> Merged:
     """Everything that the next release holds."""
     earlier, known = _record_of(live, snapshot), known_types(live, snapshot)
-    given = files.dataset and with_known_spellings(files.dataset, known)
+    given = files.dataset and with_known_sessions(files.dataset, snapshot)
+    given = given and with_known_spellings(given, known)
     has_log = given is not None and len(given.events) > 0
 
     held, erased_rows = None, earlier.erased_rows
@@ -92,7 +96,7 @@ def merge(
 
     written = standing_events(snapshot)
     base = with_rows_for(with_owners(files_or_release(given, held), snapshot), written, snapshot)
-    events = with_events(base, written, has_log, meanings) if len(written) else base.events
+    events, journal_only = with_events(base, written, has_log, meanings)
 
     _check_named_fields(files.options, base, known)
     chosen, as_of = chosen_types(files.options), files.as_of
@@ -118,6 +122,7 @@ def merge(
             TableRecord(snapshot.position if has_users else earlier.users.position, of_users),
             erased_rows,
         ),
+        replace(snapshot, events=journal_only),
     )
 
 

@@ -29,9 +29,14 @@ _MOST_EVENT_TYPES = 2**16 - 1
 
 def with_events(
     base: Dataset, written: pa.Table, is_export: bool, meanings: Mapping[str, Meaning]
-) -> Events:
-    """Of two copies the journal's stays, so that every later build can find it by its time."""
+) -> tuple[Events, pa.Table]:
+    """All the events, and the written ones that had no copy.
+
+    Of two copies the journal's stays, so that every later build can find it by its time.
+    """
     own = base.events
+    if not len(written):
+        return own, written
     names = tuple(dict.fromkeys([*own.type_names, *sorted(pc.unique(written["type"]).to_pylist())]))
     if len(names) > _MOST_EVENT_TYPES:
         raise InputError(f"There are {len(names):,} event types, past the limit of 65,535.")
@@ -40,7 +45,7 @@ def with_events(
         copies = exported_copies(own, live, type_weights(names, meanings))
     else:
         copies = exact_copies(own, live)
-    return _joined(own, live, copies)
+    return _joined(own, live, copies), written.take(np.delete(np.arange(len(live)), copies.written))
 
 
 def _as_events(written: pa.Table, base: Dataset, type_names: tuple[str, ...]) -> Events:

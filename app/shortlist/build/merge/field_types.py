@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from shortlist.build.merge.rows import rows_in
-from shortlist.build.merge.values import EXISTS
+from shortlist.build.merge.values import EXISTS, Unchecked
 from shortlist.journal.fields import FieldTypes
 from shortlist_index.catalogue.values import (
     ARROW_TYPES,
@@ -64,8 +64,9 @@ def _fitting(
 ) -> tuple[list[Any], FieldType]:
     fitting = []
     for row_id, value in values.items():
-        stored, field_type = fitted(value, field_type)
-        if stored is None and value is not None:
+        is_unchecked = isinstance(value, Unchecked)
+        stored, field_type = fitted(value.value if is_unchecked else value, field_type)
+        if stored is None and value is not None and not is_unchecked:
             raise InputError(
                 f"The field {name!r} has the type {field_type}, which cannot hold the value "
                 f"{value!r:.60} of {row_id!r}. Put another value there, or change the type on "

@@ -35,6 +35,29 @@ def with_known_spellings(given: Dataset, types: Mapping[Subject, FieldTypes]) ->
     return replace(given, items=items, users=users)
 
 
+def with_known_sessions(given: Dataset, snapshot: Snapshot) -> Dataset:
+    """Make a user of each anonymous session that the API was sent under the same id."""
+    sessions, events, first = given.sessions, given.events, len(given.users)
+    given = replace(given, sessions=None)
+    if sessions is None or not snapshot.position:
+        return given
+    marked = {it.digest for it in snapshot.people if it.erased_position or it.owner != it.digest}
+    is_known = np.zeros(len(sessions), np.bool_)
+    if marked:
+        is_known[:] = [snapshot.digest(id) in marked for id in sessions["id"].to_pylist()]
+    # Sessions and users may both be numbered, so to share an id is not enough.
+    posted = rows_in(sessions, snapshot.events["user"]).astype(np.int64)
+    posted = posted << 32 | rows_in(given.items, snapshot.events["item"])
+    logged = (events.user.astype(np.int64) - first) << 32 | events.item
+    is_known[logged[np.isin(logged, posted[posted >= 0])] >> 32] = True
+    is_known &= rows_in(given.users, sessions["id"]) < 0
+
+    rows = first + np.argsort(np.argsort(~is_known, kind="stable")).astype(np.int32)
+    moved = np.concatenate([np.arange(first, dtype=np.int32), rows])[events.user]
+    users = with_ids(given.users, sessions["id"].filter(is_known))
+    return replace(given, users=users, events=_in_order(replace(events, user=moved)))
+
+
 def files_or_release(given: Dataset | None, held: Dataset | None) -> Dataset:
     """With no log, the release's events stand in, and its users too unless there is a file."""
     if given is None:

@@ -32,6 +32,12 @@ EXISTS = "id"
 Values = dict[str, Any]
 
 
+class Unchecked(NamedTuple):
+    """A value that a journal of format 1 took. If it cannot fit, it is left out, as it was then."""
+
+    value: Any
+
+
 class Comparison(NamedTuple):
     """How the files have stood towards one written field."""
 
@@ -116,7 +122,7 @@ def standing_writes(
     for rival in rivals:
         compared = {name: compare(rival, name, write) for name, write in rival.written.items()}
         values = {
-            name: write.value
+            name: write.value if write.is_checked or name == EXISTS else Unchecked(write.value)
             for name, write in rival.written.items()
             if write.position > compared[name].overruled
         }
