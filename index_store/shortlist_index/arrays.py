@@ -55,3 +55,9 @@ def values_at(by_row: Floats, rows: Rows) -> Floats:
     if not len(by_row):
         return np.zeros(len(rows), np.float32)
     return by_row.take(rows, mode="clip") * (rows < len(by_row))
+
+
+def distinct(rows: Rows) -> Rows:
+    """In rising order. `np.unique` hashes, which takes ten times as long as this sort."""
+    rows = np.sort(rows)
+    return rows[np.concatenate([[True], rows[1:] != rows[:-1]])] if len(rows) else rows

@@ -23,12 +23,14 @@ TABLES = (
     """CREATE TABLE IF NOT EXISTS events (
         position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
-        event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION)""",
+        event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION,
+        fingerprint BIGINT)""",
     # It holds all that a request reads, so a history is a page or two, and not a page an event.
     """CREATE INDEX IF NOT EXISTS events_by_user
         ON events (user_id, position, item_id, type, time, weight)""",
-    """CREATE UNIQUE INDEX IF NOT EXISTS events_by_id ON events (event_id, user_id, item_id, type)
-        WHERE event_id IS NOT NULL""",
+    # By a hash of the id, user, item and type. An index of all four would slow writes by a tenth.
+    """CREATE UNIQUE INDEX IF NOT EXISTS events_by_fingerprint ON events (fingerprint)
+        WHERE fingerprint IS NOT NULL""",
     # Events that were erased or expired, by a hash, so that a late retry is still recognised.
     "CREATE TABLE IF NOT EXISTS deleted_events (fingerprint {position_key})",
     # Recent events that an erasure took, and that workers may be counting as trends.

@@ -1,10 +1,10 @@
 """The journal's records. Items and people are stored as MessagePack arrays: only add at the end."""
 
-import hashlib
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
 from shortlist_index.catalogue.filters import FieldKind
 from shortlist_index.catalogue.values import converted
@@ -114,7 +114,7 @@ unpack_person = msgspec.msgpack.Decoder(PersonState).decode
 
 def fingerprint(*parts: Any) -> int:
     """A hash that fits a signed 64-bit column."""
-    return int.from_bytes(hashlib.blake2s(pack(parts), digest_size=8).digest(), signed=True)
+    return xxh3_64_intdigest(pack(parts)) - 2**63
 
 
 def value_fingerprint(owner: str, name: str, value: Any, kind: FieldKind) -> int:

@@ -1,10 +1,16 @@
 """Bringing a journal of an earlier format up to date. Each step runs inside one transaction."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 
-from shortlist.journal.database import FORMAT, Database, create_tables, in_slices
-from shortlist.journal.entries import Written, unpack_item, unpack_person
+from shortlist.journal.database import FORMAT, Database, create_tables, in_slices, marks
+from shortlist.journal.entries import Written, fingerprint, unpack_item, unpack_person
 from shortlist_index.catalogue.values import FieldType, Subject, fitted, narrowest
+
+_SOME_EVENTS_WITH_IDS = """SELECT position, event_id, user_id, item_id, type FROM events
+    WHERE event_id IS NOT NULL AND position > ? ORDER BY position LIMIT 5000"""
+_SET_FINGERPRINTS = """WITH new (position, fingerprint) AS (VALUES {})
+    UPDATE events SET fingerprint = new.fingerprint FROM new WHERE events.position = new.position"""
 
 
 def migrate(db: Database) -> None:
@@ -19,6 +25,10 @@ def _to_format_2(db: Database) -> None:
     """A retry is known by more than its id, and the journal keeps the types of fields."""
     db.run("DROP INDEX events_by_id")
     db.run("ALTER TABLE event_types ADD COLUMN position BIGINT NOT NULL DEFAULT 0")
+    db.run("ALTER TABLE events ADD COLUMN fingerprint BIGINT")
+    rows = in_slices(db, _SOME_EVENTS_WITH_IDS, after=0)
+    while some := [(position, fingerprint(*key)) for position, *key in islice(rows, 500)]:
+        db.run(_SET_FINGERPRINTS.format(marks(len(some), 2)), [*chain(*some)])
     create_tables(db)
     firsts: dict[tuple[Subject, str], Written] = {}
     types: dict[tuple[Subject, str], FieldType] = {}

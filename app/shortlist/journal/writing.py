@@ -67,7 +67,10 @@ class Transaction:
         """
         self._admit_types({event.type for event in events}, released)
         events = self._without_deleted(self._without_erased(events, received), received)
-        rows = [(position, *event) for position, event in enumerate(events, self._position + 1)]
+        rows = [
+            (position, *event, event.id and fingerprint(event.id, *event[:3]))
+            for position, event in enumerate(events, self._position + 1)
+        ]
         self._insert("events", rows, "DO NOTHING")
         stored = "SELECT count(*), max(position) FROM events WHERE position > ?"
         ((count, last),) = self._run(stored, (self._position,))
@@ -320,7 +323,7 @@ class Transaction:
 def _event_fingerprints(event: Event, with_time: bool) -> list[int]:
     """Of what a retry repeats: the id or the time, each with the user, item and type."""
     keys = filter(None, (event.id, with_time and event.time))
-    return [fingerprint(key, event.user, event.item, event.type) for key in keys]
+    return [fingerprint(key, *event[:3]) for key in keys]
 
 
 def _start_of_new_history(tombstone: PersonState) -> int:

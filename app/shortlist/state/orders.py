@@ -3,7 +3,7 @@
 import numpy as np
 
 from shortlist.state.growing import grown
-from shortlist_index.arrays import NO_ROWS, Floats, Hits, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Hits, Rows, distinct
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.vectors.selection import best
 from shortlist_models.popularity import Ordering
@@ -74,7 +74,7 @@ class Order:
     def _refresh(self) -> None:
         rows, scores = self._head.rows[:_HEAD_ROWS], self._head.scores[:_HEAD_ROWS]
         floor = scores[-1] if len(scores) else 0
-        rows = np.unique(np.concatenate([NO_ROWS, rows, *self._changed]))
+        rows = distinct(np.concatenate([NO_ROWS, rows, *self._changed]))
         kept = rows[self.by_row[rows] >= floor]
         if len(kept) < min(len(rows), _HEAD_ROWS // 2):  # So many fell that others may have risen.
             kept = np.flatnonzero(self.by_row > 0).astype(np.int32)

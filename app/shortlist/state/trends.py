@@ -6,6 +6,7 @@ positions all workers agree on.
 """
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from shortlist.journal.reading import RECENT_EVENTS, Update
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
 from shortlist.state.orders import Order
-from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, values_at
+from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, distinct, values_at
 from shortlist_index.compiled import kernel
 from shortlist_models.data.dataset import Events
 from shortlist_models.meanings import UNDO, Meaning, type_weights, weighed
@@ -95,17 +96,21 @@ class Trends(Order):
 
     def _add(self, recent: Sequence[Row], ids: LiveIds) -> Offsets:
         """Returns the places of those that count."""
-        positions, users, items, types, times, weights = zip(*recent, strict=True)
+        # zip(*recent) would make an iterator for each row, and so set off the garbage collector.
+        columns = ([*map(itemgetter(column), recent)] for column in range(6))
+        positions, users, items, types, times, weights = columns
         if new := [*{*types} - self._weight_of.keys()]:
             self._weight_of |= zip(new, type_weights(new, self._meanings).tolist(), strict=True)
         meanings = np.array([*map(self._weight_of.__getitem__, types)], np.float32)
-        places = np.array(positions) - self._first
-        counts = (places >= 0) & ((meanings == UNDO) | (meanings > 0) & (np.array(weights) > 0))
+        places = np.array(positions, np.int64) - self._first
+        counts = (places >= 0) & (
+            (meanings == UNDO) | (meanings > 0) & (np.array(weights, np.float64) > 0)
+        )
         places, window = places[counts], self._window
         window.meaning[places], window.row[places] = meanings[counts], ids.rows(items)[counts]
-        window.user[places] = np.array([*map(hash, users)])[counts]
-        window.item[places] = np.array([*map(hash, items)])[counts]
-        window.time[places] = np.array(times)[counts]
+        window.user[places] = np.fromiter(map(hash, users), np.int64)[counts]
+        window.item[places] = np.fromiter(map(hash, items), np.int64)[counts]
+        window.time[places] = np.array(times, np.int64)[counts]
         return places
 
     def _find(self, items: Sequence[str], ids: LiveIds) -> Rows:
@@ -141,7 +146,7 @@ class Trends(Order):
         return rows[(rows >= 0) & (self._window.meaning[places] != 0)]
 
     def _score(self, rows: Rows) -> None:
-        rows, window = np.unique(rows), self._window
+        rows, window = distinct(rows), self._window
         live = _sums(rows, window.meaning[: self._length], window.user, window.row, window.value)
         self.set(rows, live + values_at(self._released, rows))
 

@@ -37,8 +37,8 @@ def fill(empty: Path, folder: Path, count: int, items: int) -> None:
 
 def bare_seconds(empty: Path, path: Path, batches: Sequence[Sequence[dict[str, str]]]) -> float:
     """One durable commit a batch, into the same table and indexes."""
-    insert = """INSERT INTO events (user_id, item_id, type, time, weight, event_id)
-        VALUES (:user, :item, 'event', 0, 1, :id) ON CONFLICT DO NOTHING"""
+    insert = """INSERT INTO events (user_id, item_id, type, time, weight, event_id, fingerprint)
+        VALUES (:user, :item, 'event', 0, 1, :id, random()) ON CONFLICT DO NOTHING"""
     with closing(_copy(empty, path)) as journal:
         journal.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 8000"
