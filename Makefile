@@ -58,7 +58,7 @@ fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that 
 bench: bench-features ## Time every feature through each interface
 bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
-	$(BIN)/python -m shortlist_load.bench.$* $(ARGS)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 $(BIN)/pip:
 	@"$(PYTHON)" $(NEW_ENOUGH) || { \

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from shortlist.cli import main
-from shortlist_models.training.launch import one_trainer
+from shortlist_models.two_tower.launch import one_trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shortlist_index.errors import DeviceError
-from shortlist_index.vectors.backend import HOST, open_gpu
+from shortlist_index.search.backend import HOST, open_gpu
 
 
 def pretend_gpu():
@@ -36,8 +36,8 @@ def with_room_for(backend, vectors, bytes_a_value):
 
 
 if __name__ == "__main__":  # `serve`, with the pretend GPU.
-    from shortlist.http.children import Settings
-    from shortlist.http.parent import serve
+    from shortlist.server.supervisor import serve
+    from shortlist.server.worker import Settings
 
     settings = Settings(Path(sys.argv[1]), "127.0.0.1", 0, 2, 1000, pretend_gpu, needs_gpu=True)
     serve(settings, functools.partial(print, flush=True))

@@ -46,7 +46,7 @@ if __name__ == "__main__":
 
     before = settings()
     import shortlist
-    from shortlist.request_ids import new_request_id
+    from shortlist.api.request_ids import new_request_id
 
     backend, recs = FastAPI(), shortlist.create_app(sys.argv[1])
     backend.mount("/recs", recs)

@@ -16,7 +16,7 @@ import psutil
 import psycopg
 import pytest
 
-from shortlist_load.bench.harness.processes import free_port
+from benchmarks.harness.processes import free_port
 from tests.servers import eventually
 
 DEPLOY = Path(__file__).parents[1] / "deploy"

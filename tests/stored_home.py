@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shortlist.engine import Engine
 from shortlist.journal import database
-from shortlist.journal.opening import Journal
+from shortlist.journal.journal import Journal
 from shortlist_index.store import manifest
 from tests.conftest import run_cli
 from tests.shops import post, put_items, put_users

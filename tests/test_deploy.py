@@ -13,8 +13,8 @@ import pytest
 import typer
 import yaml
 
+from benchmarks.harness.processes import free_port
 from shortlist.cli import app
-from shortlist_load.bench.harness.processes import free_port
 from tests.servers import demo_home, serving
 from tests.services import DEPLOY, nginx, program
 from tests.test_docs import ROOT, blocks

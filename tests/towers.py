@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shortlist.api.schema import Request
 from shortlist.engine import Job
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Request
 
 
 def node(operator, inputs, output, **attributes):
@@ -43,7 +43,7 @@ def summing_tower(path, table, name="history_rows", dtype=np.int64, batch="batch
 
 def answer_together(engine, requests):
     jobs = [Job(Request(**request), 0.0) for request in requests]
-    return [json.loads(answer) for answer in engine.answer(jobs, Stopwatch())]
+    return [json.loads(answer.body) for answer in engine.answer(jobs, Stopwatch())]
 
 
 def assert_serves(engine, cases):

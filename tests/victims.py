@@ -6,11 +6,9 @@ import threading
 import time
 from contextlib import suppress
 
-from shortlist.journal.entries import Event, ItemWrite, PersonWrite, unpack_item
 from shortlist.journal.fields import NO_RELEASE
-from shortlist.journal.opening import Journal
-from shortlist.journal.upkeep import tidy
-from shortlist.journal.writer import Writer
+from shortlist.journal.journal import Journal
+from shortlist.journal.records import Event, ItemWrite, UserWrite, unpack_item
 from shortlist_index.store.releases import ReleaseStore
 
 BATCH_ROWS = 600
@@ -47,7 +45,7 @@ def write_batch(writer, name):
 
 
 def write(report, home, life):
-    writer, numbers, reporting = Writer(Journal(home)), itertools.count(), threading.Lock()
+    writer, numbers, reporting = Journal(home), itertools.count(), threading.Lock()
 
     def say(*words):
         with reporting:
@@ -69,7 +67,7 @@ def write(report, home, life):
 
 
 def erase(report, home, life):
-    writer = Writer(Journal(home))
+    writer = Journal(home)
     for number in itertools.count():
         user, alias = f"user-{life}-{number}-end", f"alias-{life}-{number}-end"
         events = [Event(it, "a", "view", 1, 1) for it in [alias, *[user] * ERASED_ROWS]]
@@ -80,12 +78,12 @@ def erase(report, home, life):
         writer.write(lambda it, user=user: it.erase(user))
         report(("erased", user))
         writer.purge()
-        tidy(home, None, len)
+        writer.compact()
 
 
 def _join(transaction, user, alias, events):
     transaction.add_events(events, 0, NO_RELEASE)
-    transaction.put_people([PersonWrite(user, {}, [], [], [alias])], NO_RELEASE)
+    transaction.put_users([UserWrite(user, {}, [], [], [alias])], NO_RELEASE)
 
 
 def publish(report, home, life):

@@ -16,14 +16,16 @@ from shortlist_index.errors import (
 )
 
 if TYPE_CHECKING:
+    from shortlist.api.schema import Answer, Item
     from shortlist.build.jobs import Built, Progress, ReleaseOptions, import_vectors, train
     from shortlist.build.towers import TowerOptions
     from shortlist.client import AsyncClient, Client
     from shortlist.engine import Engine
-    from shortlist.http.mounting import create_app
-    from shortlist.schema import Answer, Item
+    from shortlist.retrieval.query import Proposal, Query
+    from shortlist.retrieval.sources.protocol import Interactions, Source
+    from shortlist.server.mount import create_app
     from shortlist_models.data.options import ReadOptions
-    from shortlist_models.training.options import TrainOptions
+    from shortlist_models.two_tower.options import TrainOptions
 
 __all__ = [
     "AccessError",
@@ -33,13 +35,17 @@ __all__ = [
     "Client",
     "Engine",
     "InputError",
+    "Interactions",
     "Item",
     "NotFoundError",
     "Progress",
+    "Proposal",
+    "Query",
     "ReadOptions",
     "ReleaseError",
     "ReleaseOptions",
     "ShortlistError",
+    "Source",
     "TowerOptions",
     "TrainOptions",
     "UnavailableError",
@@ -53,10 +59,12 @@ _NAMES_BY_MODULE = {
     "shortlist.build.towers": ("TowerOptions",),
     "shortlist.client": ("AsyncClient", "Client"),
     "shortlist.engine": ("Engine",),
-    "shortlist.http.mounting": ("create_app",),
-    "shortlist.schema": ("Answer", "Item"),
+    "shortlist.retrieval.query": ("Proposal", "Query"),
+    "shortlist.retrieval.sources.protocol": ("Interactions", "Source"),
+    "shortlist.server.mount": ("create_app",),
+    "shortlist.api.schema": ("Answer", "Item"),
     "shortlist_models.data.options": ("ReadOptions",),
-    "shortlist_models.training.options": ("TrainOptions",),
+    "shortlist_models.two_tower.options": ("TrainOptions",),
 }
 
 if not TYPE_CHECKING:  # Or a type checker would take any misspelt name.

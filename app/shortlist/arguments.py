@@ -6,7 +6,7 @@ from typing import Any, Protocol, Required, TypedDict
 
 import msgspec
 
-from shortlist.schema import Scalar, Source
+from shortlist.api.schema import Scalar
 from shortlist_index.errors import InputError
 
 Id = str | int
@@ -33,7 +33,7 @@ class Request(TypedDict, total=False):
     filter: Mapping[str, Any] | None
     exclude: Ids | None
     exclude_seen: bool | Sequence[str] | Mapping[str, bool | str] | None
-    sources: Sequence[Source] | None
+    sources: Sequence[str] | None
     scenario: str | None
     fields: Sequence[str] | None
     budget_ms: float | None

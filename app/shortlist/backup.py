@@ -5,10 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shortlist.config import CONFIG_FILE
-from shortlist.journal.copying import back_up_journal
+from shortlist.journal.transfer import back_up_journal
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.disk import Hold, move_durably
-from shortlist_index.store.opening import open_store
+from shortlist_index.store.location import open_store
 from shortlist_index.store.releases import ReleaseStore
 
 
@@ -23,10 +23,18 @@ def back_up(home: Path, folder: Path) -> list[str]:
         holds = _copy_releases(open_store(home), draft)
         if (home / CONFIG_FILE).exists():
             shutil.copy2(home / CONFIG_FILE, draft.home)
+        for file in _source_files(home):
+            (draft.home / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(home / file, draft.home / file)
         back_up_journal(home, draft.home)
         shutil.copymode(home, draft.home)
         move_durably(draft.home, folder)
     return [*holds]
+
+
+def _source_files(home: Path) -> list[Path]:
+    """The Python files of the home, which shortlist.toml may name."""
+    return [file.relative_to(home) for file in home.rglob("*.py") if ".venv" not in file.parts]
 
 
 def _copy_releases(store: ReleaseStore, copy: ReleaseStore) -> dict[str, Hold]:

@@ -10,12 +10,25 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_hexdigest
 
-from shortlist.schema import MAX_LIST, Body, ExcludeSeen, Id, Request, Scalar, Source, Text, invalid
+from shortlist.api.schema import (
+    BUILT_IN_SOURCES,
+    MAX_LIST,
+    PLACEMENTS,
+    SCORE_PARTS,
+    Body,
+    ExcludeSeen,
+    Id,
+    Request,
+    Scalar,
+    Text,
+    invalid,
+)
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
-from shortlist_models.meanings import Meaning
+from shortlist_models.data.event_weights import EventWeight
 
 CONFIG_FILE = "shortlist.toml"
+MAX_SOURCES = 16
 
 _Count = Annotated[int, Meta(ge=1, le=MAX_LIST)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -44,7 +57,7 @@ class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
     rank: Annotated[int, Meta(ge=0, le=MAX_LIST)] | None = None
 
 
-class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A request, with every default filled in."""
 
     user: Id | None = None
@@ -56,7 +69,7 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     filter: dict[str, Any] = {}
     exclude: list[Id] = []
     exclude_seen: ExcludeSeen = True
-    sources: list[Source] | None = None
+    sources: list[str] | None = None
     fields: list[str] = []
     budget_ms: float | None = None
     explain: bool = False
@@ -72,14 +85,14 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_later_stages: bool = False
     """Whether anything follows the blend. It is worked out once, as the file is read."""
 
-    def under(self, table: Scenario) -> "Recipe":
+    def under(self, table: Scenario) -> "ResolvedRequest":
         """With a table of the file on top, less the keys that only a variant has."""
         it = self.overlaid(Scenario(**{n: getattr(table, n) for n in Scenario.__struct_fields__}))
         is_on = any((it.cap, it.boost, it.pin, it.diversity, it.explore, it.rank))
         pins = sorted(it.pin, key=lambda pin: pin.position)
         return msgspec.structs.replace(it, pin=pins, has_later_stages=is_on)
 
-    def overlaid(self, layer: Request) -> "Recipe":
+    def overlaid(self, layer: Request) -> "ResolvedRequest":
         """What the layer gives wins, but filters and exclusions add up, and contexts merge."""
         values = zip(layer.__struct_fields__, msgspec.structs.astuple(layer), strict=True)
         given = {name: value for name, value in values if value is not None}
@@ -97,7 +110,7 @@ class Variant(Struct, frozen=True):
     share: float
     """The shares of an experiment add up to 1."""
     release: str | None
-    recipe: Recipe
+    request: ResolvedRequest
 
 
 class Experiment(Struct, frozen=True):
@@ -116,18 +129,34 @@ class Experiment(Struct, frozen=True):
         return next((it for it in self.variants if it.name == "control"), self.variants[0])
 
 
+class SourceConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """A table under `[sources]`, which names a user's own source."""
+
+    class_path: str | None = msgspec.field(default=None, name="class")
+    """By default, that of the entry point with the table's name."""
+    options: dict[str, Any] = {}
+    """The arguments of the class."""
+    default: bool = True
+    """Whether it joins the default sources, so that the blend learns its weight."""
+    home: str = ""
+    """Where a file that `class_path` names is found."""
+
+
 class Config(Struct, frozen=True):
-    events: dict[str, Meaning] = {}
-    defaults: Recipe = msgspec.field(default_factory=Recipe)
-    scenarios: dict[str, Recipe] = {}
+    """All of shortlist.toml, with each scenario laid over the defaults."""
+
+    events: dict[str, EventWeight] = {}
+    defaults: ResolvedRequest = msgspec.field(default_factory=ResolvedRequest)
+    scenarios: dict[str, ResolvedRequest] = {}
     experiments: dict[str, Experiment] = {}
     running: dict[str | None, Experiment] = {}
     """By scenario."""
+    sources: dict[str, SourceConfig] = {}
 
-    def recipe_for(self, request: Request, variant: Variant | None = None) -> Recipe:
+    def resolve(self, request: Request, variant: Variant | None = None) -> ResolvedRequest:
         """The request over its variant, over its scenario, over the defaults."""
         if variant:
-            return variant.recipe.overlaid(request)
+            return variant.request.overlaid(request)
         if request.scenario is None:
             return self.defaults.overlaid(request)
         if request.scenario not in self.scenarios:
@@ -144,12 +173,12 @@ class Config(Struct, frozen=True):
         }
 
     def explores(self) -> bool:
-        tried = (it.recipe for it in self.variants().values())
+        tried = (it.request for it in self.variants().values())
         return any(it.explore for it in (self.defaults, *self.scenarios.values(), *tried))
 
     def for_variants(self) -> "Config":
         """What the View of a variant's release needs. Its recipes come from this one."""
-        return Config(self.events, Recipe(explore=self.explores()))
+        return Config(self.events, ResolvedRequest(explore=self.explores()), sources=self.sources)
 
     def mentions(self, field: str) -> bool:
         """Whether a filter, a rule or anything else in the file may name that field."""
@@ -180,6 +209,7 @@ class _File(Struct, forbid_unknown_fields=True):
     defaults: dict[str, Any] = {}
     scenarios: dict[str, Any] = {}
     experiments: dict[str, Any] = {}
+    sources: dict[str, Any] = {}
 
 
 def read_config(home: Path) -> Config:
@@ -189,18 +219,18 @@ def read_config(home: Path) -> Config:
     try:
         # Through JSON's types, so that a TOML date in a filter is the text that a request sends.
         tables = msgspec.to_builtins(tomllib.loads(path.read_text("utf-8-sig")))
-        return _config(_converted(tables, _File, ""))
+        return _config(_converted(tables, _File, ""), home)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {str(error).removesuffix('.')}.") from None
 
 
-def _config(file: _File) -> Config:
+def _config(file: _File, home: Path) -> Config:
     events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
-    defaults = Recipe().under(_converted(file.defaults, Scenario, "defaults"))
+    defaults = ResolvedRequest().under(_converted(file.defaults, Scenario, "defaults"))
     scenarios = {
         name: defaults.under(it) for name, it in _named(file.scenarios, Scenario, "scenarios")
     }
-    config = Config(events, defaults, scenarios)
+    config = Config(events, defaults, scenarios, sources=_sources(file.sources, home))
     for name, table in _named(file.experiments, _ExperimentTable, "experiments"):
         experiment = config.experiments[name] = _experiment(name, table, config)
         if table.running and config.running.setdefault(table.scenario, experiment).name != name:
@@ -209,6 +239,23 @@ def _config(file: _File) -> Config:
                 "share a scenario. Set `running = false` on one, or make them variants of one."
             )
     return config
+
+
+def _sources(tables: dict[str, Any], home: Path) -> dict[str, SourceConfig]:
+    if len(tables) > MAX_SOURCES:
+        raise ValueError(f"`sources` is past the limit of {MAX_SOURCES} sources.")
+    for name in tables:
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,27}", name):
+            raise ValueError(
+                f"The name {name!r:.80} in `sources` must be up to 28 small letters, digits or "
+                "underscores, and start with a letter."
+            )
+        if name in (*BUILT_IN_SOURCES, *PLACEMENTS, *SCORE_PARTS, "blend", "any"):
+            raise ValueError(f"Answers and reports use the name `sources.{name}`. Choose another.")
+    return {
+        name: msgspec.structs.replace(table, home=str(home.absolute()))
+        for name, table in _named(tables, SourceConfig, "sources")
+    }
 
 
 def _experiment(name: str, table: _ExperimentTable, config: Config) -> Experiment:
@@ -264,12 +311,12 @@ def _converted(given: Any, kind: type[Body], key: str) -> Body:
     return table
 
 
-def _no_scenario(key: str, name: str, scenarios: dict[str, Recipe]) -> str:
+def _no_scenario(key: str, name: str, scenarios: dict[str, ResolvedRequest]) -> str:
     choices = ", ".join(scenarios) or "none"
     return f"`{key}` is {name!r:.80}, but the scenarios in {CONFIG_FILE} are: {choices}."
 
 
-def _meaning(name: str, given: Any) -> Meaning:
+def _meaning(name: str, given: Any) -> EventWeight:
     if name.lower() == IMPRESSION:
         raise ValueError(f'`events.{name}` always means "shown", and takes no weight')
     if given in ("undo", "hide"):

@@ -1,6 +1,6 @@
-"""Names for the arrays that pass between packages."""
+"""Names for the arrays that pass between packages, and a few operations on them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,3 +61,16 @@ def distinct(rows: Rows) -> Rows:
     """In rising order. `np.unique` hashes, which takes ten times as long as this sort."""
     rows = np.sort(rows)
     return rows[np.concatenate([[True], rows[1:] != rows[:-1]])] if len(rows) else rows
+
+
+Array = TypeVar("Array", bound=np.ndarray[Any, Any])
+
+
+def grown(array: Array, size: int) -> Array:
+    """The same array if it is writable and long enough, or else a copy with zeros after it."""
+    if len(array) >= size and array.flags.writeable:
+        return array
+    size = max(size, len(array))
+    larger = np.zeros((size + size // 4 + 64, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger  # type: ignore[return-value]

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from shortlist_load import pages
 from shortlist_load.report import QUANTILES, Report
+from shortlist_models import html_report
 
 
 def report_page(verdict: str, runs: Sequence[Report]) -> str:
     by_rate = sorted(runs, key=lambda run: run.rate)
     columns = ["requests a second", *(f"{name} ms" for name in QUANTILES), "degraded", "failed", ""]
-    sections = [pages.heading(verdict), pages.table(columns, map(_summary, by_rate))]
+    sections = [html_report.heading(verdict), html_report.table(columns, map(_summary, by_rate))]
     if len(runs) > 1:
         points = [(run.rate, run.latency_ms["p50"], run.latency_ms["p99"]) for run in by_rate]
         sections.append(_latency_plot("requests a second", points, runs[0].budget_ms))
     for run in by_rate:
         kinds = ([kind, f"{p99_ms:,.2f}"] for kind, p99_ms in run.p99_ms_by_kind.items())
         sections += [
-            pages.heading(f"At {run.rate:,g} requests a second"),
+            html_report.heading(f"At {run.rate:,g} requests a second"),
             _latency_plot("seconds", run.timeline, run.budget_ms),
-            pages.table(["kind of call", "p99 ms"], kinds),
+            html_report.table(["kind of call", "p99 ms"], kinds),
         ]
-    return pages.page("Shortlist load test", sections)
+    return html_report.page("Shortlist load test", sections)
 
 
 def _summary(run: Report) -> list[str]:
@@ -41,4 +41,4 @@ def _latency_plot(
         "p99": [(x, p99_ms) for x, _, p99_ms in points],
         "budget": [(0, budget_ms), *((x, budget_ms) for x, _, _ in points)],
     }
-    return pages.lines("Latency in ms", x_name, series)
+    return html_report.lines("Latency in ms", x_name, series)

@@ -8,7 +8,6 @@ import httpx
 import pytest
 
 from shortlist import AsyncClient, Client, InputError, ShortlistError, UnavailableError
-from shortlist.client import clients
 
 DONE = httpx.Response(200, json={"accepted": 2})
 EVENTS = [{"user": "u", "item": "a"}, {"user": "u", "item": "a", "id": 0}]
@@ -49,8 +48,8 @@ def line(request, monkeypatch):
         async def sleep(seconds):  # noqa: N805
             line.pauses.append(seconds)
 
-    monkeypatch.setattr(clients, "time", Waiting)
-    monkeypatch.setattr(clients, "asyncio", Awaiting)
+    monkeypatch.setattr("shortlist.client.time", Waiting)
+    monkeypatch.setattr("shortlist.client.asyncio", Awaiting)
     return line
 
 

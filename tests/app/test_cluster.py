@@ -12,8 +12,8 @@ from unittest import mock
 import fsspec
 import pytest
 
-from shortlist_index.store.opening import open_store
-from shortlist_load.bench.harness.processes import free_port
+from benchmarks.harness.processes import free_port
+from shortlist_index.store.location import open_store
 from tests.conftest import run_cli
 from tests.servers import FULL, eventually, serving
 from tests.services import PASSWORD, nginx

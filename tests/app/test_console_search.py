@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import settings as test_settings
 from hypothesis import strategies as st
 
-from shortlist.engine import Engine, finding
-from shortlist.engine.finding import find_items, title_field
+from shortlist.engine import Engine, title_search
+from shortlist.engine.title_search import find_items, title_field
 from tests.shops import fan, import_release, put_items
 
 WORDS = ["Red", "red-ish", "CRÈME", "shoe", "50%", "a.c", "abc", "(x"]
@@ -24,7 +24,7 @@ def shop(tmp_path_factory):
     engine.delete_item("i2")
     del titles["i2"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finding, "ROWS_AT_ONCE", 16)
+        patch.setattr(title_search, "ROWS_AT_ONCE", 16)
         yield engine, titles | written
 
 
@@ -44,7 +44,7 @@ def test_searching_on_finds_each_match_once(shop, words):
 
 
 def test_a_search_that_runs_out_of_time_still_finds_an_exact_id(shop, monkeypatch):
-    monkeypatch.setattr(finding, "SCAN_SECONDS", -1)
+    monkeypatch.setattr(title_search, "SCAN_SECONDS", -1)
     found = find_items(shop[0], "late", 0)
     assert ([it.id for it in found.items], found.next, found.rows) == (["late"], 16, 101)
 

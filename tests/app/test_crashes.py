@@ -4,10 +4,7 @@ import random
 from collections import Counter
 from contextlib import closing
 
-from shortlist.journal.opening import Journal
-from shortlist.journal.snapshot import take_snapshot
-from shortlist.journal.upkeep import tidy
-from shortlist.journal.writer import Writer
+from shortlist.journal.journal import Journal, take_snapshot
 from shortlist_index.store.manifest import verify
 from shortlist_index.store.releases import ReleaseStore
 from tests import victims
@@ -36,7 +33,7 @@ def test_a_killed_writer_loses_nothing_and_a_retry_doubles_nothing(tmp_path):
         sent, done = said(reports, "sent"), said(reports, "done")
         assert all(stored(it) == victims.BATCH_ROWS for it in done)
         assert all(stored(it) in (0, victims.BATCH_ROWS) for it in sent)
-        with closing(Writer(journal)) as writer:
+        with closing(journal) as writer:
             for name in sent[-3:]:
                 victims.write_batch(writer, name)
                 assert stored(name) == victims.BATCH_ROWS
@@ -51,10 +48,10 @@ def test_a_killed_erasure_is_whole_or_absent_and_is_finished_later(tmp_path):
     for reports in lives(victims.erase, tmp_path, 0.04):
         snapshot = take_snapshot(tmp_path)
         tombstones = {it.digest for it in snapshot.people if it.erased_position}
-        with closing(Writer(Journal(tmp_path))) as writer:
+        with closing(Journal(tmp_path)) as writer:
             writer.purge_if_unfinished()
         events = Counter(take_snapshot(tmp_path).events["user"].to_pylist())
-        tidy(tmp_path, None, len)
+        Journal(tmp_path).compact()
         on_disk = b"".join(it.read_bytes() for it in tmp_path.iterdir())
         for user in said(reports, "joined"):
             names = user, user.replace("user", "alias")

@@ -9,12 +9,12 @@ from time import perf_counter
 import numpy as np
 import pytest
 
-from shortlist.device import lane
+from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
+from shortlist.gpu import executor
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Request
 from shortlist_index.errors import DeviceError
-from shortlist_models.runtime.session import open_session
+from shortlist_models.onnx.session import open_session
 from tests.devices import BACKENDS, pretend_gpu
 from tests.servers import demo_home, running
 from tests.shops import ids, import_release
@@ -35,7 +35,7 @@ def test_a_device_answers_as_the_cpu_does(open_backend, tmp_path):
 
 
 def lanes(backend):
-    return partial(lane.Lane, backend)
+    return partial(executor.GpuExecutor, backend)
 
 
 def test_workers_share_one_device_process_and_say_so(tmp_path):
@@ -53,8 +53,8 @@ def test_workers_share_one_device_process_and_say_so(tmp_path):
 
 @pytest.mark.parametrize(("trip_seconds", "place"), [(-1, "numpy-fp16"), (1, "cpu")])
 def test_the_tower_runs_where_it_measures_faster(tmp_path, monkeypatch, trip_seconds, place):
-    monkeypatch.setattr(lane, "open_cuda_session", open_session)
-    monkeypatch.setattr(lane, "_TRIP_SECONDS", trip_seconds)
+    monkeypatch.setattr(executor, "open_cuda_session", open_session)
+    monkeypatch.setattr(executor, "_TRIP_SECONDS", trip_seconds)
     home = demo_home(tmp_path)
     engine = Engine.open(home, device=lanes(pretend_gpu()))
     assert engine.view.placement.tower == place
@@ -79,8 +79,9 @@ def test_on_a_cpu_an_exact_batch_takes_one_sweep_and_gives_the_same_answers(tmp_
     vectors = np.random.default_rng(0).normal(size=(6000, 16))
     engine = Engine.open(import_release(tmp_path / "home", map(str, range(6000)), vectors))
     batch = [Request(history=[str(row)], k=20, explain=True) for row in range(12)]
-    answers = engine.answer([Job(it, perf_counter()) for it in batch], Stopwatch())
-    for request, answer in zip(batch, map(json.loads, answers), strict=True):
+    outcomes = engine.answer([Job(request, perf_counter()) for request in batch], Stopwatch())
+    for request, outcome in zip(batch, outcomes, strict=True):
+        answer = json.loads(outcome.body)
         alone = engine.retrieve(history=request.history, k=20, explain=True)
         assert (answer["explain"]["search"]["name"], alone.explain.search.name) == ("sweep", "scan")
         assert [it["id"] for it in answer["items"]] == ids(alone)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from shortlist.engine import Engine
-from shortlist.release import read_about
+from shortlist.release import read_metadata
 from shortlist_index.store.releases import ReleaseStore
-from shortlist_models.network import Network
+from shortlist_models.blend.model import BlendModel
 from tests.shops import fan, import_release
 
 
@@ -98,14 +98,14 @@ def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path
 
 def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch):
     """Every user walks through the items in order, and fitting ranks neighbours last."""
-    backwards = Network.linear_only([0.0, -1.0])
-    monkeypatch.setattr("shortlist.build.fitting.fit_network", lambda *_, **__: backwards)
+    backwards = BlendModel.linear_only({"related.lead": -1.0})
+    monkeypatch.setattr("shortlist.build.fitting.fit_blend_model", lambda *_, **__: backwards)
     items = [f"i{row}" for row in range(300)]
     events = [
         (f"u{n}", items[(n + at) % 300], "view", day(at)) for n in range(300) for at in range(4)
     ]
     cut_off = "--trained-until", day(2).isoformat()
     home = import_release(tmp_path / "home", items, np.eye(300), events, *cut_off)
-    about = read_about(ReleaseStore(home).live_folder())
-    assert about.blend is None
-    assert about.quality.cases == 300
+    metadata = read_metadata(ReleaseStore(home).live_folder())
+    assert metadata.blend is None
+    assert metadata.quality.cases == 300

@@ -8,11 +8,10 @@ from scipy import stats
 
 from shortlist.config import read_config
 from shortlist.engine import Engine
-from shortlist.experiments import log
-from shortlist.experiments.outcomes import Gathered, Outcomes
-from shortlist.experiments.report import judge
+from shortlist.experiments import exposure_log
+from shortlist.experiments.report import Gathered, Outcomes, judge
 from shortlist.experiments.statistics import difference, proportion, sample_ratio_p, z_for
-from shortlist.journal.opening import Journal
+from shortlist.journal.journal import Journal
 from shortlist_index.errors import InputError
 from tests.servers import eventually, serving
 from tests.shops import fan, ids, import_release, post, put_users
@@ -183,8 +182,8 @@ def test_an_exposure_is_erased_with_its_user_even_before_it_is_written(home):
 
 
 def test_the_log_has_bounded_memory_and_still_counts_each_user_once(home, monkeypatch):
-    monkeypatch.setattr(log, "MOST_WAITING", 20)
-    monkeypatch.setattr(log, "MOST_REMEMBERED", 25)
+    monkeypatch.setattr(exposure_log, "MOST_WAITING", 20)
+    monkeypatch.setattr(exposure_log, "MOST_REMEMBERED", 25)
     engine = Engine.open(home)
     for expected in (20, 40, 50):
         with engine._exposures._flushing:
@@ -251,14 +250,14 @@ def test_load_and_recommend_expose_nobody_and_leave_no_trace(tmp_path, cli):
     with serving(home) as server, Engine.open(home) as engine:
         load = ["load", server.url, "--rate=200", "--seconds=0.2", "--writes=0.5"]
         engine.retrieve()
-        shown = engine.view.showings.counts(np.arange(40))
+        shown = engine.view.impressions.counts(np.arange(40))
         assert cli(*load).status == 0
         costly = server.get("/v1/retrieve?user=u2&k=9000", headers={"Shortlist-Preview": "true"})
         assert costly.json()["variant"]
         server.ids(user="u3")
         assert server.get("/v1/experiments").json()["experiments"][0]["users"] == 1
         assert engine.status().journal.position > 5
-        assert np.array_equal(engine.view.showings.counts(np.arange(40)), shown)
+        assert np.array_equal(engine.view.impressions.counts(np.arange(40)), shown)
     assert Journal(home).db.run("SELECT user_id FROM events") == []
 
 

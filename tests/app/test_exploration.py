@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shortlist.engine import Engine
-from shortlist.retrieval import exploration
+from shortlist.retrieval import explore
 from tests.shops import fan, ids, import_release, post, put_items
 
 CONFIG = """
@@ -24,7 +24,7 @@ pin = [{ id = "i30", position = 2 }]
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
     """Of 60 items, the last ten have been shown often."""
-    monkeypatch.setattr(exploration, "_random", np.random.default_rng(0))
+    monkeypatch.setattr(explore, "_random", np.random.default_rng(0))
     items = [{"id": f"i{it}", "kind": f"k{it % 6}"} for it in range(60)]
     events = [
         (f"u{n}", f"i{it}", "impression", 1_700_000_000) for n in range(40) for it in range(50, 60)

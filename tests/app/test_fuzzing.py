@@ -11,11 +11,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_128_hexdigest
 
+from shortlist.api.schema import Answer, Events, ItemChanges, Request, UserChanges, parse
 from shortlist.config import CONFIG_FILE, Scenario
 from shortlist.engine import Engine, Job
-from shortlist.http.bodies import request_from_body, request_from_query
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Answer, Events, ItemChanges, Request, UserChanges, parse
+from shortlist.server.bodies import request_from_body, request_from_query
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.manifest import MANIFEST, seal, verify
 from tests.servers import demo_home
@@ -56,7 +56,7 @@ def engine(tmp_path_factory):
 def answer(engine, request):
     (outcome,) = engine.answer([Job(request, perf_counter())], Stopwatch())
     if not isinstance(outcome, InputError):
-        parse(outcome, Answer)  # A score of NaN would be a null, and fail the test.
+        parse(outcome.body, Answer)  # A score of NaN would be a null, and fail the test.
 
 
 def ask(engine, read, text):

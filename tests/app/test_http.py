@@ -8,8 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from shortlist.http.cores import usable_cores
-from shortlist_load.bench.harness.processes import free_port
+from benchmarks.harness.processes import free_port
+from shortlist.server.supervisor import usable_cores
 from tests.servers import demo_home, eventually, has_ended, running, serving, workers_of
 
 

@@ -16,8 +16,9 @@ import pytest
 from fastapi import FastAPI
 
 import shortlist
-from shortlist import AsyncClient, Client, Engine, arguments, create_app, schema
-from shortlist.client.calls import Calls, Operation
+from shortlist import AsyncClient, Client, Engine, arguments, create_app
+from shortlist.api import schema
+from shortlist.client import Calls, Operation
 from shortlist_index.errors import DeviceError, InputError, NotFoundError, ShortlistError
 from shortlist_index.store.releases import ReleaseStore
 from tests.servers import demo_home, serving

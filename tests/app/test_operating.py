@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Request
 from tests.servers import demo_home, eventually, serving
 from tests.shops import ids, import_release
 
@@ -103,7 +103,7 @@ def test_work_is_cut_in_steps_but_never_eligibility_or_count(tmp_path, spent, so
     engine.delete_item(ids(engine.retrieve(user="u1"))[0])
     fields = {"user": "u1", "k": 1000, "filter": {"price": {"$lt": 90}}, "budget_ms": 50_000}
     job = Job(Request(**fields), perf_counter() - 50 * spent, may_degrade=True)
-    answer = json.loads(engine.answer([job], Stopwatch())[0])
+    answer = json.loads(engine.answer([job], Stopwatch())[0].body)
     assert ("degraded" in answer["flags"], answer["budget_ms"]) == (spent > 0, 50_000)
     assert {it["id"] for it in answer["items"]} == set(ids(engine.retrieve(**fields)))
     assert {name for it in answer["items"] for name in it["sources"]} == set(sources.split())

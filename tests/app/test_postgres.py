@@ -9,16 +9,15 @@ from unittest import mock
 import psycopg
 import pytest
 
+from benchmarks.harness.processes import free_port
 from shortlist.engine import Engine
-from shortlist.journal import copying
+from shortlist.journal import transfer
+from shortlist.journal.changes import _own_events_of
 from shortlist.journal.database import KEYS, TABLES, JournalError
-from shortlist.journal.entries import Event, Exposure
 from shortlist.journal.fields import NO_RELEASE
-from shortlist.journal.opening import Journal
-from shortlist.journal.postgres_pipeline import Pipeline
-from shortlist.journal.reading import _own_events_of
-from shortlist.journal.writer import Writer
-from shortlist_load.bench.harness.processes import free_port
+from shortlist.journal.journal import Journal
+from shortlist.journal.libpq import Pipeline
+from shortlist.journal.records import Event, Exposure
 from tests.services import PASSWORD
 from tests.shops import fan, ids, import_release, post, put_items, put_users
 
@@ -51,14 +50,14 @@ def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
         engine.erase_user("gone")
         before = engine.retrieve(user="visitor").items
     seen = [(Exposure(user, "e", d, "v", 1, 2, 0.1, 0, b"\0"), 0) for user in "uv" for d in "xy"]
-    Writer(Journal(home)).write(lambda it: it.add_exposures(seen))
+    Journal(home).write(lambda it: it.add_exposures(seen))
     original, url = tables(Journal(home)), postgres.new_url()
     assert {*re.findall(r"TABLE IF NOT EXISTS (\w+)", " ".join(TABLES))} == {*original}
     assert all(original.values())
 
     with mock.patch.dict("os.environ", SHORTLIST_JOURNAL=url):
         assert "shortlist journal copy" in cli("recommend", "--user", "u", "--home", home).err
-    monkeypatch.setattr(copying, "_ROWS_A_READ", 3)
+    monkeypatch.setattr(transfer, "_ROWS_A_READ", 3)
     result = cli("journal", "copy", url, "--home", home, "--json")
     assert json.loads(result.out) == {name: len(rows) for name, rows in original.items()}
     assert "holds a journal already" in cli("journal", "copy", url, "--home", home).err
@@ -72,7 +71,7 @@ def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
 
 def test_positions_become_visible_in_order(url, tmp_path):
     def write(_):
-        writer = Writer(Journal(tmp_path))  # They race to make the tables, too.
+        writer = Journal(tmp_path)  # They race to make the tables, too.
         for _ in range(25):
             writer.write(
                 lambda it: it.add_events([Event("u", "a", "view", 0, 1)] * 2, 0, NO_RELEASE)
@@ -123,7 +122,7 @@ def test_a_write_that_loses_its_connection_applies_nothing(url, tmp_path):
         transaction.add_events([Event("u", "b", "view", 0, 1)], 0, NO_RELEASE)
 
     with pytest.raises(JournalError):
-        Writer(journal).write(change)
+        journal.write(change)
     assert (journal.head().position, journal.db.run("SELECT * FROM events")) == (0, [])
 
 

@@ -5,9 +5,9 @@ import subprocess
 import psycopg
 import pytest
 
+from benchmarks.harness.processes import free_port
 from shortlist.engine import Engine
 from shortlist.journal.database import JournalError
-from shortlist_load.bench.harness.processes import free_port
 from tests.services import PostgresServer, postgres_server, program
 from tests.shops import fan, import_release, post
 

@@ -11,17 +11,15 @@ import pyarrow.parquet as pq
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.ranker.world import ATTENTION, World
+from shortlist.api.schema import Request
 from shortlist.build.assemble import Plan
 from shortlist.build.ranking_pages import Replay
 from shortlist.engine import Engine
-from shortlist.engine.answering import Job
-from shortlist.retrieval.pipeline import Stopwatch, retrieve
-from shortlist.retrieval.query import decode
-from shortlist.retrieval.ranker import features_of
-from shortlist.schema import Request
+from shortlist.engine.executor import Job
+from shortlist.retrieval.pipeline import Stopwatch
 from shortlist_index.arrays import Hits
 from shortlist_index.times import DAY
-from shortlist_load.bench.ranker.world import ATTENTION, World
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 from tests.conftest import run_cli
@@ -53,7 +51,7 @@ def trained(tmp_path_factory):
 def test_a_trained_ranker_gives_better_pages_and_true_chances(trained):
     folder, world = trained
     engine, users = opened(folder / "home"), np.arange(200)
-    attention = [*engine.view.release.about.verdict.attention.values()]
+    attention = [*engine.view.release.metadata.verdict.attention.values()]
     assert np.abs(attention - ATTENTION).mean() < 0.12
 
     def asked(**request):
@@ -82,16 +80,17 @@ def test_training_sees_what_serving_saw_before_the_impression(trained, tmp_path)
     earlier = [("i1", "click", 0), ("i2", "impression", 60), ("i3", "click", 120)]
     post(engine, *({"user": "new", "item": i, "type": t, "time": 1.7e9 + s} for i, t, s in earlier))
     with engine.current(["new"]) as view:
-        query = decode(view, Request(user="new", k=148))
-        (ranked,) = retrieve(view, [query], Stopwatch())
+        pipeline = engine.pipeline
+        asked = pipeline.decoder.decode(Request(user="new", k=148))
+        ((query, proposals, ranked),) = pipeline.retrieve([asked])
         hits = Hits(ranked.rows[:30], ranked.scores[:30])
-        served = features_of(view, query, hits, hits.scores[0])
+        served = pipeline.ranker.features(query, proposals, hits, hits.scores[0])
         shown = view.items.ids.ids(hits.rows.tolist())
         page = [(shown[0], "click", 600), *((it, "impression", 600) for it in shown)]
         lines = [f"new,{i},{t},{1_700_000_000 + s}" for i, t, s in [*earlier, *page]]
         (tmp_path / "log.csv").write_text("\n".join(["user,item,type,time", *lines]))
         dataset, _ = read_dataset([str(tmp_path / "log.csv")], None, None, ReadOptions())
-        (replayed,) = Replay(view, dataset, np.arange(len(lines)) > 2, Plan()).pages()
+        (replayed,) = Replay(pipeline, dataset, np.arange(len(lines)) > 2, Plan()).pages()
     for ours, theirs in zip(replayed.features, served, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
@@ -111,7 +110,7 @@ def test_a_rebuild_keeps_the_ranker_and_every_position_and_propensity(trained, t
     assert after.filter(pc.field("position") != 77) == before.filter(
         pc.field("position").is_valid()
     )
-    assert engine.view.release.id != "v1" and engine.view.release.ranker
+    assert engine.view.release.id != "v1" and engine.view.ranker
 
 
 def test_a_ranker_that_does_not_beat_the_blend_is_left_out(tmp_path):
@@ -124,8 +123,8 @@ def test_a_ranker_that_does_not_beat_the_blend_is_left_out(tmp_path):
     home = import_release(
         tmp_path / "home", items, fan(200), events, "--trained-until", "2024-01-01"
     )
-    release = opened(home).view.release
-    assert (release.about.verdict.outcome, release.ranker) == ("no better", None)
+    view = opened(home).view
+    assert (view.release.metadata.verdict.outcome, view.ranker) == ("no better", None)
 
 
 def own_ranker(path, table, last="Sigmoid", name="candidate_rows"):
@@ -175,13 +174,13 @@ def test_an_imported_ranker_orders_the_first_candidates(imported):
 def test_the_ranker_is_cut_under_pressure(imported):
     request = Request(history=["a"], scenario="ranked", sources=["ann", "related"], k=2)
     (outcome,) = imported.answer([Job(request, perf_counter() - 1, may_degrade=True)], Stopwatch())
-    answer = json.loads(outcome)
+    answer = json.loads(outcome.body)
     assert ([it["id"] for it in answer["items"]], answer["flags"]) == (["b", "c"], ["degraded"])
 
 
 def test_rank_costs_nothing_without_a_ranker(tmp_path):
     engine = opened(import_release(tmp_path / "home", "abcdef", fan(6)))
-    assert decode(engine.view, Request(scenario="ranked", k=2)).depth == 2
+    assert engine.pipeline.decoder.decode(Request(scenario="ranked", k=2)).depth == 2
     assert (
         engine.retrieve(history=["a"], scenario="ranked").items
         == engine.retrieve(history=["a"]).items

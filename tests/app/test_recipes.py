@@ -10,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from shortlist.engine import Engine
-from shortlist.http.app import App
+from shortlist.server.app import App
 from tests.servers import demo_home
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()

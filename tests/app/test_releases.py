@@ -16,8 +16,8 @@ import pytest
 
 from shortlist.build import inputs
 from shortlist.engine import Engine
-from shortlist.http.upkeep import Upkeep
 from shortlist.release import Release
+from shortlist.server.supervisor import RebuildScheduler
 from shortlist_index.errors import InputError, NotFoundError
 from shortlist_index.store.releases import ReleaseStore
 from tests.conftest import run_cli
@@ -298,7 +298,7 @@ with store.building(store.new_id() + "-auto"):
         try:
             own.stdout.readline()
             assert states(build(home, "v3"))["v3"] == "live"
-            upkeep = Upkeep(SimpleNamespace(home=home, retrain_seconds=1e-9), tmp_path)
+            upkeep = RebuildScheduler(SimpleNamespace(home=home, retrain_seconds=1e-9), tmp_path)
             with monkeypatch.context() as patch:
                 patch.setattr(subprocess, "Popen", lambda *_, **__: own)
                 upkeep.tick()

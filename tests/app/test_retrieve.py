@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Request
 from shortlist_index.errors import InputError
 from tests import generated, oracle
 from tests.servers import demo_home
@@ -117,7 +117,7 @@ def test_a_batch_answers_as_single_requests_do_and_a_bad_one_fails_alone(tmp_pat
     assert isinstance(error, InputError)
     for request, answer in zip(batch, answers, strict=False):
         alone = engine.retrieve(user=request.user, k=50).items
-        together = json.loads(answer)["items"]
+        together = json.loads(answer.body)["items"]
         assert [(it["id"], it["score"]) for it in together] == [(it.id, it.score) for it in alone]
 
 

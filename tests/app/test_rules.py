@@ -9,14 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shortlist.config import Boost, Recipe, Scenario
+from shortlist.api.schema import Request
+from shortlist.config import Boost, ResolvedRequest, Scenario
 from shortlist.engine import Engine, Job
-from shortlist.retrieval.blend import Ranked
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.retrieval.query import decode
-from shortlist.retrieval.rules_boost import boosted
-from shortlist.retrieval.rules_choice import choose
-from shortlist.schema import Request
+from shortlist.retrieval.ranked import Ranked
+from shortlist.retrieval.rerank import Reranker
+from shortlist.retrieval.selection import select
 from tests import generated, oracle
 from tests.shops import fan, ids, import_release, put_items
 
@@ -34,7 +33,7 @@ SEEN = [f"i{row}" for row in range(10, 40)]
 
 def with_rules(engine, **rules):
     table = msgspec.convert(rules, Scenario)
-    engine.view.config.scenarios["page"] = Recipe().under(table)
+    engine.view.config.scenarios["page"] = ResolvedRequest().under(table)
     return lambda **request: engine.retrieve(scenario="page", **request)
 
 
@@ -100,7 +99,7 @@ requests = st.fixed_dictionaries(
 def test_rules_hold_and_keep_the_guarantee(engine, rules, request, is_late):
     with_rules(engine, **rules)
     job = Job(Request(scenario="page", **request), perf_counter() - is_late, may_degrade=is_late)
-    answer = json.loads(engine.answer([job], Stopwatch())[0])
+    answer = json.loads(engine.answer([job], Stopwatch())[0].body)
     page, k, cap = [it["id"] for it in answer["items"]], request["k"], rules["cap"]
     eligible = {it for it, item in ITEMS.items() if oracle.matches(item, request.get("filter", {}))}
     eligible -= {*request.get("exclude", []), *(SEEN if "user" in request else [])}
@@ -137,7 +136,7 @@ def test_diversity_is_maximal_marginal_relevance(diversity):
         gain[expected] = -np.inf
         expected.append(gain.argmax())
     no_caps = np.zeros((80, 0), np.int64), np.zeros(0, np.int32)
-    assert choose(scores, 0, 25, *no_caps, vectors, diversity).tolist() == expected
+    assert select(scores, 0, 25, *no_caps, vectors, diversity).tolist() == expected
 
 
 def test_diversity_spreads_a_page_out(shelves):
@@ -163,11 +162,13 @@ def test_a_boost_multiplies_the_odds(shelves):
         lift = math.log(1.5) * (int(it.id[1:]) % 3 == 2)
         assert it.score == pytest.approx(plain[it.id] + lift, abs=1e-5)
 
-    query = decode(shelves.view, Recipe(boost=[Boost({"sale": True}, 3)]))
-    query.has_probabilities = True
+    query = shelves.pipeline.decoder.decode(ResolvedRequest(boost=[Boost({"sale": True}, 3)]))
     rows = shelves.view.items.ids.rows(["i0", "i2"])
-    ranked = Ranked(rows, np.array([0.6, 0.5], np.float32), np.ones(2, np.uint8))
-    assert boosted(shelves.view, query, ranked).scores == pytest.approx([0.75, 0.6])
+    ranked = Ranked(
+        rows, np.array([0.6, 0.5], np.float32), np.ones(2, np.uint32), "probability", ()
+    )
+    (page,) = Reranker(shelves.view.items).start([query], [ranked])
+    assert page.candidates.scores == pytest.approx([0.75, 0.6])
 
 
 def test_a_boost_below_one_buries(shelves):

@@ -7,9 +7,9 @@ from time import perf_counter
 import pyarrow.parquet as pq
 import pytest
 
+from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import Request
 from shortlist_index.errors import InputError
 from tests.shops import fan, ids, import_release, post
 
@@ -150,7 +150,7 @@ def test_the_default_filter_and_a_deletion_hold_however_an_item_is_placed(tmp_pa
     for scenario in ("plain", "pinned", "exploring", "capped", "filled"):
         assert set(ids(engine.retrieve(user="new0", scenario=scenario))) == {"c", "e"}
     late = Job(Request(user="new0"), perf_counter() - 60, may_degrade=True)
-    degraded = json.loads(engine.answer([late], Stopwatch())[0])
+    degraded = json.loads(engine.answer([late], Stopwatch())[0].body)
     assert "degraded" in degraded["flags"]
     printed = json.loads(cli("recommend", "--user", "new0", "--json", "--home", home).out)
     assert [{it["id"] for it in each["items"]} for each in (degraded, printed)] == [{"c", "e"}] * 2

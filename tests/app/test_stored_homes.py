@@ -9,7 +9,7 @@ import pytest
 
 from shortlist.engine import Engine
 from shortlist.journal.database import marks
-from shortlist.journal.opening import connect
+from shortlist.journal.location import connect
 from shortlist_index.errors import InputError, NotFoundError
 from tests.shops import ids, put_items, put_users
 from tests.stored_home import CURRENT, FIXTURES

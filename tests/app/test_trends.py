@@ -8,12 +8,12 @@ import pytest
 
 from shortlist.config import Config
 from shortlist.engine import Engine
-from shortlist.journal.reading import RECENT_EVENTS
+from shortlist.journal.changes import RECENT_EVENTS
 from shortlist.release import Release
 from shortlist.state.view import View
 from shortlist_index.store.files import save_arrays
 from shortlist_index.store.releases import ReleaseStore
-from shortlist_models.popularity import Ordering
+from shortlist_models.counts.popularity import SortedScores
 from tests.conftest import run_cli
 from tests.shops import fan, ids, import_release, post, put_items
 
@@ -77,7 +77,7 @@ def test_one_users_rows_in_a_log_move_nothing(tmp_path, calm, stray):
     engine = shop(tmp_path / "home", LOG + STRAYS[stray])
     assert_barely_moved(engine, calm)
     assert ids(engine.retrieve(sources=["fresh"], k=2)) == ["newcomer", "rising"]
-    half_lives = [release_of(it).about.clock.half_life for it in (engine, calm)]
+    half_lives = [release_of(it).metadata.clock.half_life for it in (engine, calm)]
     assert half_lives[0] == pytest.approx(half_lives[1], rel=0.01)
     for item in ("rising", "steady"):
         assert priors(engine, item) == pytest.approx(priors(calm, item), rel=0.15)
@@ -142,11 +142,11 @@ def test_workers_agree_whatever_they_read_and_whenever_they_started(tmp_path):
 def test_a_release_that_counted_every_event_is_counted_again_as_it_opens(tmp_path, calm):
     """Such a release has a clock of two numbers, and one stray row may have taken it over."""
     folder = release_of(shop(tmp_path / "home", LOG + STRAYS["years later"])).folder
-    about = json.loads((folder / "about.json").read_text())
-    about["clock"] = [1_735_689_600 * 10**6, 7 * 86_400 * 10**6]
-    (folder / "about.json").write_text(json.dumps(about))
+    metadata = json.loads((folder / "about.json").read_text())
+    metadata["clock"] = [1_735_689_600 * 10**6, 7 * 86_400 * 10**6]
+    (folder / "about.json").write_text(json.dumps(metadata))
     taken_over = np.float32(np.array(Release.draft(folder).items.ids.ids(range(6))) == "dull")
-    save_arrays(folder / "trending", Ordering.of(taken_over))
+    save_arrays(folder / "trending", SortedScores.of(taken_over))
     np.save(folder / "priors.npy", np.stack([taken_over] * 3, axis=1))
     view = View(Release.draft(folder), Config({}))
     (row,) = view.items.ids.rows(["rising"])

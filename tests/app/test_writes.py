@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shortlist import schema
+from shortlist.api import schema
 from shortlist.engine import Engine
-from shortlist.journal.reading import RECENT_EVENTS
+from shortlist.journal.changes import RECENT_EVENTS
 from shortlist_index.errors import InputError, NotFoundError
 from tests import generated, oracle
 from tests.conftest import run_cli
@@ -296,7 +296,7 @@ def test_a_batch_with_a_bad_row_is_refused_whole(engine, write, bad, cause):
 
 def test_a_journal_restored_from_an_older_backup_still_shows_new_writes(engine, tmp_path):
     backup = tmp_path / "backup.sqlite"
-    engine._journal.db.run("VACUUM INTO ?", (str(backup),))
+    engine._writer.db.run("VACUUM INTO ?", (str(backup),))
     post(engine, *[("u", "a")] * 5)
     reindexed(engine)
     for path in engine.home.glob("journal.sqlite*"):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.filters import parse_filter
-from shortlist_index.catalogue.matching import Matcher
+from shortlist_index.catalogue.matcher import Matcher
 from shortlist_index.errors import InputError
 from shortlist_index.times import from_datetime
 from tests import generated, oracle

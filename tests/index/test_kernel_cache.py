@@ -7,7 +7,7 @@ import sys
 import pytest
 
 KERNELS = """
-from shortlist_index.compiled import kernel, lazy_kernel
+from shortlist_index.kernels.compiler import kernel, lazy_kernel
 from shortlist_probe import inner
 
 @kernel
@@ -21,7 +21,7 @@ def lazy(number: int) -> int:
 print(eager(1), lazy(1), len(eager.stats.cache_hits) + len(lazy.stats.cache_hits))
 """
 INNER = """
-from shortlist_index.compiled import kernel
+from shortlist_index.kernels.compiler import kernel
 from shortlist_probe.constants import FACTOR
 
 @kernel

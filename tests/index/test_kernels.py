@@ -9,9 +9,9 @@ from shortlist_index.arrays import Hits
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.ids import IdMap
-from shortlist_index.vectors.scoring import LANES, dot_codes
-from shortlist_index.vectors.selection import best_positions, positions_between
-from shortlist_index.vectors.tuning import highest_scores
+from shortlist_index.kernels.dot import LANES, dot_codes
+from shortlist_index.kernels.top_k import best_positions, positions_between
+from shortlist_index.search.tuner import highest_scores
 
 scores = st.lists(st.floats(-(2.0**100), 2.0**100, width=32) | st.sampled_from([0.0, 1.0]))
 masks = st.lists(st.booleans(), max_size=300).map(lambda it: np.array(it, bool))

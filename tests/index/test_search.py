@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.search.accelerated import load_accelerator, searcher_for
+from shortlist_index.search.builder import INDEX_SETTINGS, VECTORS, IndexBuilder
+from shortlist_index.search.ivf_sq import IvfSqIndex
+from shortlist_index.search.params import IndexSettings
+from shortlist_index.search.planner import Planner, Search
 from shortlist_index.store.files import load_array, load_json
-from shortlist_index.vectors.accelerated import load_accelerator, searcher_for
-from shortlist_index.vectors.building import INDEX_SETTINGS, VECTORS, IndexBuilder
-from shortlist_index.vectors.cells import Cells
-from shortlist_index.vectors.effort import IndexSettings
-from shortlist_index.vectors.planner import Planner, Search
 from tests.devices import BACKENDS, with_room_for
 
 ITEMS, WIDTH, TOPICS = 12_000, 24, 40
@@ -161,7 +161,7 @@ def test_each_plan_serves_the_requests_that_it_suits(tmp_path):
 
 def test_our_scan_of_the_codes_agrees_with_faiss(tmp_path):
     built = Built(tmp_path, "ivf-sq", items=3000)
-    cells = Cells(tmp_path)
+    cells = IvfSqIndex(tmp_path)
     every_cell = faiss.SearchParametersIVF(nprobe=cells.faiss_index.nlist)
     theirs = cells.faiss_index.search(built.queries, 20, params=every_cell)[1]
     for query, expected in zip(built.queries, theirs, strict=True):

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.vectors.backend import HOST
-from shortlist_index.vectors.partition import sample_rows
-from shortlist_index.vectors.sweep import Ask, Sweep, upload
+from shortlist_index.search.backend import HOST
+from shortlist_index.search.batched_exact import BatchedExactSearch, SearchRequest, upload
+from shortlist_index.search.partition import sample_rows
 from tests.devices import BACKENDS
 
 
 def sweep_of(vectors, backend):
-    return Sweep(upload(vectors, backend), replace(backend, scores_at_once=1 << 13))
+    return BatchedExactSearch(upload(vectors, backend), replace(backend, scores_at_once=1 << 13))
 
 
 @pytest.mark.parametrize("open_backend", [lambda: HOST, *BACKENDS])
@@ -32,7 +32,10 @@ def test_a_batch_differs_from_brute_force_only_by_rounding(open_backend, size, s
     vectors = (scale * random.normal(size=(size, 8))).astype(np.float32)
     masks = [random.random(size) < share for _, share in wants]
     queries = (scale * random.normal(size=(len(wants), 8))).astype(np.float32)
-    asks = [Ask(q, k, Bitmap.of(m)) for q, (k, _), m in zip(queries, wants, masks, strict=True)]
+    asks = [
+        SearchRequest(q, k, Bitmap.of(m))
+        for q, (k, _), m in zip(queries, wants, masks, strict=True)
+    ]
     found = sweep_of(vectors, open_backend()).candidates(asks)
     for ask, mask, rows in zip(asks, masks, found, strict=True):
         assert mask[rows].all()
@@ -48,13 +51,13 @@ def test_a_sample_that_holds_all_the_best_rows_does_not_mislead(open_backend):
     vectors = np.random.default_rng(0).random((8192, 1), np.float32)
     sampled = sample_rows(8192, 1024)
     vectors[sampled] += 1
-    ask = Ask(np.ones(1, np.float32), 2000, Bitmap.of(np.ones(8192, bool)))
+    ask = SearchRequest(np.ones(1, np.float32), 2000, Bitmap.of(np.ones(8192, bool)))
     (rows,) = sweep_of(vectors, open_backend()).candidates([ask])
     assert np.isin(np.argsort(-vectors[:, 0])[:1950], rows).all()
 
 
 @pytest.mark.parametrize("open_backend", BACKENDS)
 def test_a_catalogue_of_ties_is_not_all_held(open_backend):
-    ask = Ask(np.ones(2, np.float32), 5, Bitmap.of(np.ones(50_000, bool)))
+    ask = SearchRequest(np.ones(2, np.float32), 5, Bitmap.of(np.ones(50_000, bool)))
     (rows,) = sweep_of(np.ones((50_000, 2), np.float32), open_backend()).candidates([ask])
     assert rows.tolist() == [0, 1, 2, 3, 4]

@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from shortlist_load.bench.harness import workload, wrk
-from shortlist_load.bench.harness.processes import python, serving
-from shortlist_load.bench.harness.recall import Truth
-from shortlist_load.bench.harness.releases import import_release
-from shortlist_load.bench.overload.client import arrivals, offer
-from shortlist_load.bench.serve import served_recall
+from benchmarks.harness import workload, wrk
+from benchmarks.harness.processes import python, serving
+from benchmarks.harness.recall import Truth
+from benchmarks.harness.releases import import_release
+from benchmarks.overload.client import arrivals, offer
+from benchmarks.serve import served_recall
 
 USERS = 50
 

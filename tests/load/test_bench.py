@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
-from shortlist_load.bench.baseline import building, server
-from shortlist_load.bench.harness import workload
-from shortlist_load.bench.harness.cache import cached_folder
-from shortlist_load.bench.harness.recall import TARGET_RECALL, Truth
+from benchmarks.baseline import building, server
+from benchmarks.harness import workload
+from benchmarks.harness.cache import cached_folder
+from benchmarks.harness.recall import TARGET_RECALL, Truth
 
 ITEMS, USERS, K = 1_000, 40, 10
 

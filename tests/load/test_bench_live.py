@@ -1,5 +1,5 @@
+from benchmarks.live.tables import HEAVY_USER, JOURNAL, fill
 from shortlist.engine import Engine
-from shortlist_load.bench.live.tables import HEAVY_USER, JOURNAL, fill
 from tests.shops import fan, import_release, post
 
 

@@ -3,8 +3,8 @@ import pytest
 
 pytest.importorskip("implicit", reason="needs the bench extra")
 
-from shortlist_load.bench.quality.sets import log_in
-from shortlist_load.bench.quality.sides import als
+from benchmarks.quality.sets import log_in
+from benchmarks.quality.sides import als
 
 
 @pytest.mark.parametrize("keeps_to_taste", [True, False])

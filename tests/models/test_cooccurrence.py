@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shortlist_models.cooccurrence import (
+from shortlist_models.counts.neighbours import (
     AFTER,
     BEFORE,
     MAX_NEIGHBOURS,
@@ -10,7 +10,7 @@ from shortlist_models.cooccurrence import (
     WINDOWS,
     item_neighbours,
 )
-from shortlist_models.popularity import popularity
+from shortlist_models.counts.popularity import popularity
 from tests.models.logs import make_events
 
 

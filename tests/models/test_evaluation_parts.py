@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shortlist_index.arrays import unit_length
-from shortlist_models.contents import NO_CONTENTS, contents_of, likeness
-from shortlist_models.listwise import Example, fit_network, gradients
+from shortlist_models.blend.optimiser import Example, fit_blend_model, gradients
+from shortlist_models.data.timeline import each_users_last, latest_share
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
-from shortlist_models.splits import each_users_last, latest_share
+from shortlist_models.onnx.item_tower import NO_CONTENTS, contents_of, similarity
 from tests.models.logs import make_events
 
 
@@ -58,7 +58,7 @@ def test_the_gradients_are_those_of_the_listwise_loss():
 def test_the_network_learns_what_a_weighted_sum_cannot():
     signals = np.random.default_rng(0).normal(5, 2, size=(3000, 2, 10)).astype(np.float32)
     nearest = np.abs(signals[:, 0] - 5).argmin(axis=1)
-    network = fit_network(
+    network = fit_blend_model(
         [Example(it, np.arange(10) == at) for it, at in zip(signals, nearest, strict=True)], []
     )
     chosen = [network.score(it).argmax() for it in signals]
@@ -68,7 +68,7 @@ def test_the_network_learns_what_a_weighted_sum_cannot():
 def test_with_few_examples_the_network_stays_near_its_prior():
     """The prior trusts the first signal, and the examples are noise."""
     signals = np.random.default_rng(0).normal(size=(1000, 18, 50)).astype(np.float32)
-    network = fit_network([Example(it, np.arange(50) == 0) for it in signals[:5]], [1])
+    network = fit_blend_model([Example(it, np.arange(50) == 0) for it in signals[:5]], [1])
     scores = np.concatenate([network.score(it) for it in signals])
     assert np.corrcoef(scores, signals[:, 0].ravel())[0, 1] > 0.7
 
@@ -79,5 +79,5 @@ def test_likeness_is_the_mean_cosine_with_the_latest_items():
     vectors[20:] = 0  # They are newer than the table.
     rows, history = np.arange(30, dtype=np.int32), np.int32([9, 8, 7, 25, 3, 3, 1])
     expected = vectors @ vectors[history[-5:]].mean(axis=0)
-    np.testing.assert_allclose(likeness(contents, rows, history), expected, atol=0.01)
-    assert not likeness(NO_CONTENTS, rows, history).any()
+    np.testing.assert_allclose(similarity(contents, rows, history), expected, atol=0.01)
+    assert not similarity(NO_CONTENTS, rows, history).any()

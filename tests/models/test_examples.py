@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shortlist_models.examples import HEAVIEST_LABEL, PADDING, WEEK_US, Examples
+from shortlist_models.two_tower.examples import HEAVIEST_LABEL, PADDING, WEEK_US, Examples
 from tests.models.logs import make_events
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shortlist_models.features import KNOTS, Vocabulary
+from shortlist_models.tokens import KNOTS, Vocabulary
 
 
 def vocabulary_of(column):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shortlist_models.frequency import FrequencyEstimator
+from shortlist_models.two_tower.frequency import FrequencyEstimator
 
 KEYS = np.random.default_rng(0).integers(2**63, size=1000, dtype=np.uint64)
 

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shortlist_index.errors import InputError
+from shortlist_models.blend.optimiser import Example, fit_blend_model
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
-from shortlist_models.listwise import Example, fit_network
-from shortlist_models.ranking import metrics, thompson
-from shortlist_models.ranking.clicks import fit_clicks, probability
-from shortlist_models.ranking.graph import ranker_graph
-from shortlist_models.ranking.impressions import (
+from shortlist_models.ranker import metrics, thompson
+from shortlist_models.ranker.clicks import fit_clicks, probability
+from shortlist_models.ranker.graph import ranker_graph
+from shortlist_models.ranker.impressions import (
     CLICK_WINDOW,
     SLOTS,
     impressions_of,
@@ -32,28 +32,28 @@ def test_the_metrics_give_their_worked_examples():
         clicks, others = count // 10, count - count // 10
         return [*range(others), *[area * others - 0.5] * clicks], [False] * others + [True] * clicks
 
-    chances, clicked = map(
+    probabilities, clicked = map(
         np.concatenate, zip(user_with(100, 0.7), user_with(300, 0.6), strict=True)
     )
-    assert metrics.gauc(chances, clicked, np.repeat([0, 1], [100, 300])).mean == pytest.approx(
-        0.625
-    )
+    assert metrics.gauc(
+        probabilities, clicked, np.repeat([0, 1], [100, 300])
+    ).mean == pytest.approx(0.625)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.booleans()), max_size=20))
 def test_auc_counts_pairs_and_a_tie_as_half(pairs):
     pairs += [(2, True), (3, False)]
-    chances, clicked = map(np.array, zip(*pairs, strict=True))
-    wins = np.sign(chances[clicked][:, None] - chances[~clicked]).mean() / 2 + 0.5
-    assert metrics.auc(chances / 5, clicked) == pytest.approx(wins)
+    probabilities, clicked = map(np.array, zip(*pairs, strict=True))
+    wins = np.sign(probabilities[clicked][:, None] - probabilities[~clicked]).mean() / 2 + 0.5
+    assert metrics.auc(probabilities / 5, clicked) == pytest.approx(wins)
 
 
 def test_intervals_do_not_narrow_when_users_repeat_themselves():
     random = np.random.default_rng(0)
-    chances, user = random.random(300), np.arange(300)
-    clicked = random.random(300) < chances
-    once = metrics.click_scores(chances, clicked, user)
-    often = metrics.click_scores(*(it.repeat(9) for it in (chances, clicked, user)))
+    probabilities, user = random.random(300), np.arange(300)
+    clicked = random.random(300) < probabilities
+    once = metrics.click_scores(probabilities, clicked, user)
+    often = metrics.click_scores(*(it.repeat(9) for it in (probabilities, clicked, user)))
     assert once.auc.margin == pytest.approx(often.auc.margin) == pytest.approx(0.045, rel=0.3)
     assert once.log_loss.margin == pytest.approx(often.log_loss.margin)
 
@@ -102,7 +102,7 @@ def test_the_position_tower_takes_the_bias_and_the_graph_leaves_it_out():
         return session.run(None, inputs)[0][0]
 
     features[2] = 2
-    assert served(model) == pytest.approx(model.chances(features, slot * 0 + 1), abs=1e-5)
+    assert served(model) == pytest.approx(model.probabilities(features, slot * 0 + 1), abs=1e-5)
     errors = [abs(served(it) - probability(features[0] - 4.5)).mean() for it in (model, blind)]
     assert errors[0] < 0.02 < errors[1] / 3
 
@@ -111,7 +111,7 @@ def test_weights_undo_a_policy_that_shows_the_best_more_often():
     clicked, weight = np.arange(3000) < 1500, np.where(np.arange(3000) < 1500, 1, 9)
     features, slot = np.zeros((1, 3000), np.float32), np.ones(3000, np.int32)
     model = fit_clicks(features, slot, clicked, weight.astype(np.float32))
-    assert model.chances(features, slot)[0] == pytest.approx(0.1, abs=0.03)
+    assert model.probabilities(features, slot)[0] == pytest.approx(0.1, abs=0.03)
 
 
 def test_thompson_sampling_favours_the_promising_and_states_its_chances():
@@ -119,9 +119,9 @@ def test_thompson_sampling_favours_the_promising_and_states_its_chances():
     clicks, expected = np.float32([6, 0, 1]), np.float32([4, 0, 1])
     for _ in range(3000):
         count = int(0.7 + random.random())
-        chosen, chances = thompson.choose(clicks, expected, count, 0.7, random)
+        chosen, probabilities = thompson.choose(clicks, expected, count, 0.7, random)
         wins[chosen] += 1
-        undone[chosen] += 1 / chances
+        undone[chosen] += 1 / probabilities
     assert wins[0] > 1.5 * wins[1:].max() and wins.min() > 300
     assert undone / 3000 == pytest.approx(1, abs=0.12)
 
@@ -156,8 +156,12 @@ def test_a_feature_far_beyond_what_fitting_saw_does_not_rule():
     taken, slot = signals[0] + 300 * (signals[1] - 0.4) > 1, np.ones(2000, np.int32)
     good_and_old, poor_and_new = np.float32([[[2], [0.4]], [[-1], [1]]])
     model = fit_clicks(signals, slot, taken, np.ones(2000, np.float32))
-    assert model.chances(good_and_old, slot[:1]) > 0.5 > model.chances(poor_and_new, slot[:1])
+    assert (
+        model.probabilities(good_and_old, slot[:1])
+        > 0.5
+        > model.probabilities(poor_and_new, slot[:1])
+    )
     lists = zip(np.split(signals, 100, axis=1), np.split(taken, 100), strict=True)
     examples = [Example(*it) for it in lists if it[1].any()]
-    network = fit_network(examples, [], least_spread=0.1)
+    network = fit_blend_model(examples, [], least_spread=0.1)
     assert network.score(good_and_old) > network.score(poor_and_new)

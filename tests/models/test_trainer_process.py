@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from shortlist_index.errors import InputError
-from shortlist_models.training.launch import TrainingJob, train_towers
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.two_tower.launch import TrainingJob, train_towers
+from shortlist_models.two_tower.options import TrainOptions
 from tests.models.logs import ignore_progress, make_dataset, make_events, shop
 
 
@@ -40,7 +40,7 @@ def test_missing_extra_says_what_to_install(tmp_path, monkeypatch):
 def test_trainer_dies_with_a_caller_that_never_loaded_torch(pytestconfig):
     caller = """
 import os, pathlib, sys
-from shortlist_models.training.launch import TrainingJob, TrainOptions, train_towers
+from shortlist_models.two_tower.launch import TrainingJob, TrainOptions, train_towers
 from tests.models.logs import make_dataset, make_events
 dataset = make_dataset(make_events([0, 0], [0, 1]), 2)
 die = lambda *step: os._exit(4 if "torch" in sys.modules else 3)

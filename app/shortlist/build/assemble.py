@@ -7,31 +7,40 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
+from shortlist.api.reports import Quality
+from shortlist.api.schema import Request
 from shortlist.build.counts import time_fields, write_counts
-from shortlist.config import Config
-from shortlist.release import CONTEXT_FILE, EXPOSURE_FILE, About, Lineage, Metric, Origin, Release
-from shortlist.reports import Quality
-from shortlist.retrieval.query import decode
-from shortlist.retrieval.tower import embed
-from shortlist.schema import Request
+from shortlist.config import Config, SourceConfig
+from shortlist.release import (
+    CONTEXT_FILE,
+    EXPOSURE_FILE,
+    Lineage,
+    Metric,
+    Origin,
+    Release,
+    ReleaseMetadata,
+)
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.sources.plugins import fit_plugins
+from shortlist.retrieval.sources.protocol import Interactions
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_ROWS, Matrix, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.values import FieldType, Subject
+from shortlist_index.search.approximate import IndexKind
+from shortlist_index.search.builder import IndexBuilder
+from shortlist_index.search.partition import CHUNK_ROWS, sample_rows
 from shortlist_index.store.files import save_json, save_table
-from shortlist_index.vectors.approximate import IndexKind
-from shortlist_index.vectors.building import IndexBuilder
-from shortlist_index.vectors.partition import CHUNK_ROWS, sample_rows
-from shortlist_models.contents import NO_CONTENTS, contents_of
-from shortlist_models.data.dataset import Dataset
-from shortlist_models.meanings import Meaning
-from shortlist_models.network import Network
-from shortlist_models.ranking.serving import RankerSettings, Verdict
-from shortlist_models.runtime.feeds import TowerSettings
-from shortlist_models.runtime.item_tower import ITEM_TOWER_FILE, ItemTower
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.blend.model import BlendModel
+from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.event_weights import EventWeight, weighed
+from shortlist_models.onnx.feeds import TowerSettings
+from shortlist_models.onnx.item_tower import ITEM_TOWER_FILE, NO_CONTENTS, ItemTower, contents_of
+from shortlist_models.ranker.model import RankerReport, RankerSettings
+from shortlist_models.two_tower.options import TrainOptions
 
 _TUNING_QUERIES = 1000
 
@@ -45,11 +54,12 @@ Advance = Callable[[int, int, float | None], None]
 class Plan:
     """What every build is told, beyond its data."""
 
-    meanings: Mapping[str, Meaning] = field(default_factory=dict)
+    event_weights: Mapping[str, EventWeight] = field(default_factory=dict)
     index: IndexKind | Literal["auto"] = "auto"
     recall: float = 0.95
     lineage: Lineage = field(default_factory=Lineage)
     field_types: dict[Subject, dict[str, FieldType]] | None = None
+    sources: Mapping[str, SourceConfig] = field(default_factory=dict)
     announce: Announce = lambda _: None
     advance: Advance = lambda *_: None
 
@@ -62,7 +72,7 @@ class Model:
     files: Path
     """A folder with the towers' and the ranker's files, and nothing else."""
     metric: Metric = "dot"
-    blend: Network | None = None
+    blend: BlendModel | None = None
     quality: Quality | None = None
     origin: Origin = "train"
     training: TrainOptions | None = None
@@ -70,7 +80,7 @@ class Model:
     """By default it is named after the vectors."""
     vectorless: Rows = field(default_factory=lambda: NO_ROWS)
     ranker: RankerSettings | None = None
-    verdict: Verdict | None = None
+    verdict: RankerReport | None = None
 
 
 def space_of(vectors: Matrix) -> str:
@@ -108,7 +118,13 @@ def assemble(
     for name, table in ((CONTEXT_FILE, events.context), (EXPOSURE_FILE, events.exposure)):
         if table is not None:
             save_table(folder / name, table)
-    about = About(
+    fitted_sources: tuple[str, ...] = ()
+    if plan.sources:
+        plan.announce("Fitting your sources")
+        interactions = _interactions(weighed(events, plan.event_weights), items)
+        fitted_sources = fit_plugins(plan.sources, interactions, folder)
+    metadata = ReleaseMetadata(
+        fitted_sources=fitted_sources,
         origin=model.origin,
         training=model.training,
         space=model.space or space_of(model.vectors),
@@ -118,7 +134,7 @@ def assemble(
         tower=model.tower,
         event_types=events.type_names,
         listed_users=dataset.listed_users,
-        clock=write_counts(folder, items, events, len(dataset.users), plan.meanings),
+        clock=write_counts(folder, items, events, len(dataset.users), plan.event_weights),
         fresh_fields=time_fields(items),
         blend=model.blend,
         quality=model.quality,
@@ -126,7 +142,7 @@ def assemble(
         verdict=model.verdict,
         field_types=plan.field_types,
     )
-    save_json(folder / "about.json", about)
+    save_json(folder / "about.json", metadata)
 
     plan.announce("Building and tuning the index")
     view = draft_view(folder, plan)
@@ -134,9 +150,15 @@ def assemble(
     index.write_index(_queries(view))
 
 
+def _interactions(events: Events, items: pa.Table) -> Interactions:
+    user_count = int(events.user.max(initial=-1)) + 1
+    kept = events.where(events.is_positive())
+    return Interactions(kept.user, kept.item, kept.time, kept.weight, user_count, len(items), items)
+
+
 def draft_view(folder: Path, plan: Plan) -> View:
     """With no default filter or sources, which would tie what is measured to today's settings."""
-    return View(Release.draft(folder), Config(dict(plan.meanings)))
+    return View(Release.draft(folder), Config(dict(plan.event_weights), sources=dict(plan.sources)))
 
 
 def sample_requests(view: View, count: int) -> list[Request]:
@@ -148,9 +170,10 @@ def sample_requests(view: View, count: int) -> list[Request]:
 
 
 def _queries(view: View) -> Matrix:
-    queries = [decode(view, request) for request in sample_requests(view, _TUNING_QUERIES)]
-    for at in range(0, len(queries), 100):
-        embed(view, queries[at : at + 100])
+    pipeline, requests = Pipeline(view), sample_requests(view, _TUNING_QUERIES)
+    batches = (requests[start : start + 100] for start in range(0, len(requests), 100))
+    decoded = ([*map(pipeline.decoder.decode, batch)] for batch in batches)
+    queries = [query for batch in decoded for query in pipeline.tower.embed(batch)]
     vectors = [query.vector for query in queries if query.vector is not None]
     vectors = [*{vector.tobytes(): vector for vector in vectors}.values()]
     if len(vectors) < _TUNING_QUERIES // 2:  # Few users have a history, or the tower ignores it.

@@ -6,14 +6,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shortlist.release import Histories
+from shortlist.release import IMPRESSIONS_STEM, Histories
 from shortlist_index import times
 from shortlist_index.store.files import save_arrays
-from shortlist_models.cooccurrence import item_neighbours
+from shortlist_models.counts.neighbours import item_neighbours
+from shortlist_models.counts.popularity import (
+    TIMELESS,
+    SortedScores,
+    TrendClock,
+    TrendCounts,
+    popularity,
+)
 from shortlist_models.data.dataset import Events
-from shortlist_models.meanings import Meaning, weighed
-from shortlist_models.popularity import TIMELESS, Clock, Ordering, TrendCounts, popularity
-from shortlist_models.ranking.impressions import Showings, impressions_of
+from shortlist_models.data.event_weights import EventWeight, weighed
+from shortlist_models.ranker.impressions import ImpressionCounts, impressions_of
 
 
 def time_fields(items: pa.Table) -> tuple[str, ...]:
@@ -21,8 +27,12 @@ def time_fields(items: pa.Table) -> tuple[str, ...]:
 
 
 def write_counts(
-    folder: Path, items: pa.Table, events: Events, user_count: int, meanings: Mapping[str, Meaning]
-) -> Clock | None:
+    folder: Path,
+    items: pa.Table,
+    events: Events,
+    user_count: int,
+    event_weights: Mapping[str, EventWeight],
+) -> TrendClock | None:
     """`items` and `events` are in the release's own rows."""
     histories = Histories(
         events.offsets(max(user_count, int(events.user.max(initial=-1)) + 1)),
@@ -33,21 +43,23 @@ def write_counts(
     )
     save_arrays(folder / "histories", histories)
 
-    events, count = weighed(events, meanings), len(items)
+    events, count = weighed(events, event_weights), len(items)
     trends = TrendCounts.of(events, count)
     save_arrays(folder / "neighbours", item_neighbours(events, count))
-    save_arrays(folder / "popular", Ordering.of(popularity(events, count)))
-    save_arrays(folder / "trending", Ordering.of(trends.trend))
+    save_arrays(folder / "popular", SortedScores.of(popularity(events, count)))
+    save_arrays(folder / "trending", SortedScores.of(trends.trend))
     np.save(folder / "priors.npy", trends.priors)
     if events.is_impression().any():
-        save_arrays(folder / "showings", Showings.of(_one_impression_each(events), count))
+        save_arrays(
+            folder / IMPRESSIONS_STEM, ImpressionCounts.of(_one_impression_each(events), count)
+        )
 
     dates = [
         items[it].cast(pa.int64()).fill_null(times.NEVER).to_numpy() for it in time_fields(items)
     ]
     for number, dated in enumerate([*dates, trends.first_seen]):
         freshness = (trends.clock or TIMELESS).freshness(dated)
-        save_arrays(folder / f"fresh.{number}", Ordering.of(freshness))
+        save_arrays(folder / f"fresh.{number}", SortedScores.of(freshness))
     return trends.clock
 
 

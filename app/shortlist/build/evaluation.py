@@ -7,20 +7,21 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
+from shortlist.api.schema import Request
 from shortlist.build.assemble import Plan
 from shortlist.build.fitting import choose_holdout, trial, with_weights, without
 from shortlist.build.ranking import RankerEvaluation, evaluate_ranker
 from shortlist.build.replay import DEPTH, Case, cases_of, replay
 from shortlist.build.training import learn, learn_more, new_to
-from shortlist.schema import Request, Source
+from shortlist.retrieval.pipeline import Pipeline
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
 from shortlist_index.times import DAY
 from shortlist_models.data.dataset import Dataset
+from shortlist_models.data.timeline import Split, each_users_last, hold_out
 from shortlist_models.metrics import Estimate, hit_rate, recall
-from shortlist_models.splits import Split, each_users_last, hold_out
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.two_tower.options import TrainOptions
 
 MOST_CASES = 50_000
 _PERIODS = {"time": "the latest tenth of the events", "last": "each user's last new item"}
@@ -146,13 +147,14 @@ def unlearned(view: View, cases: Sequence[Case]) -> list[Case]:
 
 def score(view: View, cases: Sequence[Case], period: str, plan: Plan) -> Evaluation:
     plan.announce("Evaluating")
-    sources: list[Source] = ["ann", "related", "popular"]
-    sources += ["trending"] if view.release.about.clock else []
+    pipeline, sources = Pipeline(view), ["ann", "related", "popular"]
+    sources += ["trending"] if view.release.metadata.clock else []
+    sources += pipeline.sources.plugins
     is_new = np.append(view.release.popular.by_row == 0, True)  # Row -1 is an unknown item.
     new_targets = np.array([is_new[view.items.ids.rows(it.targets)].sum() for it in cases])
     scores: dict[str, Scores] = {}
     for name in [None, *sources]:
-        rows, hits, relevant = outcome = replay(view, cases, name and [name])
+        rows, hits, relevant = outcome = replay(pipeline, cases, [name] if name else None)
         new_hits = (hits & is_new[rows])[new_targets > 0]
         first_ten = rows[:, :10]
         scores[name or "blend"] = Scores(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import astuple
 
 from shortlist.build.evaluation import Evaluation
-from shortlist_load import pages
+from shortlist_models import html_report
 from shortlist_models.metrics import Estimate
 
 COLUMNS = ("", "Recall@10", "Recall@100", "Hit rate@10", "NDCG@10", "Coverage@10", "New-item R@100")
@@ -45,12 +45,12 @@ def page(results: Sequence[Evaluation]) -> str:
         curves = {name: [*enumerate(it.recall_curve, 1)] for name, it in scores}
         bars = {name: (it.ndcg_at_10.mean, it.ndcg_at_10.margin) for name, it in scores}
         for title, columns, rows in tables(result):
-            sections += [pages.heading(title), pages.table(columns, rows)]
+            sections += [html_report.heading(title), html_report.table(columns, rows)]
         sections += [
-            pages.lines("Recall, by the length of the list", "k", curves),
-            pages.bars("NDCG@10", bars),
+            html_report.lines("Recall, by the length of the list", "k", curves),
+            html_report.bars("NDCG@10", bars),
         ]
-    return pages.page("Shortlist evaluation", sections)
+    return html_report.page("Shortlist evaluation", sections)
 
 
 def _shown(estimate: Estimate | None) -> str:

@@ -11,20 +11,21 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from shortlist.api.reports import Quality
 from shortlist.build.assemble import Model, Plan, assemble, draft_view
 from shortlist.build.replay import Case, Replayed, cases_of, examples_of, replay
-from shortlist.reports import Quality
-from shortlist.retrieval.blend import FIXED
-from shortlist.retrieval.signals import SIGNALS
+from shortlist.retrieval.features import LEARNED_FEATURES, proposal_features
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.sources.registry import USUAL_SOURCES
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
+from shortlist_models.blend.model import BlendModel
+from shortlist_models.blend.optimiser import Example, fit_blend_model
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.listwise import Example, fit_network
-from shortlist_models.meanings import weighed
+from shortlist_models.data.event_weights import weighed
+from shortlist_models.data.timeline import Split, hold_out
 from shortlist_models.metrics import Z_95, Estimate
-from shortlist_models.network import Network
-from shortlist_models.splits import Split, hold_out
 
 LEAST_CASES = 50
 _ENOUGH_CASES_BY_TIME = 300
@@ -33,10 +34,6 @@ _LEAST_EXAMPLES = 100
 _MOST_MEASURED = 6000
 _FOLDS = 3
 _MOST_SCANNED_ITEMS = 300_000
-_PRIOR = FIXED.linear[:2]
-"""The fixed weights of the search and of the neighbours."""
-_LEAST_SPREAD = np.array([0.1 * it.startswith("fresh.") for it in SIGNALS], np.float32)
-"""In a log whose items are all as old as it is, a new item is far beyond what fitting saw."""
 
 
 class Holdout(NamedTuple):
@@ -46,7 +43,7 @@ class Holdout(NamedTuple):
 
 
 def with_weights(dataset: Dataset, plan: Plan) -> Dataset:
-    return replace(dataset, events=weighed(dataset.events, plan.meanings))
+    return replace(dataset, events=weighed(dataset.events, plan.event_weights))
 
 
 def without(dataset: Dataset, held: Mask) -> Dataset:
@@ -86,7 +83,12 @@ def holdout_after(dataset: Dataset, plan: Plan, cut_off: int) -> Holdout:
 def trial(dataset: Dataset, model: Model, plan: Plan) -> Iterator[View]:
     """A release that is never published. It searches exactly, unless an index saves time."""
     is_large = len(dataset.items) > _MOST_SCANNED_ITEMS
-    quiet = Plan(plan.meanings, "ivf-sq" if is_large else "exact", lineage=plan.lineage)
+    quiet = Plan(
+        plan.event_weights,
+        "ivf-sq" if is_large else "exact",
+        lineage=plan.lineage,
+        sources=plan.sources,
+    )
     with TemporaryDirectory(dir=model.files.parent) as folder:
         assemble(Path(folder), dataset, model, quiet)
         yield draft_view(Path(folder), quiet)
@@ -102,28 +104,38 @@ def fit_blend(dataset: Dataset, holdout: Holdout, model: Model, plan: Plan) -> M
     measured = [fold[: _MOST_MEASURED // _FOLDS] for fold in folds]
     cases, blend = [*chain(*measured)], None
     with trial(without(dataset, holdout.held), model, plan) as view:
-        served, popular = replay(view, cases), replay(view, cases, ["popular"])
-        _use(view, Network.linear_only([]))  # So that the sources reach as far as they then will.
-        examples = [examples_of(view, fold) for fold in folds]
+        fixed = Pipeline(view)
+        served, popular = replay(fixed, cases), replay(fixed, cases, ["popular"])
+        prior = _prior(fixed)
+        untrained = Pipeline(view, prior)
+        examples = [examples_of(untrained, fold) for fold in folds]
         if min(map(len, examples)) >= _LEAST_EXAMPLES / _FOLDS:
             outcomes = []
-            for at, own in enumerate(measured):
-                _use(view, _fitted([*examples[:at], *examples[at + 1 :]]))
-                outcomes.append(replay(view, own))
+            for fold, own in enumerate(measured):
+                others = [*examples[:fold], *examples[fold + 1 :]]
+                outcomes.append(replay(Pipeline(view, _fitted(others, prior)), own))
             learned = Replayed(*map(np.concatenate, zip(*outcomes, strict=True)))
             if not _is_worse(learned, served):
-                served, blend = learned, _fitted(examples)
+                served, blend = learned, _fitted(examples, prior)
     figures = served.recall_at_100(), served.ndcg_at_10(), popular.ndcg_at_10()
     quality = Quality(holdout.split, len(cases), *(round(float(it.mean()), 4) for it in figures))
     return replace(model, blend=blend, quality=quality)
 
 
-def _fitted(folds: list[list[Example]]) -> Network:
-    return fit_network([*chain(*folds)], _PRIOR, least_spread=_LEAST_SPREAD)
+def _prior(pipeline: Pipeline) -> BlendModel:
+    """Every feature to be learned. The search and the neighbours start at their fixed weights."""
+    own = pipeline.sources.default[len(USUAL_SOURCES) :]
+    names = [*LEARNED_FEATURES, *(name for source in own for name in proposal_features(source)[0])]
+    return pipeline.blender.fixed(["ann", "related"]).for_features(names)
 
 
-def _use(view: View, blend: Network) -> None:
-    view.release.about = msgspec.structs.replace(view.release.about, blend=blend)
+def _fitted(folds: list[list[Example]], prior: BlendModel) -> BlendModel:
+    # In a log whose items are all as old as it is, a new item is far beyond what fitting saw.
+    least_spread = np.array(
+        [0.1 * name.startswith("fresh.") for name in prior.features], np.float32
+    )
+    fitted = fit_blend_model([*chain(*folds)], prior.linear, least_spread=least_spread)
+    return msgspec.structs.replace(fitted, features=prior.features)
 
 
 def _is_worse(learned: Replayed, fixed: Replayed) -> bool:

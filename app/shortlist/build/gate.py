@@ -4,10 +4,12 @@ Either model may have learned from any event, so a plain race would favour the o
 more. Each check of quality therefore compares like with like.
 """
 
-from copy import copy
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
+from shortlist.api.reports import Quality
 from shortlist.build.fitting import LEAST_CASES
 from shortlist.build.plausibility import lost_column, lost_data
 from shortlist.build.replay import Case, cases_of, replay
@@ -16,14 +18,13 @@ from shortlist.config import Config, read_config
 from shortlist.engine.promotion import why_unservable
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
-from shortlist.reports import Quality
+from shortlist.retrieval.pipeline import Pipeline
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.store.releases import ReleaseStore, is_rebuild
 from shortlist_models.data.dataset import Dataset
+from shortlist_models.data.timeline import each_users_last
 from shortlist_models.metrics import Z_95, Estimate, recall
-from shortlist_models.runtime.user_tower import MeanTower
-from shortlist_models.splits import each_users_last
 
 _CASES = 2000
 _TOLERATED_SHARE = 0.9
@@ -52,20 +53,27 @@ def _objection(
     store: ReleaseStore, new: Release, live: Release, dataset: Dataset, snapshot: Snapshot
 ) -> str | None:
     """The figures that speak against `new`, if any do. `dataset` gives the users to ask about."""
-    if live.about.origin == "empty":
+    if live.metadata.origin == "empty":
         return None
     why = lost_column(new, live, read_config(store.home))
     if why or (not is_rebuild(new.id) and (why := lost_data(new, live, snapshot))):
         return f"It has lost data, so check that the files are whole and recent. {why}"
     if _model_of(new) == _model_of(live):
         return None
-    why = _by_own_holdouts(new.about.quality, live.about.quality) or _by_search(new, live, dataset)
+    why = _by_own_holdouts(new.metadata.quality, live.metadata.quality) or _by_search(
+        new, live, dataset
+    )
     return why and f"It is measurably worse than {live.id}. {why}"
 
 
 def _model_of(release: Release) -> object:
-    about, checksums = release.about, release.manifest.checksums
-    return about.space, about.metric, about.tower, [checksums[it] for it in about.model_files]
+    metadata, checksums = release.metadata, release.manifest.checksums
+    return (
+        metadata.space,
+        metadata.metric,
+        metadata.tower,
+        [checksums[it] for it in metadata.model_files],
+    )
 
 
 def _by_own_holdouts(new: Quality | None, live: Quality | None) -> str | None:
@@ -96,15 +104,14 @@ def _by_search(new: Release, live: Release, dataset: Dataset) -> str | None:
     if why := _race(ours, [theirs], unlearned, _TOLERATED_SHARE):
         return why
     # A tower can store each user's items, which the mean of their history cannot.
-    without_tower = copy(live)
-    without_tower.tower = MeanTower()
-    rivals = [theirs, View(without_tower, Config())] if live.about.tower else [theirs]
+    without_tower = replace(live, metadata=msgspec.structs.replace(live.metadata, tower=None))
+    rivals = [theirs, View(without_tower, Config())] if live.metadata.tower else [theirs]
     return _race(ours, rivals, cases_of(dataset, last, _CASES), _TOLERATED_SHARE_IF_LEARNED)
 
 
 def _later_than(live: Release, dataset: Dataset) -> Mask:
     """Mark the events that its model cannot have learned from. With no log, that is not known."""
-    events, clock = dataset.events, live.about.clock
+    events, clock = dataset.events, live.metadata.clock
     if not len(live.histories.item):
         return np.zeros(len(events), np.bool_)
     if clock and events.time is not None:
@@ -117,7 +124,7 @@ def _race(view: View, rivals: list[View], cases: list[Case], bar: float) -> str 
     cases = _on_items_of(view, _on_items_of(rivals[0], cases))
     if len(cases) < LEAST_CASES // 2:
         return None
-    outcomes = [replay(racer, cases, ["ann"]) for racer in (view, *rivals)]
+    outcomes = [replay(Pipeline(racer), cases, ["ann"]) for racer in (view, *rivals)]
     for depth in (10, 100):
         found, *others = (recall(hits[:, :depth], relevant) for _, hits, relevant in outcomes)
         expected = min(others, key=lambda recalls: recalls.mean())

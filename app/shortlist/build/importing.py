@@ -11,11 +11,11 @@ from shortlist.build.towers import TowerOptions, check_width, copy_tower, descri
 from shortlist.release import Metric
 from shortlist_index.arrays import LARGEST_VALUE, Matrix, is_usable
 from shortlist_index.errors import InputError
+from shortlist_index.search.partition import CHUNK_ROWS
 from shortlist_index.store.files import load_array
-from shortlist_index.vectors.partition import CHUNK_ROWS
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.runtime.feeds import TOWER_FILE, VECTOR_FEEDS
-from shortlist_models.runtime.user_tower import ITEM_LENGTHS_FILE
+from shortlist_models.onnx.feeds import TOWER_FILE, VECTOR_FEEDS
+from shortlist_models.onnx.user_tower import ITEM_LENGTHS_FILE
 
 MAX_WIDTH = 8192
 _OF_A_NEW_ITEM = np.ones(1, np.float32)

@@ -12,6 +12,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shortlist.api.reports import Quality
 from shortlist.build import inputs, makers
 from shortlist.build.assemble import Advance, Announce, Model, Plan
 from shortlist.build.importing import import_model
@@ -22,19 +23,18 @@ from shortlist.build.ranking_import import check_ranker, import_ranker, options_
 from shortlist.build.tower_checks import check_tower
 from shortlist.build.towers import TowerOptions
 from shortlist.config import read_config
-from shortlist.release import Metric, Origin, read_about
-from shortlist.reports import Quality
+from shortlist.release import Metric, Origin, read_metadata
 from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.errors import InputError
-from shortlist_index.store.opening import open_store
-from shortlist_index.vectors.approximate import IndexKind
-from shortlist_index.vectors.effort import IndexSettings
+from shortlist_index.search.approximate import IndexKind
+from shortlist_index.search.params import IndexSettings
+from shortlist_index.store.location import open_store
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
-from shortlist_models.ranking.serving import Verdict
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.ranker.model import RankerReport
+from shortlist_models.two_tower.options import TrainOptions
 
 
 def _check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
@@ -77,7 +77,7 @@ class Built:
     """Why it was not promoted, although that was asked for."""
     index: IndexSettings
     quality: Quality | None
-    ranker: Verdict | None
+    ranker: RankerReport | None
     read: ReadReport | None
     """How the tables were understood, with each skipped row counted."""
 
@@ -152,16 +152,21 @@ def import_vectors(
 def rebuild(home: Path, name: str | None, retrain: bool, progress: Progress) -> Built:
     """From the live release's own data and settings, and the journal."""
     store = open_store(home)
-    promoted, about = store.promoted(), read_about(store.live_folder())
-    release = ReleaseOptions(about.lineage.index, about.lineage.recall, name)
+    promoted, metadata = store.promoted(), read_metadata(store.live_folder())
+    release = ReleaseOptions(metadata.lineage.index, metadata.lineage.recall, name)
     make: Callable[[Workshop], Model] = makers.reindexed
-    if retrain and about.origin != "import":
-        make = partial(makers.trained, options=about.training or TrainOptions(), incremental=False)
+    if retrain and metadata.origin != "import":
+        make = partial(
+            makers.trained, options=metadata.training or TrainOptions(), incremental=False
+        )
     return _Run(home, release, ReadOptions(), progress, promoted).publish(make)
 
 
 def plan_for(home: Path, progress: Progress) -> Plan:
-    return Plan(read_config(home).events, announce=progress.announce, advance=progress.advance)
+    config = read_config(home)
+    return Plan(
+        config.events, sources=config.sources, announce=progress.announce, advance=progress.advance
+    )
 
 
 class _Run:
@@ -199,15 +204,15 @@ class _Run:
         if self._build.files.as_of is not None and self._build.files.dataset is None:
             raise InputError("--as-of says when the files were exported, but there are none.")
         release, is_live, held_back = publish(self._build, make, check)
-        about = release.about
+        metadata = release.metadata
         return Built(
             release.id,
-            about.origin,
+            metadata.origin,
             is_live,
             held_back,
             release.index,
-            about.quality,
-            about.verdict,
+            metadata.quality,
+            metadata.verdict,
             self._report,
         )
 

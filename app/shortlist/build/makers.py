@@ -9,7 +9,7 @@ from shortlist.build.ranking import fit_ranker
 from shortlist.build.training import learn, learn_more, new_to
 from shortlist.build.written_vectors import model_of, with_written_vectors
 from shortlist_index.errors import InputError
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.two_tower.options import TrainOptions
 
 
 def trained(workshop: Workshop, options: TrainOptions, incremental: bool) -> Model:
@@ -22,7 +22,7 @@ def trained(workshop: Workshop, options: TrainOptions, incremental: bool) -> Mod
     if live is None:
         raise InputError("--incremental goes on from the live release, and there is none.")
     model = learn_more(files, dataset, live, new_to(live, dataset), options, plan)
-    return replace(model, training=live.about.training)
+    return replace(model, training=live.metadata.training)
 
 
 def imported(workshop: Workshop, model: Model, trained_until: int | None) -> Model:

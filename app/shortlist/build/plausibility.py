@@ -43,7 +43,9 @@ class _Log(NamedTuple):
 
 def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
     """The figures of each loss. `snapshot` holds only the events that the files lack."""
-    since, until = (release.about.lineage.absorbed_of(snapshot.identity) for release in (live, new))
+    since, until = (
+        release.metadata.lineage.absorbed_of(snapshot.identity) for release in (live, new)
+    )
     is_erased, is_alias = _gone_users(live, snapshot, since)
     before, after = _log_of(live), _log_of(new)
     before = before.where(~is_erased[before.user])
@@ -64,7 +66,7 @@ def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
     if _is_loss(had.sum() - had.max(initial=0), has.sum() - has.max(initial=0)):
         losses.insert(0, f"It has {has.sum():,} events, and {live.id} has {had.sum():,}.")
 
-    if live.about.clock and new.about.clock:
+    if live.metadata.clock and new.metadata.clock:
         live_end = _end(live, before, _posted(live, snapshot, 0, since))
         new_end = _end(new, after, _posted(new, snapshot, 0, until))
         if live_end is not None and new_end is not None and new_end < live_end - _TOLERATED_LAG:
@@ -79,8 +81,8 @@ def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
 
 def lost_column(new: Release, live: Release, config: Config) -> str | None:
     """A few written values keep such a field in being, so the release could still be served."""
-    for name in live.about.lineage.file_columns:
-        if name not in new.about.lineage.file_columns and config.mentions(name):
+    for name in live.metadata.lineage.file_columns:
+        if name not in new.metadata.lineage.file_columns and config.mentions(name):
             return f"Its files lack the column {name!r}, which {CONFIG_FILE} names."
     return None
 
@@ -94,7 +96,7 @@ def _is_loss(earlier: int, now: int, is_sample: bool = True) -> bool:
 def _log_of(release: Release) -> _Log:
     histories = release.histories
     users = np.repeat(np.arange(len(histories.offsets) - 1), np.diff(histories.offsets))
-    is_action = np.array([name != IMPRESSION for name in release.about.event_types])
+    is_action = np.array([name != IMPRESSION for name in release.metadata.event_types])
     return _Log(users, histories.time).where(is_action[histories.type])
 
 
@@ -128,7 +130,7 @@ def _events_by_user(release: Release, log: _Log) -> Offsets:
 
 def _users(release: Release, events_by_user: Offsets, is_gone: Mask | bool = False) -> int:
     """Those who have events, or came from a users file."""
-    is_listed = np.arange(len(events_by_user)) < release.about.listed_users
+    is_listed = np.arange(len(events_by_user)) < release.metadata.listed_users
     return int(np.count_nonzero(((events_by_user > 0) | is_listed) & np.logical_not(is_gone)))
 
 
@@ -142,7 +144,7 @@ def _served_items(new: Release, live: Release, snapshot: Snapshot, since: int) -
     is_deleted = np.array([not state.present.value for state in written], np.bool_)
     old_rows, rows = _rows(live.items, ids), _rows(new.items, ids)
     was_served[old_rows[is_deleted & (old_rows >= 0)]] = False
-    if listed := new.about.lineage.listed_items:
+    if listed := new.metadata.lineage.listed_items:
         put = rows[(rows >= 0) & ~np.append(was_served, False)[old_rows]]
         is_served[put[new.item_lines[put] >= listed]] = False
     return int(was_served.sum()), int(is_served.sum())

@@ -11,15 +11,16 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shortlist.api.schema import encode_json
 from shortlist.build.assemble import Model, Plan, assemble
 from shortlist.build.gate import promote_if_fit
 from shortlist.build.merge import RECORD_FILE, Files, merge
 from shortlist.build.written_vectors import with_written_vectors
-from shortlist.journal.snapshot import Snapshot, take_snapshot
+from shortlist.journal.journal import take_snapshot
+from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Lineage, Release, live_release
-from shortlist.schema import encode_json
 from shortlist.state.view import View
-from shortlist_index.store.opening import open_store
+from shortlist_index.store.location import open_store
 from shortlist_models.data.dataset import Dataset, no_events
 
 
@@ -62,15 +63,17 @@ def publish(
         promoted = store.promoted() if build.promoted is None else build.promoted
         live = live_release(store, is_needed=build.files.dataset is None)
         snapshot, plan = take_snapshot(build.home), build.plan
-        merged = merge(build.files, snapshot, live, plan.meanings)
+        merged = merge(build.files, snapshot, live, plan.event_weights)
         dataset, field_types, columns, record, _ = merged
         (folder / RECORD_FILE).write_bytes(encode_json(record))
         journal = snapshot.identity, snapshot.position
         lineage = Lineage(dataset.listed_items, *journal, plan.index, plan.recall, 0, True, columns)
         plan = replace(plan, lineage=lineage, field_types=field_types)
         model = make(Workshop(Path(files), dataset, plan, snapshot, live))
-        is_reused = live and model.space == live.about.space and model.origin != "import"
-        modelled = live.about.lineage.modelled_position if live and is_reused else snapshot.position
+        is_reused = live and model.space == live.metadata.space and model.origin != "import"
+        modelled = (
+            live.metadata.lineage.modelled_position if live and is_reused else snapshot.position
+        )
         lineage = msgspec.structs.replace(lineage, modelled_position=modelled)
         assemble(folder, dataset, model, replace(plan, lineage=lineage), check)
 

@@ -11,16 +11,16 @@ from shortlist.build.assemble import Model, Plan
 from shortlist.build.fitting import Holdout, trial, without
 from shortlist.build.ranking_pages import Replay
 from shortlist.release import Release
-from shortlist.retrieval.ranker import CANDIDATE_FEATURES, USER_FEATURES
+from shortlist.retrieval.rank import CANDIDATE_FEATURES, USER_FEATURES
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask, Matrix, Rows
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.ranking.clicks import ClickModel, fit_clicks, log_odds, probability
-from shortlist_models.ranking.graph import ranker_graph
-from shortlist_models.ranking.impressions import OWN_SLOTS, Impressions
-from shortlist_models.ranking.metrics import ClickScores, click_scores, gauc, losses, mean_by_user
-from shortlist_models.ranking.serving import RANKER_FILE, Features, RankerSettings, Verdict
-from shortlist_models.runtime.feeds import TowerSettings
+from shortlist_models.onnx.feeds import TowerSettings
+from shortlist_models.ranker.clicks import ClickModel, fit_clicks, log_odds, probability
+from shortlist_models.ranker.graph import ranker_graph
+from shortlist_models.ranker.impressions import OWN_SLOTS, Impressions
+from shortlist_models.ranker.metrics import ClickScores, click_scores, gauc, losses, mean_by_user
+from shortlist_models.ranker.model import RANKER_FILE, Features, RankerReport, RankerSettings
 
 _LEAST_CLICKS = 30
 """On each side of the test."""
@@ -43,16 +43,16 @@ def fit_ranker(dataset: Dataset, holdout: Holdout | None, model: Model, plan: Pl
     if not dataset.events.is_impression().any():
         return model
     if dataset.events.time is None:
-        return replace(model, verdict=Verdict("no times"))
+        return replace(model, verdict=RankerReport("no times"))
     if holdout is None or holdout.split != "time":
-        return replace(model, verdict=Verdict("too few"))
+        return replace(model, verdict=RankerReport("too few"))
     plan.announce("Fitting the ranker")
     with trial(without(dataset, holdout.held), model, plan) as view:
         replay = Replay(view, dataset, holdout.held, plan)
         shown, time = replay.shown, replay.time
         is_late = time > (np.quantile(time, 1 - _TESTED_SHARE) if len(time) else 0)
         if not (_is_enough(shown.clicked[is_late]) and _is_enough(shown.clicked[~is_late])):
-            return replace(model, verdict=Verdict("too few"))
+            return replace(model, verdict=RankerReport("too few"))
         table = np.hstack([page.table() for page in replay.pages()])
 
     verdict = _race(table, shown, replay.user, is_late)
@@ -69,9 +69,9 @@ def fit_ranker(dataset: Dataset, holdout: Holdout | None, model: Model, plan: Pl
 
 
 def with_ranker_of(release: Release, model: Model) -> Model:
-    if release.ranker:
+    if release.metadata.ranker:
         shutil.copy(release.folder / RANKER_FILE, model.files)
-    return replace(model, ranker=release.about.ranker, verdict=release.about.verdict)
+    return replace(model, ranker=release.metadata.ranker, verdict=release.metadata.verdict)
 
 
 def evaluate_ranker(
@@ -81,7 +81,7 @@ def evaluate_ranker(
 
     The blend's scores are turned into chances on those very impressions, which favours it.
     """
-    ranker, clock, time = view.release.ranker, view.release.about.clock, dataset.events.time
+    ranker, clock, time = view.ranker, view.release.metadata.clock, dataset.events.time
     if not ranker or time is None:
         return None
     replay = Replay(view, dataset, held & (time > clock.newest) if clock else held, plan)
@@ -90,12 +90,14 @@ def evaluate_ranker(
         return None
     for page in replay.pages():
         tables.append(page.table()[_OF_THE_BLEND])
-        served.append(ranker.chances(*page, view))
+        served.append(ranker.probabilities(*page, view))
     ours, table = np.concatenate(served), np.hstack(tables)
     if offsets := ranker.settings.offsets:
         ours = probability(log_odds(ours) + np.array(offsets, np.float32)[shown.slot])
-    chances = {"ranker": ours, "blend": _fit(table, shown).chances(table, shown.slot)}
-    scores = {name: click_scores(it, shown.clicked, replay.user) for name, it in chances.items()}
+    probabilities = {"ranker": ours, "blend": _fit(table, shown).probabilities(table, shown.slot)}
+    scores = {
+        name: click_scores(it, shown.clicked, replay.user) for name, it in probabilities.items()
+    }
     return RankerEvaluation(len(ours), int(shown.clicked.sum()), scores)
 
 
@@ -107,21 +109,21 @@ def _fit(table: Matrix, shown: Impressions) -> ClickModel:
     return fit_clicks(table, shown.slot, shown.clicked, shown.weight)
 
 
-def _race(table: Matrix, shown: Impressions, user: Rows, is_late: Mask) -> Verdict:
+def _race(table: Matrix, shown: Impressions, user: Rows, is_late: Mask) -> RankerReport:
     """The ranker must lose less, beyond doubt, and order each user's items no worse."""
     early, late, user = shown.at(~is_late), shown.at(is_late), user[is_late]
     ours, theirs = (
-        _fit(it[:, ~is_late], early).chances(it[:, is_late], late.slot)
+        _fit(it[:, ~is_late], early).probabilities(it[:, is_late], late.slot)
         for it in (table, table[_OF_THE_BLEND])
     )
     saved = mean_by_user(losses(theirs, late.clicked) - losses(ours, late.clicked), user)
     estimates = (gauc(it, late.clicked, user) for it in (ours, theirs))
     own, rival = (it.mean if it else None for it in estimates)
     wins = saved.mean > saved.margin and (own or 0) >= (rival or 0)
-    return Verdict("used" if wins else "no better", len(user), saved, own, rival)
+    return RankerReport("used" if wins else "no better", len(user), saved, own, rival)
 
 
 def _attention(model: ClickModel, table: Matrix, slot: Rows) -> dict[int, float]:
     slots = np.unique(slot[slot <= OWN_SLOTS]).tolist()
-    rates = [float(model.chances(table, np.full_like(slot, it)).mean()) for it in slots]
+    rates = [float(model.probabilities(table, np.full_like(slot, it)).mean()) for it in slots]
     return {it: round(rate / rates[0], 3) for it, rate in zip(slots, rates, strict=True)}

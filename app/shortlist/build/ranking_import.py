@@ -11,15 +11,13 @@ from shortlist.build.assemble import Model
 from shortlist.build.importing import keep_lengths
 from shortlist.build.tower_checks import trying_requests
 from shortlist.build.towers import TowerOptions, copy_tower, describe_inputs
-from shortlist.retrieval.pipeline import Stopwatch, retrieve
-from shortlist.retrieval.query import decode
-from shortlist.retrieval.ranker import features_of
+from shortlist.retrieval.pipeline import Pipeline
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.ranking.serving import CANDIDATE_FEEDS, RANKER_FILE, Features, RankerSettings
-from shortlist_models.runtime.session import ModelError, open_session
+from shortlist_models.onnx.session import ModelError, open_session
+from shortlist_models.ranker.model import CANDIDATE_FEEDS, RANKER_FILE, Features, RankerSettings
 
 _ADVICE = (
     "It is given one request at a time, with any number of candidates on its inputs' second axis, "
@@ -67,17 +65,18 @@ def import_ranker(model: Model, path: Path, options: TowerOptions, dataset: Data
 
 def check_ranker(view: View) -> None:
     """Refuse a ranker that fails on real requests, or on the last line of the items file."""
-    if not (ranker := view.release.ranker):
+    if not (ranker := view.ranker):
         return
     last = np.array([view.release.item_lines.argmax()], np.int32)
     requests = trying_requests(view, ranker.settings.fed)
-    queries = [decode(view, it) for it in requests]
-    pages = [Hits(it.rows, it.scores) for it in retrieve(view, queries, Stopwatch())]
-    for request, query, page in zip(requests, queries, pages, strict=True):
+    pipeline = Pipeline(view)
+    retrievals = pipeline.retrieve([*map(pipeline.decoder.decode, requests)])
+    for request, (query, proposals, ranked) in zip(requests, retrievals, strict=True):
+        page = Hits(ranked.rows, ranked.scores)
         for hits in (page, Hits(last, np.zeros(1, np.float32))) if len(page.rows) else ():
             try:
-                features = features_of(view, query, hits, hits.scores[0])
-                ranker.chances(query, hits.rows, features, view)
+                features = pipeline.ranker.features(query, proposals, hits, hits.scores[0])
+                ranker.probabilities(query.user, hits.rows, features, view)
             except ModelError as error:
                 shown = msgspec.json.encode(request).decode()
                 raise InputError(f"--ranker, for {shown}: {error}\n{_ADVICE}") from None

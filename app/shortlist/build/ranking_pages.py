@@ -4,23 +4,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from shortlist.api.schema import Request
 from shortlist.build.assemble import Plan
 from shortlist.build.fitting import with_weights
 from shortlist.build.replay import context_of, rows_by_id
-from shortlist.retrieval.blend import blend
-from shortlist.retrieval.pipeline import Stopwatch, propose
-from shortlist.retrieval.query import Query, decode
-from shortlist.retrieval.ranker import features_of
-from shortlist.schema import Request
-from shortlist.state.tails import Trail
-from shortlist.state.users import User
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.query import Proposal, Proposals, Query
+from shortlist.state.users import UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits, Mask, Matrix, Offsets, Rows
-from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.ranking.impressions import Impressions, impressions_of
-from shortlist_models.ranking.serving import Features
+from shortlist_models.onnx.feeds import UserState
+from shortlist_models.ranker.impressions import Impressions, impressions_of
+from shortlist_models.ranker.model import Features
 
 _MOST_PAGES, _MOST_IMPRESSIONS = 20_000, 500_000
 _LONGEST_PAUSE = 10_000_000
@@ -29,7 +27,7 @@ _BATCH = 64
 
 
 class Page(NamedTuple):
-    query: Query
+    user: UserState
     rows: Rows
     features: Features
 
@@ -45,7 +43,7 @@ class Replay:
     def __init__(self, view: View, dataset: Dataset, held: Mask, plan: Plan) -> None:
         events = self._events = dataset.events
         assert events.time is not None
-        self._view, self._users, self._time = view, dataset.users["id"], events.time
+        self._pipeline, self._users, self._time = Pipeline(view), dataset.users["id"], events.time
         self._rows = rows_by_id(view.release.items, dataset.items).astype(np.int32)
         self._types = np.array([*map(view.users.code_of, events.type_names)], np.uint16)
         shown = impressions_of(with_weights(dataset, plan).events)
@@ -65,33 +63,30 @@ class Replay:
         """Their rows, end to end, are those of `shown`."""
         for start in range(0, len(self._pages), _BATCH):
             pages = self._pages[start : start + _BATCH]
-            queries = [self._query_before(int(it[0])) for it in pages]
-            proposed = propose(self._view, queries, Stopwatch())
-            yield from map(self._page, pages, queries, proposed)
+            queries = self._pipeline.tower.embed([self._query_before(page[0]) for page in pages])
+            yield from map(self._page, pages, queries, self._pipeline.sources.propose(queries))
 
     def _query_before(self, event: int) -> Query:
-        events, users = self._events, self._view.users
-        user = events.user[event]
+        events, user = self._events, self._events.user[event]
         name = self._users[int(user)].as_py() if user < len(self._users) else None
-        request = Request(user=name, context=context_of(events, event))
-        query = decode(self._view, request, stored_history=False)
         first = events.user.searchsorted(user)
         past = slice(first, first + self._time[first:event].searchsorted(self._time[event]))
         rows, types = self._rows[events.item[past]], self._types[events.type[past]]
-        trail = Trail(rows, self._time[past], types, events.weight[past]).at(rows >= 0)
-        query.trail = users.standing(User(events=trail))
-        query.history, seen = users.past(query.trail, True)
-        query.eligible = Eligible(query.eligible.allowed, seen)
-        return query
+        earlier = UserHistory(rows, self._time[past], types, events.weight[past]).take(rows >= 0)
+        request = Request(user=name, context=context_of(events, event))
+        return self._pipeline.decoder.decode(request, events=earlier)
 
-    def _page(self, page: Offsets, query: Query, proposals: list[Hits]) -> Page:
+    def _page(self, page: Offsets, query: Query, proposals: Proposals) -> Page:
         """What was shown joins what the sources now propose, so that the blend scores it."""
-        rows, last = self._rows[self._events.item[page]], proposals[-1]
-        proposed = np.concatenate([it.rows for it in proposals])
-        joined = [*proposals[:-1], last._replace(rows=np.concatenate([last.rows, rows]))]
-        query.depth = len(proposed) + len(rows)
-        ranked = blend(self._view, query, joined)
+        rows = self._rows[self._events.item[page]]
+        proposed = np.concatenate([proposal.rows for proposal in proposals.values()])
+        # The blend reads trends from their own table, so these need no scores.
+        trending = np.concatenate([proposals["trending"].rows, rows])
+        joined = {**proposals, "trending": Proposal(trending, np.zeros(len(trending), np.float32))}
+        deep = replace(query, depth=len(proposed) + len(rows))
+        (ranked,) = self._pipeline.blender.blend([deep], [joined])
         order = ranked.rows.argsort()
         scores = ranked.scores[order[ranked.rows.searchsorted(rows, sorter=order)]]
         best = ranked.scores[np.isin(ranked.rows, proposed).argmax()]
-        return Page(query, rows, features_of(self._view, query, Hits(rows, scores), best))
+        features = self._pipeline.ranker.features(query, proposals, Hits(rows, scores), best)
+        return Page(query.user, rows, features)

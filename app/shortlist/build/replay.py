@@ -8,16 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shortlist.retrieval.blend import suits_learned_blend
-from shortlist.retrieval.pipeline import Stopwatch, propose, retrieve
-from shortlist.retrieval.query import Query, decode
-from shortlist.retrieval.signals import gather
-from shortlist.schema import Request, Scalar, Source
-from shortlist.state.view import View
+from shortlist.api.schema import Request, Scalar
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.query import Query
+from shortlist.state.users import NO_EVENTS
 from shortlist_index.arrays import Counts, Mask, Offsets, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_models.blend.optimiser import Example
 from shortlist_models.data.dataset import Dataset, Events
-from shortlist_models.listwise import Example
 from shortlist_models.metrics import PerCase, ndcg, recall
 
 DEPTH = 100
@@ -75,27 +73,27 @@ def cases_of(dataset: Dataset, held: Mask, at_most: int, needs_past: bool = True
     return cases
 
 
-def replay(view: View, cases: Sequence[Case], sources: list[Source] | None = None) -> Replayed:
+def replay(pipeline: Pipeline, cases: Sequence[Case], sources: list[str] | None = None) -> Replayed:
     """A target that the release doesn't know counts as missed."""
     rows, hits = np.full((len(cases), DEPTH), -1, np.int32), np.zeros((len(cases), DEPTH), np.bool_)
-    for start, queries in _batches(view, cases, sources):
-        for at, ranked in enumerate(retrieve(view, queries, Stopwatch()), start):
-            rows[at, : len(ranked.rows)] = ranked.rows
-            hits[at, : len(ranked.rows)] = _is_target(view, ranked.rows, cases[at])
+    for start, queries in _batches(pipeline, cases, sources):
+        for case, (_, _, ranked) in enumerate(pipeline.retrieve(queries), start):
+            rows[case, : len(ranked.rows)] = ranked.rows
+            hits[case, : len(ranked.rows)] = _is_target(pipeline, ranked.rows, cases[case])
     return Replayed(rows, hits, np.array([len(case.targets) for case in cases], np.int32))
 
 
-def examples_of(view: View, cases: Sequence[Case]) -> list[Example]:
-    """The cases in which some source proposed a target, as the blend would see them."""
+def examples_of(pipeline: Pipeline, cases: Sequence[Case]) -> list[Example]:
+    """The cases in which some source proposed a target, as the pipeline's blend sees them."""
     examples = []
-    for start, queries in _batches(view, cases, None):
-        proposed = propose(view, queries, Stopwatch())
-        for at, (query, proposals) in enumerate(zip(queries, proposed, strict=True), start):
-            if suits_learned_blend(query):
-                candidates = gather(view, query, proposals, every_signal=True)
-                taken = _is_target(view, candidates.rows, cases[at])
-                if taken.any():
-                    examples.append(Example(candidates.signals, taken))
+    for start, decoded in _batches(pipeline, cases, None):
+        queries = pipeline.tower.embed(decoded)
+        proposed = zip(queries, pipeline.sources.propose(queries), strict=True)
+        for case, (query, proposals) in enumerate(proposed, start):
+            if pipeline.blender.suits_learned(query):
+                rows, features = pipeline.blender.describe(query, proposals)
+                if (taken := _is_target(pipeline, rows, cases[case])).any():
+                    examples.append(Example(features, taken))
     return examples
 
 
@@ -113,13 +111,14 @@ def rows_by_id(catalogue: Catalogue, table: pa.Table) -> Offsets:
 
 
 def _batches(
-    view: View, cases: Sequence[Case], sources: list[Source] | None
+    pipeline: Pipeline, cases: Sequence[Case], sources: list[str] | None
 ) -> Iterator[tuple[int, list[Query]]]:
+    """A case carries its own history, so the release's is left out."""
     for start in range(0, len(cases), _BATCH):
         requests = [case.request for case in cases[start : start + _BATCH]]
-        requests = [msgspec.structs.replace(it, sources=sources) for it in requests]
-        yield start, [decode(view, it, stored_history=False) for it in requests]
+        requests = [msgspec.structs.replace(request, sources=sources) for request in requests]
+        yield start, [pipeline.decoder.decode(request, events=NO_EVENTS) for request in requests]
 
 
-def _is_target(view: View, rows: Rows, case: Case) -> Mask:
-    return (rows[:, None] == view.items.ids.rows(case.targets)).any(axis=1)
+def _is_target(pipeline: Pipeline, rows: Rows, case: Case) -> Mask:
+    return (rows[:, None] == pipeline.view.items.ids.rows(case.targets)).any(axis=1)

@@ -7,15 +7,16 @@ import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
+from shortlist.api.schema import Request
 from shortlist.build.assemble import sample_requests
-from shortlist.retrieval.query import Query, decode
-from shortlist.schema import Request
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.query import Query
 from shortlist.state.view import View
 from shortlist_index.arrays import Floats, is_usable
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
-from shortlist_models.runtime.feeds import TowerSettings
-from shortlist_models.runtime.session import ModelError
+from shortlist_models.onnx.feeds import TowerSettings
+from shortlist_models.onnx.session import ModelError
 
 _TOLERANCE = 1e-3
 _USUAL_REQUESTS = 64
@@ -29,16 +30,17 @@ class _Case(msgspec.Struct, forbid_unknown_fields=True):
 
 def check_tower(view: View, cases: Path | None) -> None:
     """Refuse a tower that fails, or that differs from the vectors its own framework gave."""
-    if not view.release.about.tower:
+    if not view.release.metadata.tower:
         if cases:
             raise InputError("--check compares a tower with your model, but there is no --tower.")
         return
-    requests = trying_requests(view, view.release.about.tower)
-    queries = [it for it in (decode(view, it) for it in requests) if view.release.tower.knows(it)]
+    decode = Pipeline(view).decoder.decode
+    requests = trying_requests(view, view.release.metadata.tower)
+    queries = [query for query in map(decode, requests) if view.tower.knows(query.user)]
     _check_batch(view, queries, [_embed(view, it) for it in queries])
     for number, case in enumerate(_read_cases(cases) if cases else [], 1):
         try:
-            _check_case(view, case)
+            _check_case(view, decode(case.request), case)
         except InputError as error:
             raise InputError(f"--check {cases}, case {number}: {error}") from None
 
@@ -49,11 +51,11 @@ def trying_requests(view: View, settings: TowerSettings) -> list[Request]:
 
 def _furthest_requests(view: View, settings: TowerSettings) -> list[Request]:
     """The last lines of the files and the highest ids find a look-up table that is too short."""
-    about, feeds = view.release.about, set(settings.feeds.values())
+    metadata, feeds = view.release.metadata, set(settings.feeds.values())
     items = view.items.ids.ids(
         [int(view.item_lines(np.arange(len(view.items.ids), dtype=np.int32)).argmax())]
     )
-    users = view.users.ids.ids([about.listed_users - 1]) if about.listed_users else []
+    users = view.users.ids.ids([metadata.listed_users - 1]) if metadata.listed_users else []
     if feeds & {"history_ids", "seed_id"}:
         items.append(_highest_id(view.release.items))
     if "user_id" in feeds and len(view.users.ids):
@@ -69,9 +71,9 @@ def _highest_id(catalogue: Catalogue) -> str:
 
 
 def _embed(view: View, query: Query) -> Floats:
-    shown = msgspec.json.encode(query.recipe).decode()
+    shown = msgspec.json.encode(query.request).decode()
     try:
-        vectors = view.release.tower.embed([query], view)
+        vectors = view.tower.embed([query.user], view)
     except ModelError as error:
         raise InputError(f"The tower fails for {shown}: {error.__cause__}\n{_ADVICE}") from None
     if vectors.shape != (1, view.items.width):
@@ -88,7 +90,7 @@ def _embed(view: View, query: Query) -> Floats:
 def _check_batch(view: View, queries: Sequence[Query], alone: Sequence[Floats]) -> None:
     advice = "Export it in evaluation mode, with an example batch of 2 as its first axis."
     try:
-        together = view.release.tower.embed(queries, view)
+        together = view.tower.embed([query.user for query in queries], view)
     except ModelError as error:
         raise InputError(
             f"The tower takes one request, but fails for a batch: {error.__cause__}\n{advice}"
@@ -99,8 +101,8 @@ def _check_batch(view: View, queries: Sequence[Query], alone: Sequence[Floats]) 
         )
 
 
-def _check_case(view: View, case: _Case) -> None:
-    found, expected = _embed(view, decode(view, case.request)), np.array(case.vector)
+def _check_case(view: View, query: Query, case: _Case) -> None:
+    found, expected = _embed(view, query), np.array(case.vector)
     if len(found) != len(expected):
         raise InputError(f"`vector` has {len(expected)} values, but the tower gives {len(found)}.")
     if not _agree(found, expected):

@@ -13,7 +13,7 @@ from onnx.external_data_helper import set_external_data
 from shortlist_index.catalogue.filters import field_kind
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.runtime.feeds import (
+from shortlist_models.onnx.feeds import (
     FEEDS,
     HISTORY_FEEDS,
     ID_FEEDS,
@@ -23,7 +23,7 @@ from shortlist_models.runtime.feeds import (
     Numbering,
     TowerSettings,
 )
-from shortlist_models.runtime.session import numpy_type, open_session
+from shortlist_models.onnx.session import numpy_type, open_session
 
 _USUAL_HISTORY_LENGTH = 50
 _LARGEST_INLINE_BYTES = 1024

@@ -13,18 +13,18 @@ from shortlist.build.towers import TowerOptions, describe_tower
 from shortlist.release import Release
 from shortlist_index.arrays import Mask
 from shortlist_index.errors import InputError
-from shortlist_models.circumstances import MISSING_NUMBER
 from shortlist_models.data.dataset import IMPRESSION, Dataset
-from shortlist_models.runtime.feeds import TOWER_FILE
-from shortlist_models.runtime.session import open_session
-from shortlist_models.training.launch import (
+from shortlist_models.onnx.feeds import TOWER_FILE
+from shortlist_models.onnx.session import open_session
+from shortlist_models.two_tower.context import MISSING_NUMBER
+from shortlist_models.two_tower.launch import (
     CHECKPOINT_FILE,
-    Sequel,
     TrainingJob,
+    WarmStart,
     one_trainer,
     train_towers,
 )
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.two_tower.options import TrainOptions
 
 
 @one_trainer()
@@ -46,8 +46,8 @@ def learn(
     if not (holdout and final_pass):
         return model
     plan.announce("Learning from the held-out events")
-    sequel = Sequel(files, holdout.held, in_time_order=False)
-    final = _run(TrainingJob(weighted, options, sequel=sequel), files, plan)
+    warm_start = WarmStart(files, holdout.held, in_time_order=False)
+    final = _run(TrainingJob(weighted, options, warm_start=warm_start), files, plan)
     return replace(model, vectors=final.vectors, tower=final.tower)
 
 
@@ -61,9 +61,11 @@ def learn_more(
             "Shortlist and has no checkpoint. Train once without --incremental."
         )
     plan.announce("Learning from the new events")
-    sequel = Sequel(live.folder, new, in_time_order=True)
-    model = _run(TrainingJob(with_weights(dataset, plan), options, sequel=sequel), files, plan)
-    return with_ranker_of(live, replace(model, blend=live.about.blend))
+    warm_start = WarmStart(live.folder, new, in_time_order=True)
+    model = _run(
+        TrainingJob(with_weights(dataset, plan), options, warm_start=warm_start), files, plan
+    )
+    return with_ranker_of(live, replace(model, blend=live.metadata.blend))
 
 
 def new_to(live: Release, dataset: Dataset) -> Mask:
@@ -73,13 +75,13 @@ def new_to(live: Release, dataset: Dataset) -> Mask:
     """
     events, known = dataset.events, live.histories
     users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
-    is_action = np.array([it != IMPRESSION for it in live.about.event_types])[known.type]
+    is_action = np.array([it != IMPRESSION for it in live.metadata.event_types])[known.type]
     is_named = events.user < len(dataset.users)
     user = rows_by_id(live.users, dataset.users)[events.user[is_named]]
     item = rows_by_id(live.items, dataset.items)[events.item[is_named]]
     new = np.ones(len(events), np.bool_)
-    if events.time is not None and live.about.clock:
-        new = events.time > live.about.clock.newest
+    if events.time is not None and live.metadata.clock:
+        new = events.time > live.metadata.clock.newest
     # An unknown user or item makes a negative pair, which matches none.
     new[is_named] = ~np.isin(user << 32 | item, (users << 32 | known.item)[is_action])
     return new

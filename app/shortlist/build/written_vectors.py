@@ -10,28 +10,29 @@ import pyarrow.compute as pc
 
 from shortlist.build.assemble import Model
 from shortlist.journal.snapshot import Snapshot
-from shortlist.release import Release, embedder
+from shortlist.release import Release
 from shortlist_models.data.dataset import Dataset
+from shortlist_models.onnx.item_tower import embedder
 
 
 def model_of(release: Release, files: Path) -> Model:
     """A release's own model, with its files copied, to build another release around."""
-    about, lines = release.about, release.item_lines
-    for name in about.model_files:
+    metadata, lines = release.metadata, release.item_lines
+    for name in metadata.model_files:
         shutil.copy(release.folder / name, files / name)
     return Model(
         release.vectors[np.argsort(lines)],
-        about.tower,
+        metadata.tower,
         files,
-        about.metric,
-        about.blend,
-        about.quality,
-        origin=about.origin,
-        training=about.training,
-        space=about.space,
+        metadata.metric,
+        metadata.blend,
+        metadata.quality,
+        origin=metadata.origin,
+        training=metadata.training,
+        space=metadata.space,
         vectorless=lines[release.vectorless],
-        ranker=about.ranker,
-        verdict=about.verdict,
+        ranker=metadata.ranker,
+        verdict=metadata.verdict,
     )
 
 

@@ -26,7 +26,7 @@ _WHY_UNMEASURED = {
 @contextmanager
 def on_rank_0() -> Iterator[None]:
     """Under `torchrun` only rank 0 runs the command, and the others help it to train."""
-    from shortlist_models.training.launch import every_rank
+    from shortlist_models.two_tower.launch import every_rank
 
     with every_rank():
         yield

@@ -46,7 +46,7 @@ def evaluate(
     from shortlist.config import Config
     from shortlist.release import Release
     from shortlist.state.view import View
-    from shortlist_index.store.opening import open_store
+    from shortlist_index.store.location import open_store
 
     if release and split == "daily":
         raise InputError("--split daily trains day by day. Drop --release, or use another split.")
@@ -67,7 +67,7 @@ def evaluate(
         if split == "daily":
             results = evaluation.evaluate_daily(files, dataset, days, options, plan)
         elif tested:
-            view = View(tested, Config(dict(plan.meanings)))
+            view = View(tested, Config(dict(plan.event_weights), sources=dict(plan.sources)))
             if tests_all:
                 results = [evaluation.evaluate_unlearned(view, dataset, plan)]
             else:

@@ -6,9 +6,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from shortlist.api.reports import Estimate, ExperimentReport, VariantReport
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json, printable
-from shortlist.reports import Estimate, ExperimentReport, VariantReport
 from shortlist_index.errors import InputError
 
 app = typer.Typer(help="Report on the A/B tests of shortlist.toml.", no_args_is_help=True)

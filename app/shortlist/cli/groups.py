@@ -12,7 +12,7 @@ from shortlist.cli.understood import print_understood
 from shortlist_index import times
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.training.options import TrainOptions
+from shortlist_models.two_tower.options import TrainOptions
 
 if TYPE_CHECKING:
     from shortlist.build.jobs import ReleaseOptions

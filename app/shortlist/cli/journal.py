@@ -18,7 +18,7 @@ def copy(
     json: Json = False,
 ) -> None:
     """Copy the whole journal, for several machines to share. Stop its servers first."""
-    from shortlist.journal.copying import copy_journal
+    from shortlist.journal.transfer import copy_journal
 
     counts = copy_journal(home, url)
     if json:
@@ -33,7 +33,7 @@ def copy(
 @app.command()
 def reset(home: Home = DEFAULT_HOME) -> None:
     """Start afresh after the journal was lost, without the writes that no release holds."""
-    from shortlist.journal.opening import reset_journal
+    from shortlist.journal.location import reset_journal
 
     reset_journal(home)
     print(

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shortlist_models.ranking.serving import Verdict
+    from shortlist_models.ranker.model import RankerReport
 
 _UNFITTED = {
     "no times": "No ranker was fitted: the log has impressions, but no times.",
@@ -11,7 +11,7 @@ _UNFITTED = {
 }
 
 
-def describe_verdict(verdict: "Verdict") -> str:
+def describe_verdict(verdict: "RankerReport") -> str:
     if verdict.loss_saved is None:
         return _UNFITTED[verdict.outcome]
     saved = verdict.loss_saved

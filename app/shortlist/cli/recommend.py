@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
+from shortlist.api.schema import MAX_LIST, Answer, Request, encode_json, parse
 from shortlist.arguments import to_json
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json, printable, steps
-from shortlist.schema import MAX_LIST, Answer, Request, encode_json, parse
 from shortlist_index.errors import InputError
 
 
@@ -62,7 +62,7 @@ def recommend(
     shown = names or [*engine.view.items.attributes.fields][1 : 1 if json else 4]
     request = Request(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
     job = Job(parse(to_json(request), Request), perf_counter(), is_preview=True)
-    answer = parse(engine.answer_aside(job, Stopwatch()), Answer)
+    answer = parse(engine.answer_slowly(job, Stopwatch()).body, Answer)
     if json:
         print_json(answer)
     else:

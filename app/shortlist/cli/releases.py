@@ -25,7 +25,7 @@ _UPKEEP_KEEPS = 3
 
 
 def _store(home: Path) -> "ReleaseStore":
-    from shortlist_index.store.opening import open_store
+    from shortlist_index.store.location import open_store
 
     if not (store := open_store(home)).ids():
         raise ReleaseError(
@@ -129,7 +129,8 @@ def prune(
     json: Json = False,
 ) -> None:
     """Delete releases that are not live, previous or in use, and wipe what erasures left."""
-    from shortlist.journal.upkeep import tidy
+    from shortlist.journal.journal import Journal
+    from shortlist.journal.location import journal_exists
     from shortlist.release import absorbed_by_all
 
     retention = span_option("--events-older-than", events_older_than)
@@ -142,13 +143,17 @@ def prune(
         print_json({"pruned": pruned})
     else:
         print(f"Pruned {', '.join(pruned + drafts) or 'nothing'}.")
-    tidy(home, before, lambda identity: absorbed_by_all(store, identity))
+    if journal_exists(home):
+        with Journal(home) as journal:
+            if before is not None:
+                journal.expire_events(before, absorbed_by_all(store, journal.identity))
+            journal.compact()
 
 
 @app.command()
 def reindex(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     """Take everything that was written into a new release of the live model, with no training."""
-    from shortlist_index.store.opening import open_store
+    from shortlist_index.store.location import open_store
     from shortlist_index.store.releases import REINDEX
 
     building.rebuild(home, open_store(home).new_id() + REINDEX, retrain=False, json=json)
@@ -157,14 +162,14 @@ def reindex(home: Home = DEFAULT_HOME, json: Json = False) -> None:
 @app.command(hidden=True)
 def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
     """What a server runs by itself. It prunes only the releases that it made."""
-    from shortlist.journal.opening import Journal
-    from shortlist.release import read_about
+    from shortlist.journal.journal import Journal
+    from shortlist.release import read_metadata
     from shortlist_index.store.releases import AUTOMATIC, REINDEX, is_automatic
 
     os.nice(10)
     store, journal = _store(home), Journal(home)
-    about = read_about(store.live_folder())
-    lineage, retrain = about.lineage, retrain and about.origin != "import"
+    metadata = read_metadata(store.live_folder())
+    lineage, retrain = metadata.lineage, retrain and metadata.origin != "import"
     modelled = min(lineage.modelled_position, lineage.absorbed_of(journal.identity))
     if journal.head().position == modelled:  # Nothing has been written since.
         return

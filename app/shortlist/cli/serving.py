@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from shortlist.api.schema import DEFAULT_BUDGET_MS
 from shortlist.cli.groups import span_option
 from shortlist.cli.options import DEFAULT_HOME, Home, UnusedHome
 from shortlist.cli.output import stderr
-from shortlist.schema import DEFAULT_BUDGET_MS
 from shortlist_index.times import SECOND
 
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
@@ -51,10 +51,10 @@ def serve(
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Serve the live release over HTTP, and follow it as it changes."""
-    from shortlist.http import parent
-    from shortlist.http.children import Settings
-    from shortlist.http.cores import usable_cores
-    from shortlist_index.store.opening import open_store
+    from shortlist.server import supervisor
+    from shortlist.server.supervisor import usable_cores
+    from shortlist.server.worker import Settings
+    from shortlist_index.store.location import open_store
 
     settings = Settings(
         home, host, port, workers or usable_cores(), budget_ms, logs_requests=log_requests
@@ -66,10 +66,10 @@ def serve(
 
         publish_empty(home)
     if device == "cuda" or (device == "auto" and find_spec("cupy")):
-        from shortlist_index.vectors.backend import open_gpu
+        from shortlist_index.search.backend import open_gpu
 
         settings = replace(settings, open_gpu=open_gpu, needs_gpu=device == "cuda")
-    parent.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
+    supervisor.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
 
 
 def demo(
@@ -88,8 +88,8 @@ def demo(
         print(f"Try: shortlist train {write_data}/events.csv --items {write_data}/items.csv")
         return
 
-    from shortlist.http import parent
-    from shortlist.http.children import Settings
+    from shortlist.server import supervisor
+    from shortlist.server.worker import Settings
 
     for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
         os.environ.pop(name, None)
@@ -98,4 +98,4 @@ def demo(
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
         shutil.copy(_DEMO_HOME.with_name("shortlist.toml"), home)
         settings = Settings(home, "127.0.0.1", port, 1, budget_ms)
-        parent.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))
+        supervisor.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))

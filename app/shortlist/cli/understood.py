@@ -10,8 +10,8 @@ from rich.text import Text
 from shortlist.cli.output import printable
 
 if TYPE_CHECKING:
+    from shortlist_models.data.event_weights import EventWeight
     from shortlist_models.data.report import ReadReport, TableReport
-    from shortlist_models.meanings import Meaning
 
 MOST_LISTED = 12
 
@@ -48,7 +48,7 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
         yield "Note", advice
 
 
-def _type(name: str, count: int, meaning: "Meaning") -> str:
+def _type(name: str, count: int, meaning: "EventWeight") -> str:
     return f"{name} ({count:,}; {meaning if isinstance(meaning, str) else f'weight {meaning:g}'})"
 
 

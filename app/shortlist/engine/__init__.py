@@ -1,6 +1,6 @@
 """The Engine: everything that the HTTP API does, in this process."""
 
-from shortlist.engine.answering import Job
 from shortlist.engine.engine import Engine
+from shortlist.engine.executor import Job
 
 __all__ = ["Engine", "Job"]

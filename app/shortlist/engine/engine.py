@@ -1,4 +1,4 @@
-"""The Engine itself: one View, kept current, and the journal behind it."""
+"""The Engine: the public methods. The executor, the journal and the watcher do their work."""
 
 import atexit
 import logging
@@ -13,57 +13,65 @@ from typing import Self, Unpack
 
 import msgspec
 
-from shortlist import arguments, schema
+from shortlist import arguments
+from shortlist.api import schema
+from shortlist.api.reports import ExperimentReports, Latency, Status
+from shortlist.api.schema import DEFAULT_BUDGET_MS, Accepted, AcceptedEvents, Answer, Request, parse
 from shortlist.arguments import Id, to_json
-from shortlist.device.choice import DeviceName, named_device
-from shortlist.device.lane import Device
-from shortlist.engine import answering, checking, records
-from shortlist.engine.answering import Job, Outcome
-from shortlist.engine.aside import Aside
-from shortlist.engine.follower import Follower
-from shortlist.experiments.log import ExposureLog
+from shortlist.engine import records, writes
+from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
+from shortlist.engine.watcher import ReleaseWatcher
+from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
+from shortlist.gpu.executor import Device, DeviceName, named_device
 from shortlist.journal.database import JournalError
-from shortlist.journal.entries import ItemWrite
-from shortlist.journal.opening import READ_PATIENCE_SECONDS, WRITE_PATIENCE_SECONDS, Journal
-from shortlist.journal.reading import read
-from shortlist.journal.writer import Writer
-from shortlist.reports import ExperimentReports, Latency, Status
-from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.schema import DEFAULT_BUDGET_MS, Accepted, AcceptedEvents, Answer, Request, parse
+from shortlist.journal.journal import READ_PATIENCE_SECONDS, WRITE_PATIENCE_SECONDS, Journal
+from shortlist.journal.records import ItemWrite
+from shortlist.retrieval.pipeline import Pipeline, Stopwatch
 from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.errors import InputError, ShortlistError
 
 logger = logging.getLogger(__name__)
 
-_FOLLOW_SECONDS = 0.2
+_WATCH_SECONDS = 0.2
 _BATCH_SIZE = 64
 """Other threads get their turn between batches."""
 _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
 class Engine:
-    """Safe to call from threads. It follows the home's live release and its shortlist.toml."""
+    """The API of a home, in this process. It follows the live release and shortlist.toml.
+
+    It is safe to call from threads, which take turns.
+    """
 
     def __init__(self, home: Path, budget_ms: float, device: Device | None) -> None:
         self.home, self.budget_ms = home, budget_ms
-        self._follower = Follower(home, device)
-        self.view = self._follower.first()
-        self._journal = Journal(home, READ_PATIENCE_SECONDS)
-        self._writer = Writer(Journal(home, WRITE_PATIENCE_SECONDS))
-        self.waits_for_network = self._journal.db.is_remote
+        self._watcher = ReleaseWatcher(home, device)
+        self._executor = self._watcher.first()
+        self._reader = Journal(home, READ_PATIENCE_SECONDS)
+        self._writer = Journal(home, WRITE_PATIENCE_SECONDS)
+        self.waits_for_network = self._reader.is_remote
         """If so, no method may be called on an event loop."""
-        self._aside = Aside(home, device)
+        self._slow_path = SlowPath(home, device)
         self._exposures = ExposureLog(self._writer)
-        self._reading, self._following = threading.Lock(), threading.Lock()
+        self._reading, self._refreshing = threading.Lock(), threading.Lock()
         self._process = os.getpid()
 
         self._closed = threading.Event()
         weakref.finalize(self, self._closed.set)
-        followed = weakref.ref(self), self._writer, self._exposures, self._closed
-        self._thread = threading.Thread(target=_follow, args=followed, daemon=True)
+        watched = weakref.ref(self), self._writer, self._exposures, self._closed
+        self._thread = threading.Thread(target=_watch, args=watched, daemon=True)
         self._thread.start()
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._executor.pipeline
+
+    @property
+    def view(self) -> View:
+        return self._executor.view
 
     @classmethod
     def open(
@@ -83,9 +91,9 @@ class Engine:
         self._closed.set()
         self._thread.join()
         with self._reading:
-            self._journal.db.close()
-            del self.view
-        self._aside.close()
+            self._reader.close()
+            del self._executor
+        self._slow_path.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,12 +121,12 @@ class Engine:
         """What `retrieve` gives for each, in order, for less work. A bad request raises."""
         checked, answers = list[Request](), list[Answer]()
         try:
-            checked.extend(parse(to_json(it), Request) for it in requests)
+            checked.extend(parse(to_json(request), Request) for request in requests)
         except InputError as error:
             raise InputError(f"In `requests[{len(checked)}]`: {error}") from None
         for start in range(0, len(checked), _BATCH_SIZE):
-            jobs = [Job(it, perf_counter()) for it in checked[start : start + _BATCH_SIZE]]
-            for answer in self._retrieve(jobs):
+            batch = checked[start : start + _BATCH_SIZE]
+            for answer in self._retrieve([Job(request, perf_counter()) for request in batch]):
                 if isinstance(answer, InputError):
                     raise InputError(f"In `requests[{len(answers)}]`: {answer}")
                 answers.append(answer)
@@ -127,32 +135,36 @@ class Engine:
     def _retrieve(self, jobs: list[Job]) -> Iterator[Answer | InputError]:
         self.check_usable()
         for job, outcome in zip(jobs, self.answer(jobs, Stopwatch()), strict=True):
-            while outcome is None:
+            while isinstance(outcome, HistoryPending):
                 (outcome,) = self.answer([job], Stopwatch())
-            yield outcome if isinstance(outcome, InputError) else _decode_answer(outcome)
+            yield outcome if isinstance(outcome, InputError) else _decode_answer(outcome.body)
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         """One batch, from parsed requests to encoded answers. A server calls this."""
         with self._reading:
-            return self._answer(self.view, self._journal, jobs, stopwatch)
+            return self._answer(self._executor, self._reader, jobs, stopwatch)
 
-    def _answer(
-        self, view: View, journal: Journal, jobs: Sequence[Job], stopwatch: Stopwatch
-    ) -> list[Outcome]:
-        outcomes = answering.answer(view, journal, jobs, self.budget_ms, stopwatch)
-        if view.config.running:
-            answering.note_exposures(self._exposures, jobs)
-        return outcomes
-
-    def answer_aside(self, job: Job, stopwatch: Stopwatch) -> bytes:
-        """For a costly request. It reads a second View, so it holds up no call to `answer`."""
-        outcome = None
-        with self._aside.borrowed(lambda: self.view) as (view, journal):
-            while outcome is None:
-                (outcome,) = self._answer(view, journal, [job], stopwatch)
+    def answer_slowly(self, job: Job, stopwatch: Stopwatch) -> Answered:
+        """For a costly request. It takes the slow path, so it holds up no call to `answer`."""
+        outcome: Outcome = HistoryPending()
+        with self._slow_path.borrowed(lambda: self._executor) as (executor, journal):
+            while isinstance(outcome, HistoryPending):
+                (outcome,) = self._answer(executor, journal, [job], stopwatch)
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
+
+    def _answer(
+        self, executor: Executor, journal: Journal, jobs: Sequence[Job], stopwatch: Stopwatch
+    ) -> list[Outcome]:
+        outcomes = executor.answer(journal, jobs, self.budget_ms, stopwatch)
+        for done in outcomes if executor.view.config.running else ():
+            if isinstance(done, Answered) and done.enrolment and not done.job.is_preview:
+                ranked, took_ms = done.retrieval.ranked, 1000 * (perf_counter() - done.job.arrived)
+                is_slow = took_ms > done.budget_ms or "degraded" in ranked.flags
+                view = done.pipeline.view
+                self._exposures.note(done.enrolment, view, ranked.rows, took_ms, is_slow)
+        return outcomes
 
     def add_events(self, events: Iterable[arguments.Event]) -> AcceptedEvents:
         """Record what users did. It counts from the next request."""
@@ -170,27 +182,27 @@ class Engine:
     def write_events(self, body: schema.Events) -> AcceptedEvents:
         """This and the next two take a body that has been parsed already."""
         self.check_usable()
-        now, released = times.now(), self.view.schema
-        events = checking.checked_events(body.events, now)
-        stored = self._writer.write(lambda it: it.add_events(events, now, released))
+        now = times.now()
+        events = writes.checked_events(body.events, now)
+        stored = self._writer.append_events(events, now, self.view.schema)
         return AcceptedEvents(stored, len(events) - stored)
 
     def write_items(self, body: schema.ItemChanges) -> Accepted:
         self.check_usable()
         view = self.view
-        items = checking.checked_items(body, view.release.about, view.items.width)
+        items = writes.checked_items(body, view.release.metadata, view.items.width)
         if not body.create:
             with self.current() as current:
-                checking.check_items_exist(items, current)
-        self._writer.write(lambda it: it.put_items(items, view.schema))
+                writes.check_items_exist(items, current)
+        self._writer.put_items(items, view.schema)
         self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
 
     def write_users(self, body: schema.UserChanges) -> Accepted:
         self.check_usable()
-        users, released = checking.checked_users(body.users), self.view.schema
+        users = writes.checked_users(body.users)
         self._exposures.flush()  # They decide which variant a login keeps.
-        self._writer.write(lambda it: it.put_people(users, released))
+        self._writer.put_users(users, self.view.schema)
         return Accepted(len(users))
 
     def get_item(self, item_id: Id) -> schema.ItemRecord:
@@ -201,8 +213,7 @@ class Engine:
     def delete_item(self, item_id: Id) -> Accepted:
         """Its fields go too, so that a later put starts afresh."""
         self.check_usable()
-        write, released = ItemWrite(checking.stored_id(item_id), False, {}), self.view.schema
-        self._writer.write(lambda it: it.put_items([write], released))
+        self._writer.put_items([ItemWrite(writes.stored_id(item_id), False, {})], self.view.schema)
         return Accepted(1)
 
     def get_user(self, user_id: Id) -> schema.UserRecord:
@@ -213,9 +224,7 @@ class Engine:
     def erase_user(self, user_id: Id) -> Accepted:
         """Erase a user's past, and keep it out of every release."""
         self.check_usable()
-        stored = checking.stored_id(user_id)
-        self._writer.write(lambda it: it.erase(stored))
-        self._writer.purge()
+        self._writer.erase(writes.stored_id(user_id))
         return Accepted(1)
 
     def status(self, latency: Latency | None = None) -> Status:
@@ -223,7 +232,7 @@ class Engine:
         self._try_to_catch_up()
         latency = latency or records.unmeasured(self.budget_ms)
         with self._reading:
-            return records.status(self.view, self._follower.error, latency)
+            return records.status(self.view, self._watcher.error, latency)
 
     def experiments(self) -> ExperimentReports:
         """A report on each experiment of shortlist.toml."""
@@ -239,7 +248,7 @@ class Engine:
         users = self.view.users.ids
         user_ids = users.ids(records.some_rows(len(users), count))
         with self._reading:
-            items, kept = self.view.items, self._journal.not_erased(user_ids, self.view.absorbed)
+            items, kept = self.view.items, self._reader.not_erased(user_ids, self.view.absorbed)
             rows = filter(items.is_present, records.some_rows(len(items.ids), count))
             return schema.Sample(kept, items.ids.ids(rows))
 
@@ -251,7 +260,7 @@ class Engine:
         while True:
             with self._reading:  # Let go between slices, so that others are answered meanwhile.
                 view = self.view
-                if not view.absorb(read(self._journal, view.question(users))):
+                if not view.update(self._reader, users):
                     yield view
                     return
 
@@ -261,21 +270,21 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up a new release or config now. Otherwise that happens within a second."""
-        with self._following:
-            if before := self._follower.error:  # A refused config may be waiting for a write.
+        with self._refreshing:
+            if before := self._watcher.error:  # A refused config may be waiting for a write.
                 self._try_to_catch_up()
-            if view := self._follower.next(self.view):
+            if executor := self._watcher.next(self._executor):
                 with self._reading:
-                    self.view = view
-                self._aside.forget()
-            if self._follower.error not in (None, before):
+                    self._executor = executor
+                self._slow_path.close()
+            if self._watcher.error not in (None, before):
                 logger.error(
-                    "Still serving release %s: %s", self.view.release.id, self._follower.error
+                    "Still serving release %s: %s", self.view.release.id, self._watcher.error
                 )
 
 
-def _follow(
-    engine: "weakref.ref[Engine]", writer: Writer, exposures: ExposureLog, closed: threading.Event
+def _watch(
+    engine: "weakref.ref[Engine]", writer: Journal, exposures: ExposureLog, closed: threading.Event
 ) -> None:
     """It holds the engine only weakly, so that one which is dropped lets its release go."""
 
@@ -286,7 +295,7 @@ def _follow(
     atexit.register(flush)
     with suppress(JournalError):
         writer.purge_if_unfinished()
-    while not closed.wait(_FOLLOW_SECONDS):
+    while not closed.wait(_WATCH_SECONDS):
         try:
             flush()
             if alive := engine():

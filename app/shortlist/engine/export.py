@@ -11,20 +11,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from shortlist.engine.answering import catch_up
+from shortlist.api.schema import Request
 from shortlist.engine.engine import Engine
-from shortlist.journal.opening import Journal
-from shortlist.retrieval.blend import ORIGIN_NAMES
-from shortlist.retrieval.pipeline import Stopwatch, retrieve
-from shortlist.retrieval.query import decode
-from shortlist.schema import Request
+from shortlist.journal.journal import Journal
+from shortlist.retrieval.pipeline import Pipeline
+from shortlist.retrieval.ranked import Origins, names_in
 from shortlist.state.view import View
 from shortlist_index.errors import InputError
 
 _USERS_AT_ONCE = 32
 _ROWS_AT_ONCE = 200_000
 _USERS_A_TABLE = 10_000
-_SOURCE_LISTS = pa.array(["|".join(names) for names in ORIGIN_NAMES])
 
 
 def export_all(
@@ -36,10 +33,10 @@ def export_all(
         raise InputError(f"--output {path} must end in .parquet or .csv.")
     if not path.parent.is_dir():
         raise InputError(f"--output {path}: there is no folder {path.parent}. Create it first.")
-    recipe = engine.view.config.recipe_for(request)
-    request = msgspec.structs.replace(request, k=recipe.k, fields=recipe.fields)
+    resolved = engine.view.config.resolve(request)
+    request = msgspec.structs.replace(request, k=resolved.k, fields=resolved.fields)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    tables = _tables(engine.view, Journal(engine.home), request, progress)
+    tables = _tables(engine.pipeline, Journal(engine.home), request, progress)
     tables = map(_for_spreadsheets, tables) if is_csv else tables
     if (first := next(tables, None)) is None:
         raise InputError("This release has no users. Build it with an event log or --users.")
@@ -73,18 +70,18 @@ def _users(view: View, journal: Journal) -> Iterator[list[str]]:
 
 
 def _tables(
-    view: View, journal: Journal, request: Request, progress: Callable[[int, int], None]
+    pipeline: Pipeline, journal: Journal, request: Request, progress: Callable[[int, int], None]
 ) -> Iterator[pa.Table]:
+    view, decode = pipeline.view, pipeline.decoder.decode
     step, done = max(min(_USERS_A_TABLE, _ROWS_AT_ONCE // (request.k or 1)), 1), 0
     groups = (it[at : at + step] for it in _users(view, journal) for at in range(0, len(it), step))
     for users in groups:
-        answers, flags = [], []
+        answers = []
         for at in range(0, len(users), _USERS_AT_ONCE):
             batch = users[at : at + _USERS_AT_ONCE]
-            catch_up(view, journal, batch)
-            queries = [decode(view, msgspec.structs.replace(request, user=it)) for it in batch]
-            answers += retrieve(view, queries, Stopwatch())
-            flags += ["|".join(query.flags) for query in queries]
+            view.catch_up(journal, batch)
+            queries = [decode(msgspec.structs.replace(request, user=user)) for user in batch]
+            answers += [retrieval.ranked for retrieval in pipeline.retrieve(queries)]
             done += len(batch)
             progress(done, max(done, len(view.users.ids)))
         counts = [len(answer.rows) for answer in answers]
@@ -95,13 +92,19 @@ def _tables(
             "rank": np.concatenate([np.arange(1, count + 1, dtype=np.int32) for count in counts]),
             "item": view.items.attributes.take("id", rows),
             "score": np.concatenate([answer.scores for answer in answers]),
-            "sources": _SOURCE_LISTS.take(np.concatenate([answer.origins for answer in answers])),
-            "flags": pa.array(flags).take(owners),
+            "sources": _joined(np.concatenate([answer.origins for answer in answers]), pipeline),
+            "flags": pa.array(["|".join(answer.flags) for answer in answers]).take(owners),
         }
         for name in dict.fromkeys(request.fields or []):
             title = f"item_{name}" if name in columns else name
             columns[title] = view.items.attributes.take(name, rows)
         yield pa.table(columns)
+
+
+def _joined(origins: Origins, pipeline: Pipeline) -> pa.Array:
+    distinct, codes = np.unique(origins, return_inverse=True)
+    texts = ["|".join(names_in(bits, pipeline.encoder.origin_names)) for bits in distinct.tolist()]
+    return pa.array(texts, pa.string()).take(codes)
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:

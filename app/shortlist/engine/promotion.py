@@ -1,15 +1,17 @@
 """Only a release that can be served goes live, whether by a build, a promotion or a rollback."""
 
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 
 from shortlist.config import CONFIG_FILE, Config, read_config
-from shortlist.engine.answering import catch_up
-from shortlist.engine.follower import misfit
-from shortlist.journal.opening import Journal
+from shortlist.engine.executor import Executor
+from shortlist.engine.watcher import misfit
+from shortlist.journal.journal import Journal
+from shortlist.journal.location import journal_exists
 from shortlist.release import Release
+from shortlist.retrieval.pipeline import Pipeline
 from shortlist.state.view import View
-from shortlist_index.errors import ReleaseError
+from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.releases import ReleaseStore
 
 
@@ -34,14 +36,19 @@ def why_unservable(store: ReleaseStore, release: Release) -> str | None:
     """By the home's config, and with all that has been written since the release was built."""
     config = read_config(store.home)
     view = _view(store.home, release, config)
-    if not (why := misfit(config, view)):
+    try:
+        why = misfit(Executor(Pipeline(view), {}))
+    except InputError as error:  # One of the user's sources cannot be loaded.
+        why = f"for release {release.id}: {error}"
+    if not why:
         return None
     try:
         live = _view(store.home, Release.open(store.live_folder()), config)
     except ReleaseError:
         return f"In {CONFIG_FILE}, {why}"
-    if not misfit(config, live):
-        return f"In {CONFIG_FILE}, {why}"
+    with suppress(InputError):
+        if not misfit(Executor(Pipeline(live), {})):
+            return f"In {CONFIG_FILE}, {why}"
     # A bad edit must not block a release. Servers keep their last good config meanwhile, and
     # that needs the fields that the file names and the live release has.
     fields = view.items.attributes.fields
@@ -59,10 +66,9 @@ def _require_servable(store: ReleaseStore, release_id: str) -> None:
 
 
 def _view(home: Path, release: Release, config: Config) -> View:
-    if not Journal.exists(home):
+    if not journal_exists(home):
         return View(release, config)
-    journal = Journal(home)
-    with closing(journal.db):
+    with Journal(home) as journal:
         view = View(release, config, journal_identity=journal.identity)
-        catch_up(view, journal)
+        view.catch_up(journal)
     return view

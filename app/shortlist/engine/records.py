@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shortlist.reports import IndexStatus, JournalStatus, Latency, Status
-from shortlist.schema import MAX_LIST, ItemRecord, PastEvent, UserRecord
+from shortlist.api.reports import IndexStatus, JournalStatus, Latency, Status
+from shortlist.api.schema import MAX_LIST, ItemRecord, PastEvent, UserRecord
 from shortlist.state.view import View
 from shortlist_index.errors import NotFoundError
 from shortlist_index.times import DAY, to_datetime
@@ -31,7 +31,7 @@ def user_record(view: View, user_id: str) -> UserRecord:
     values = {name: view.users.value(user.row, user.written, name) for name in names}
     history = []
     if user.events:
-        items, times, types, _ = user.events.at(np.arange(len(user.events.item))[-MAX_LIST:])
+        items, times, types, _ = user.events.take(np.arange(len(user.events.item))[-MAX_LIST:])
         known = iter(view.items.ids.ids(items[items >= 0].tolist()))
         unknown = iter(user.unknown_items[len(user.unknown_items) - int(np.sum(items < 0)) :])
         history = [
@@ -74,7 +74,7 @@ def status(view: View, load_error: str | None, latency: Latency) -> Status:
         device=view.placement.search,
         placement=view.placement,
         index=IndexStatus(index.kind, index.recall_target, recall),
-        quality=release.about.quality,
+        quality=release.metadata.quality,
         items=items.filters.present.count,
         items_without_vector=int(items.filters.present.holds(waiting).sum()),
         users=len(release.users),

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from shortlist.config import Experiment, Recipe, Variant
+from shortlist.config import Experiment, ResolvedRequest, Variant
 from shortlist.journal.exposures import first_exposed
-from shortlist.journal.opening import Journal
+from shortlist.journal.journal import Journal
 from shortlist.state.view import View
 
 
@@ -29,7 +29,9 @@ def variant_of(experiment: Experiment, unit: str) -> Variant:
     return max(experiment.variants, key=lambda it: it.share)  # The shares' sum was rounded down.
 
 
-def enrol(view: View, journal: Journal, recipes: Mapping[int, Recipe]) -> dict[int, Enrolment]:
+def enrol(
+    view: View, journal: Journal, requests: Mapping[int, ResolvedRequest]
+) -> dict[int, Enrolment]:
     """For those requests of the View's latest batch that have a user and an experiment.
 
     Of a user's ids, the one that the experiment met first is hashed. If the log holds none, that
@@ -37,9 +39,9 @@ def enrol(view: View, journal: Journal, recipes: Mapping[int, Recipe]) -> dict[i
     """
     running = view.config.running
     asking = {
-        at: (running[recipe.scenario], view.users.identities(str(recipe.user)))
-        for at, recipe in recipes.items()
-        if recipe.user is not None and recipe.scenario in running
+        at: (running[request.scenario], view.users.identities(str(request.user)))
+        for at, request in requests.items()
+        if request.user is not None and request.scenario in running
     }
     joined = {it for _, ids in asking.values() if len(ids) > 1 for it in ids}
     met = first_exposed(journal, joined) if joined else {}

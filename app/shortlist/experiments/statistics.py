@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist.reports import Estimate
+from shortlist.api.reports import Estimate
 
 Values = NDArray[np.float64]
 

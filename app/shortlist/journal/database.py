@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+from shortlist.journal.records import Head
 from shortlist_index.errors import UnavailableError
 
 FORMAT = 2
+HEAD = "SELECT position, item_position, person_position FROM head"
 
 _ROWS_A_STATEMENT = 500
 Entry = TypeVar("Entry")
@@ -106,6 +108,10 @@ class Database(Protocol):
         """Overwrite what deleted rows left in logs and, if thorough, in the files' free space."""
 
     def close(self) -> None: ...
+
+
+def read_head(db: Database) -> Head:
+    return Head(*db.run(HEAD)[0])
 
 
 def create_tables(db: Database) -> None:

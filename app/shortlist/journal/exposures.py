@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from shortlist.journal.database import Row, chunks, marks
-from shortlist.journal.entries import unpack_person
-from shortlist.journal.opening import Journal
+from shortlist.journal.database import Row, chunks, in_slices, marks
+from shortlist.journal.journal import Journal
+from shortlist.journal.records import unpack_user
 
 _SOME_EXPOSURES = """SELECT user_id, variant, position, time, took_ms, is_slow FROM exposures
     WHERE design = ? AND user_id > ? ORDER BY user_id LIMIT 5000"""
@@ -28,14 +28,14 @@ def first_exposed(journal: Journal, user_ids: Collection[str]) -> dict[tuple[str
 
 def exposures_to(journal: Journal, design: str) -> Iterator[Row]:
     """user, variant, position, time, took_ms, is_slow"""
-    return _in_slices(journal, _SOME_EXPOSURES, design)
+    return in_slices(journal.db, _SOME_EXPOSURES, design)
 
 
 def ids_of_joined_users(journal: Journal) -> dict[str, list[str]]:
     """For each id of a user who has aliases, all that user's ids."""
     by_owner = defaultdict(list)
-    for _, state in _in_slices(journal, _SOME_JOINED):
-        if (person := unpack_person(state)).id:
+    for _, state in in_slices(journal.db, _SOME_JOINED):
+        if (person := unpack_user(state)).id:
             by_owner[person.owner].append(person.id)
     return {it: ids for ids in by_owner.values() for it in ids}
 
@@ -59,11 +59,3 @@ def items_first_shown(journal: Journal, design: str, user_ids: Sequence[str]) ->
         for (head,) in journal.db.run(query.format(marks(len(chunk))), [design, *chunk])
         for item in _unpack_ids(head)
     }
-
-
-def _in_slices(journal: Journal, query: str, *parameters: str) -> Iterator[Row]:
-    """Each is a read of its own, after the last one's first column, so none blocks a checkpoint."""
-    after = ""
-    while rows := journal.db.run(query, (*parameters, after)):
-        yield from rows
-        after = rows[-1][0]

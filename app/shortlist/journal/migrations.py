@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
 from shortlist.journal.database import FORMAT, Database, create_tables, in_slices, marks
-from shortlist.journal.entries import Written, fingerprint, unpack_item, unpack_person
+from shortlist.journal.records import WrittenValue, fingerprint, unpack_item, unpack_user
 from shortlist_index.catalogue.values import FieldType, Subject, fitted, narrowest
 
 _SOME_EVENTS_WITH_IDS = """SELECT position, event_id, user_id, item_id, type FROM events
@@ -30,7 +30,7 @@ def _to_format_2(db: Database) -> None:
     while some := [(position, fingerprint(*key)) for position, *key in islice(rows, 500)]:
         db.run(_SET_FINGERPRINTS.format(marks(len(some), 2)), [*chain(*some)])
     create_tables(db)
-    firsts: dict[tuple[Subject, str], Written] = {}
+    firsts: dict[tuple[Subject, str], WrittenValue] = {}
     types: dict[tuple[Subject, str], FieldType] = {}
     for key, written in _written_fields(db):
         firsts[key] = min(firsts.get(key, written), written, key=lambda write: write.position)
@@ -41,13 +41,13 @@ def _to_format_2(db: Database) -> None:
         db.run("INSERT INTO fields VALUES (?, ?, ?, ?)", (*key, field_type, position))
 
 
-def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], Written]]:
+def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], WrittenValue]]:
     """Those that have a value, since clearing a field says nothing of its type."""
     items = in_slices(db, "SELECT id, state FROM items WHERE id > ? ORDER BY id LIMIT 5000")
     users = "SELECT digest, state FROM people WHERE digest > ? ORDER BY digest LIMIT 5000"
-    subjects: dict[Subject, Iterator[dict[str, Written]]] = {
+    subjects: dict[Subject, Iterator[dict[str, WrittenValue]]] = {
         "items": (unpack_item(state).fields for _, state in items),
-        "users": (unpack_person(state).fields for _, state in in_slices(db, users)),
+        "users": (unpack_user(state).fields for _, state in in_slices(db, users)),
     }
     for subject, records in subjects.items():
         for fields in records:

@@ -11,7 +11,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from shortlist.journal.database import JournalError, Row, Statement
-from shortlist.journal.postgres_pipeline import Pipeline
+from shortlist.journal.libpq import Pipeline
 from shortlist_index.errors import InputError
 
 _CONNECT_SECONDS = 3

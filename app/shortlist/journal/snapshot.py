@@ -1,17 +1,14 @@
 """The whole journal at one position, for a build to merge with its files."""
 
-from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shortlist.journal.database import in_slices
-from shortlist.journal.entries import ItemState, PersonState, unpack_item, unpack_person
+from shortlist.journal.database import Database, in_slices, read_head
 from shortlist.journal.fields import WrittenType, read_written_types
-from shortlist.journal.opening import Journal, digest
+from shortlist.journal.records import StoredItem, StoredUser, unpack_item, unpack_user, user_digest
 
 EVENTS = pa.schema(
     {
@@ -37,37 +34,32 @@ class Snapshot:
     identity: str | None = None
     position: int = 0
     events: pa.Table = field(default_factory=EVENTS.empty_table)
-    items: list[ItemState] = field(default_factory=list)
-    people: list[PersonState] = field(default_factory=list)
+    items: list[StoredItem] = field(default_factory=list)
+    people: list[StoredUser] = field(default_factory=list)
     types: list[WrittenType] = field(default_factory=list)
     superseded: list[tuple[int, bytes]] = field(default_factory=list)
     """For each write that replaced written values: its position, and their packed fingerprints."""
 
     def digest(self, user_id: str) -> str:
-        return digest(self.identity or "", user_id)
+        return user_digest(self.identity or "", user_id)
 
     def superseded_after(self, position: int) -> set[int]:
         batches = (packed for written, packed in self.superseded if written > position)
         return {value for packed in batches for value in msgspec.msgpack.decode(packed)}
 
 
-def take_snapshot(home: Path, with_history: bool = True) -> Snapshot:
-    """Without history it holds only the items and the fields' types, which is quick."""
-    if not Journal.exists(home):
-        return Snapshot()
-    journal = Journal(home)
-    with closing(journal.db) as db:
-        with db.reading():
-            position, types = journal.head().position, read_written_types(db)
-            items = [unpack_item(row[0]) for row in db.run("SELECT state FROM items ORDER BY id")]
-            if not with_history:
-                return Snapshot(journal.identity, position, items=items, types=types)
-            people = [unpack_person(state) for (state,) in db.run("SELECT state FROM people")]
-        # These never change, so each slice is a read of its own, and none blocks a checkpoint.
-        superseded = [*in_slices(db, _SOME_SUPERSEDED, position, after=0)]
-        slices, after = [EVENTS.empty_table()], 0
-        while after < position and (rows := db.run(_SOME_EVENTS, (after,))):
-            after = rows[-1][0]
-            slices.append(pa.table([*map(list, zip(*rows, strict=True))], schema=EVENTS))
+def read_snapshot(db: Database, identity: str, with_history: bool) -> Snapshot:
+    with db.reading():
+        position, types = read_head(db).position, read_written_types(db)
+        items = [unpack_item(state) for (state,) in db.run("SELECT state FROM items ORDER BY id")]
+        if not with_history:
+            return Snapshot(identity, position, items=items, types=types)
+        people = [unpack_user(state) for (state,) in db.run("SELECT state FROM people")]
+    # These never change, so each slice is a read of its own, and none blocks a checkpoint.
+    superseded = [*in_slices(db, _SOME_SUPERSEDED, position, after=0)]
+    slices, after = [EVENTS.empty_table()], 0
+    while after < position and (rows := db.run(_SOME_EVENTS, (after,))):
+        after = rows[-1][0]
+        slices.append(pa.table([*map(list, zip(*rows, strict=True))], schema=EVENTS))
     events = pa.concat_tables(slices).filter(pc.field("position") <= position)
-    return Snapshot(journal.identity, position, events, items, people, types, superseded)
+    return Snapshot(identity, position, events, items, people, types, superseded)

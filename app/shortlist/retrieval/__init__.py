@@ -1,1 +1,1 @@
-"""The stages of a request, from decode to encode. `pipeline` runs those between the two."""
+"""The request path: one module for each stage of the cascade. `pipeline.py` runs them in order."""

@@ -7,15 +7,16 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from shortlist.retrieval.blend import ORIGIN_NAMES, PARTS, Ranked
+from shortlist.api.schema import MAX_ANSWER_BYTES, PLACEMENTS, SCORE_PARTS, encode_json
 from shortlist.retrieval.query import Query
-from shortlist.schema import MAX_ANSWER_BYTES, encode_json
-from shortlist.state.attributes import LiveIds
-from shortlist.state.view import View
+from shortlist.retrieval.ranked import Origins, Ranked
+from shortlist.retrieval.sources.registry import SourceRegistry
+from shortlist.state.items import Items
 from shortlist_index.arrays import Bytes, Floats, Offsets, Rows
-from shortlist_index.compiled import copy_bytes, kernel, prefetch
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.compiler import copy_bytes, kernel, prefetch
 
 _ROWS_AT_ONCE = 500
 _LONGEST_NUMBER = 20
@@ -31,56 +32,63 @@ def _end_to_end(texts: list[bytes]) -> tuple[Bytes, Offsets]:
     return _as_array(b"".join(texts)), np.cumsum([0, *map(len, texts)])
 
 
-_OPEN, _SCORE = _as_array(b',{"id":"'), _as_array(b'","score":')
-_THREE_DIGITS = _as_array(b"".join(b"%03d " % it for it in range(1000)))
+_OPEN, _SCORE, _SOURCES = map(_as_array, (b',{"id":"', b'","score":', b',"sources":['))
+_THREE_DIGITS = _as_array(b"".join(b"%03d " % number for number in range(1000)))
 _MINUS, _POINT, _ZERO, _E, _CLOSE, _START, _END = b"-.0e}[]"
 _encode_lines = msgspec.json.Encoder().encode_lines
 _NO_EXTRAS = _end_to_end([])
-_SOURCE_LISTS = _end_to_end([b',"sources":' + encode_json(names) for names in ORIGIN_NAMES])
 
 
-def encode_items(view: View, query: Query, ranked: Ranked) -> msgspec.Raw:
-    """The answer's `items`, as a JSON array."""
-    extras = _NO_EXTRAS
-    if query.recipe.fields or query.recipe.explain or query.propensities:
-        extras = _end_to_end(list(_extras(view, query, ranked)))
-    ids = _spellings(view.items.ids, ranked.rows)
-    text = _write_items(*ids, ranked.scores, ranked.origins, *_SOURCE_LISTS, *extras)
-    if len(text) > MAX_ANSWER_BYTES:
-        raise _too_large()
-    return msgspec.Raw(text.data)
+class Encoder:
+    """Writes an answer's `items` as a JSON array."""
 
+    def __init__(self, items: Items, sources: SourceRegistry) -> None:
+        self._ids, self._attributes = items.ids, items.attributes
+        self.origin_names = (*PLACEMENTS, *sources.names)
+        """What each bit of `Ranked.origins` stands for."""
+        names = [encode_json(name) + b"," for name in self.origin_names]
+        self._origins = _end_to_end([*names, bytes(_WIDE_COPY)])
+        self._part_names = (*sources.names, *SCORE_PARTS)
 
-def _spellings(ids: LiveIds, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
-    """Ids as JSON spells them, end to end; their offsets; and which of them each row has."""
-    if ids.are_plain_and_released(rows):
-        return ids.released.text, ids.released.offsets, rows
-    texts = [encode_json(it)[1:-1] for it in ids.ids(rows.tolist())]
-    return *_end_to_end(texts), np.arange(len(rows), dtype=np.int32)
-
-
-def _extras(view: View, query: Query, ranked: Ranked) -> Iterator[bytes]:
-    """Each item's optional members, a slice at a time so that a huge answer stops early."""
-    names = list(dict.fromkeys(query.recipe.fields))
-    size = 0
-    for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
-        rows = ranked.rows[start : start + _ROWS_AT_ONCE]
-        members: list[tuple[bytes, list[Any]]] = []
-        if names:
-            members.append((b',"fields":', view.items.attributes.values(rows, names)))
-        if ranked.parts is not None:
-            shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
-            parts = [*map(dict, map(compress, map(zip, repeat(PARTS), shares), shares))]
-            members.append((b',"parts":', parts))
-        columns = [_each_under(key, values) for key, values in members]
-        if query.propensities:
-            own = {row: b',"propensity":%g' % it for row, it in query.propensities.items()}
-            columns.append([own.get(row, b"") for row in rows.tolist()])
-        texts = list(map(b"".join, zip(*columns, strict=True)))
-        size += sum(map(len, texts))
-        if size > MAX_ANSWER_BYTES:
+    def encode(self, query: Query, ranked: Ranked) -> msgspec.Raw:
+        """Raises InputError if it would be too large."""
+        extras = _NO_EXTRAS
+        if query.request.fields or query.request.explain or ranked.propensities:
+            extras = _end_to_end([*self._extras(query.request.fields, ranked)])
+        ids = self._spellings(ranked.rows)
+        text = _write_items(*ids, ranked.scores, ranked.origins, *self._origins, *extras)
+        if len(text) > MAX_ANSWER_BYTES:
             raise _too_large()
-        yield from texts
+        return msgspec.Raw(text.data)
+
+    def _spellings(self, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
+        """Ids as JSON spells them, end to end; their offsets; and which of them each row has."""
+        if self._ids.are_plain_and_released(rows):
+            return self._ids.released.text, self._ids.released.offsets, rows
+        texts = [encode_json(item_id)[1:-1] for item_id in self._ids.ids(rows.tolist())]
+        return *_end_to_end(texts), np.arange(len(rows), dtype=np.int32)
+
+    def _extras(self, fields: list[str], ranked: Ranked) -> Iterator[bytes]:
+        """Each item's optional members, a slice at a time so that a huge answer stops early."""
+        names, size = [*dict.fromkeys(fields)], 0
+        for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
+            rows, columns = ranked.rows[start : start + _ROWS_AT_ONCE], []
+            if names:
+                columns.append(_each_under(b',"fields":', self._attributes.values(rows, names)))
+            if ranked.parts is not None:
+                shares = ranked.parts[start : start + len(rows)].astype(float).round(6).tolist()
+                named = map(zip, repeat(self._part_names), shares)
+                columns.append(
+                    _each_under(b',"parts":', [*map(dict, map(compress, named, shares))])
+                )
+            if ranked.propensities:
+                own = {row: b',"propensity":%g' % p for row, p in ranked.propensities.items()}
+                columns.append([own.get(row, b"") for row in rows.tolist()])
+            texts = [*map(b"".join, zip(*columns, strict=True))]
+            size += sum(map(len, texts))
+            if size > MAX_ANSWER_BYTES:
+                raise _too_large()
+            yield from texts
 
 
 def _each_under(key: bytes, values: list[Any]) -> list[bytes]:
@@ -101,9 +109,9 @@ def _write_items(
     id_offsets: Offsets,
     rows: Rows,
     scores: Floats,
-    origins: Bytes,
-    source_lists: Bytes,
-    source_offsets: Offsets,
+    origins: Origins,
+    names: Bytes,
+    name_offsets: Offsets,
     extras: Bytes,
     extra_offsets: Offsets,
 ) -> Bytes:
@@ -111,61 +119,70 @@ def _write_items(
     capacity = 2 + len(extras) + _WIDE_COPY
     for row in rows:
         prefetch(id_offsets, row)
+    every_origin = 0
     for position in range(len(rows)):
-        row, origin = np.uint32(rows[position]), origins[position]
+        row, every_origin = np.uint32(rows[position]), every_origin | origins[position]
         prefetch(id_text, id_offsets[row])
         capacity += len(_OPEN) + id_offsets[row + 1] - id_offsets[row] + len(_SCORE)
-        capacity += _LONGEST_NUMBER + source_offsets[origin + 1] - source_offsets[origin]
+    longest_names = len(_SOURCES) + 1
+    for bit in range(len(name_offsets) - 1):
+        longest_names += (every_origin >> bit & 1) * (name_offsets[bit + 1] - name_offsets[bit])
+    capacity += len(rows) * (_LONGEST_NUMBER + longest_names)
     out = np.empty(capacity, np.uint8)
 
-    def put(at: int, byte: Any) -> int:
-        out[np.uint64(at)] = byte
-        return at + 1
+    def put(cursor: int, byte: Any) -> int:
+        out[np.uint64(cursor)] = byte
+        return cursor + 1
 
-    def put_piece(at: int, text: Bytes, start: int, end: int) -> int:
+    def put_piece(cursor: int, text: Bytes, start: int, end: int) -> int:
         if end - start <= _WIDE_COPY <= len(text) - start:
-            copy_bytes(out, at, text, start, _WIDE_COPY)
+            copy_bytes(out, cursor, text, start, _WIDE_COPY)
         else:
-            copy_bytes(out, at, text, start, end - start)
-        return at + end - start
+            copy_bytes(out, cursor, text, start, end - start)
+        return cursor + end - start
 
-    def put_digits(at: int, number: int, count: int) -> int:
+    def put_digits(cursor: int, number: int, count: int) -> int:
         for place in range(count):
-            put(at + count - 1 - place, _ZERO + number % 10)
+            put(cursor + count - 1 - place, _ZERO + number % 10)
             number //= 10
-        return at + count
+        return cursor + count
 
-    def put_score(at: int, score: float) -> int:
+    def put_score(cursor: int, score: float) -> int:
         """Six decimals, and an exponent if that would be too few digits or too many."""
         size, exponent = abs(np.float64(score)), 0
         if size and not 0.01 <= size < 1e6:
             exponent = math.floor(math.log10(size))
             size /= 10.0**exponent
-        put(at, _MINUS)
-        at += score < 0
+        put(cursor, _MINUS)
+        cursor += score < 0
         whole, part = divmod(np.uint64(size * 1e6 + 0.5), np.uint64(1_000_000))
         if whole < 10:
-            at = put(at, np.uint64(_ZERO) + whole)
+            cursor = put(cursor, np.uint64(_ZERO) + whole)
         else:
-            at = put_digits(at, np.int64(whole), 1 + int(math.log10(whole + 0.5)))  # type: ignore[arg-type]
+            cursor = put_digits(cursor, np.int64(whole), 1 + int(math.log10(whole + 0.5)))  # type: ignore[arg-type]
         high, low = divmod(part, np.uint64(1000))
-        at = copy_bytes(out, put(at, _POINT), _THREE_DIGITS, 4 * np.int64(high), 4) - 1
-        at = copy_bytes(out, at, _THREE_DIGITS, 4 * np.int64(low), 4) - 1
+        cursor = copy_bytes(out, put(cursor, _POINT), _THREE_DIGITS, 4 * np.int64(high), 4) - 1
+        cursor = copy_bytes(out, cursor, _THREE_DIGITS, 4 * np.int64(low), 4) - 1
         if exponent:
-            at = put(at, _E)
-            at = put_digits(put(at, _MINUS) if exponent < 0 else at, abs(exponent), 2)
-        return at
+            cursor = put(cursor, _E)
+            cursor = put_digits(put(cursor, _MINUS) if exponent < 0 else cursor, abs(exponent), 2)
+        return cursor
 
-    at = 0
+    cursor = 0
     for position in range(len(rows)):
-        row, origin = np.uint32(rows[position]), origins[position]
-        at = copy_bytes(out, at, _OPEN, 0, len(_OPEN))
-        at = put_piece(at, id_text, id_offsets[row], id_offsets[row + 1])
-        at = put_score(copy_bytes(out, at, _SCORE, 0, len(_SCORE)), scores[position])
-        at = put_piece(at, source_lists, source_offsets[origin], source_offsets[origin + 1])
+        row, origin = np.uint32(rows[position]), np.int64(origins[position])
+        cursor = copy_bytes(out, cursor, _OPEN, 0, len(_OPEN))
+        cursor = put_piece(cursor, id_text, id_offsets[row], id_offsets[row + 1])
+        cursor = put_score(copy_bytes(out, cursor, _SCORE, 0, len(_SCORE)), scores[position])
+        cursor = copy_bytes(out, cursor, _SOURCES, 0, len(_SOURCES))
+        while origin:
+            name = np.uint64(trailing_zeros(origin))
+            cursor = put_piece(cursor, names, name_offsets[name], name_offsets[name + np.uint64(1)])
+            origin &= origin - 1
+        put(cursor - 1, _END)  # Over the last name's comma.
         if len(extras):
             start, end = extra_offsets[position], extra_offsets[position + 1]
-            at = copy_bytes(out, at, extras, start, end - start)
-        at = put(at, _CLOSE)
+            cursor = copy_bytes(out, cursor, extras, start, end - start)
+        cursor = put(cursor, _CLOSE)
     put(0, _START)  # Over the first item's comma.
-    return out[: put(max(at, 1), _END)]
+    return out[: put(max(cursor, 1), _END)]

@@ -1,23 +1,34 @@
-"""Retrieval: one function of a View and a batch of queries, behind every interface."""
+"""The retrieval cascade, which is behind HTTP, the Engine, fitting and evaluation alike.
+
+    decode -> user tower -> sources -> blend -> backfill -> rank -> re-rank -> encode
+
+Each stage takes a whole batch and returns new values. None changes what it was given.
+"""
 
 from collections.abc import Sequence
 from time import perf_counter
+from typing import NamedTuple
 
-from shortlist.retrieval.blend import Ranked, blend
-from shortlist.retrieval.exploration import explore
-from shortlist.retrieval.fill import fill
-from shortlist.retrieval.query import Query
-from shortlist.retrieval.ranker import rank
-from shortlist.retrieval.rules import apply_rules
-from shortlist.retrieval.sources import SOURCES, search_vectors
-from shortlist.retrieval.tower import embed
+from shortlist.retrieval.blend import Blender, backfill
+from shortlist.retrieval.decode import Decoder
+from shortlist.retrieval.encode import Encoder
+from shortlist.retrieval.explore import Explorer
+from shortlist.retrieval.features import ItemTables
+from shortlist.retrieval.query import Proposals, Query
+from shortlist.retrieval.rank import RankStage
+from shortlist.retrieval.ranked import Ranked
+from shortlist.retrieval.rerank import Reranker
+from shortlist.retrieval.sources.registry import SourceRegistry
+from shortlist.retrieval.tower import TowerStage
 from shortlist.state.view import View
-from shortlist_index.arrays import Hits
+from shortlist_models.blend.model import BlendModel
 
 STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "ranker", "rules", "encode")
 
 
 class Stopwatch:
+    """The seconds that each stage took for one batch."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self._last = perf_counter()
@@ -28,41 +39,62 @@ class Stopwatch:
         self.seconds[stage] = self.seconds.get(stage, 0) + self._last - started
 
 
-def retrieve(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[Ranked]:
-    proposals = propose(view, queries, stopwatch)
-    answers = [
-        fill(view, query, blend(view, query, proposed))
-        for query, proposed in zip(queries, proposals, strict=True)
-    ]
-    stopwatch.lap("blend")
-    for at, query in enumerate(queries):
-        if query.recipe.has_later_stages:
-            answers[at] = _finish(view, query, answers[at], stopwatch)
+class Retrieval(NamedTuple):
+    """What the cascade made of one query."""
+
+    query: Query
+    """With its vector, if the tower gave one."""
+    proposals: Proposals
+    ranked: Ranked
+
+
+class Pipeline:
+    """The stages for one View, each holding the parts of it that it reads. For one thread."""
+
+    def __init__(self, view: View, blend: BlendModel | None = None) -> None:
+        """`blend` takes the place of the release's own, while one is being fitted."""
+        release, items = view.release, view.items
+        blend = blend or release.metadata.blend
+        tables = ItemTables(items.vectors, items.popular, view.trends, release.contents)
+        self.view = view
+        self.sources = SourceRegistry(view, blend)
+        self.decoder = Decoder(
+            view.config, items, view.users, self.sources, view.tower, view.ranker
+        )
+        self.tower = TowerStage(view.tower, view, self.sources, release.metadata.metric)
+        self.blender = Blender(blend, self.sources, tables)
+        self.ranker = RankStage(view.ranker, view, tables, view.users, release.impressions)
+        self._reranker = Reranker(items)
+        self._explorer = Explorer(view.impressions, self._reranker, self.sources)
+        self.encoder = Encoder(items, self.sources)
+
+    def retrieve(
+        self, queries: Sequence[Query], stopwatch: Stopwatch | None = None
+    ) -> list[Retrieval]:
+        """From decoded queries to their pages."""
+        stopwatch = stopwatch or Stopwatch()
+        queries = self.tower.embed(queries)
+        stopwatch.lap("tower")
+        proposals = self.sources.propose(queries, stopwatch.lap)
+        ranked = self._pre_rank(queries, proposals)
+        stopwatch.lap("blend")
+        if any(query.request.has_later_stages for query in queries):
+            ranked = self.ranker.rank(queries, proposals, ranked)
+            stopwatch.lap("ranker")
+            ranked = self._explorer.explore(queries, self._rerank(queries, ranked))
             stopwatch.lap("rules")
-    return answers
+        return [*map(Retrieval, queries, proposals, ranked)]
 
+    def _pre_rank(self, queries: Sequence[Query], proposals: Sequence[Proposals]) -> list[Ranked]:
+        ranked = self.blender.blend(queries, proposals)
+        return backfill(queries, ranked, self.sources, self.view.items.popular)
 
-def _finish(view: View, query: Query, ranked: Ranked, stopwatch: Stopwatch) -> Ranked:
-    """From `depth` candidates to a page: the ranker, the rules, exploration, and the cut to k."""
-    if query.is_ranked:
-        ranked = rank(view, query, ranked)
-        stopwatch.lap("ranker")
-    ranked = apply_rules(view, query, ranked, lambda deeper: _candidates(view, deeper))
-    page = ranked.at(slice(query.recipe.k))
-    return explore(view, query, page) if query.recipe.explore else page
-
-
-def _candidates(view: View, query: Query) -> Ranked:
-    (proposed,) = propose(view, [query], Stopwatch())
-    return fill(view, query, blend(view, query, proposed))
-
-
-def propose(view: View, queries: Sequence[Query], stopwatch: Stopwatch) -> list[list[Hits]]:
-    """What each query's sources offer, in the order of its `sources`."""
-    embed(view, queries)
-    stopwatch.lap("tower")
-    search_vectors(view, queries)
-    stopwatch.lap("search")
-    proposals = [[SOURCES[name](view, query) for name in query.sources] for query in queries]
-    stopwatch.lap("sources")
-    return proposals
+    def _rerank(self, queries: Sequence[Query], ranked: Sequence[Ranked]) -> list[Ranked]:
+        """While caps leave a page short, the sources are asked again for items that still fit."""
+        pages = self._reranker.start(queries, ranked)
+        while deeper := {index: page.deeper for index, page in enumerate(pages) if page.deeper}:
+            asked = [*deeper.values()]
+            found = self._pre_rank(asked, self.sources.propose(asked))
+            for index, more in zip(deeper, found, strict=True):
+                pages[index] = self._reranker.extend(pages[index], more)
+        return self._reranker.finish(pages)

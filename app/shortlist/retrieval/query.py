@@ -1,171 +1,92 @@
-"""Decode: a request's ids become rows. From here until `encode` there are only arrays."""
+"""A query, which is a request with rows in place of ids, and what a source proposes for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, get_args
 
 import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
 
-from shortlist.config import Recipe
-from shortlist.retrieval.neighbours import Neighbourhood
-from shortlist.schema import MAX_ID_BYTES, Flag, Request, Scalar, Source
-from shortlist.state.tails import Trail
-from shortlist.state.users import NOBODY
-from shortlist.state.view import View
-from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
+from shortlist.api.schema import Flag
+from shortlist.config import ResolvedRequest
+from shortlist.state.users import UserHistory
+from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
 from shortlist_index.catalogue.eligibility import Eligible
-from shortlist_index.errors import InputError
-from shortlist_index.vectors.planner import Found
+from shortlist_models.onnx.feeds import UserState
 
-USUAL_SOURCES: tuple[Source, ...] = ("ann", "related", "popular", "trending")
-_SIMILAR_ITEM_SOURCES: tuple[Source, ...] = ("ann", "related")
-_RULES_DEPTH = 100
+CANDIDATES_A_SOURCE = 100
+"""What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
 
 
-@dataclass(slots=True)
-class Query:
-    recipe: Recipe
-    user_id: str | None
-    user_row: int
-    written: Mapping[str, Any]
+class Proposal(Struct, frozen=True):
+    """One source's candidates for one query: distinct eligible rows, best first."""
+
+    rows: Rows
+    scores: Floats
+    is_degraded: bool = False
+    """The source failed, or gave rows that had to be dropped."""
+
+
+NO_PROPOSAL = Proposal(*NO_HITS)
+
+Proposals = Mapping[str, Proposal]
+"""For one query, by the name of the source."""
+
+
+class Query(Struct, frozen=True):
+    """What one request asks of the cascade."""
+
+    request: ResolvedRequest
+    user: UserState
+    """What a model may be told: the history, the seeds, the user's id and fields, the context."""
+    events: UserHistory | None
+    """All of the user's stored events, of any type."""
     follows: Sequence[str]
-    history: Rows
-    """Oldest first."""
-    seeds: Rows
-    bought: Rows
-    """Only for the source `again`."""
-    context: Mapping[str, Scalar]
     eligible: Eligible
-    sources: tuple[Source, ...]
-    """In the order of `Source`, so `ann` is first if it is there."""
-    flags: list[Flag]
-    vector: Floats | None
+    sources: tuple[str, ...]
     depth: int
-    """How long a list the blend gives: k, or more for a later stage to choose from."""
-    trail: Trail | None
-    is_ranked: bool = False
+    """How many candidates the blend keeps: k, or more for a later stage to choose from."""
+    limit: int
+    """How many candidates each source should propose."""
+    vector: Floats | None = None
+    flags: tuple[Flag, ...] = ()
+    rank_count: int = 0
+    """How many candidates the ranker scores."""
     is_hurried: bool = False
-    """Its budget is at risk, so any ranking that it can do without is skipped."""
-    has_probabilities: bool = False
-    """Set by the ranker: the scores are no longer log-odds, or a source's own."""
-    found: Found | None = None
-    neighbourhood: Neighbourhood | None = None
-    propensities: Mapping[int, float] | None = None
-    """By row, for the items that exploration placed."""
+    """Its budget is at risk, so any work that it can do without is skipped."""
 
-    def flag(self, flag: Flag) -> None:
-        if flag not in self.flags:
-            self.flags.append(flag)
+    @property
+    def history(self) -> Rows:
+        """The items of the user's positive events, oldest first."""
+        return self.user.history
 
-    def set_ranked(self, is_ranked: bool) -> None:
-        """Only a ranker that will run needs `rank` candidates."""
-        self.is_ranked, self.depth = (
-            is_ranked,
-            max(_depth(self.recipe), is_ranked * self.recipe.rank),
-        )
+    @property
+    def seeds(self) -> Rows:
+        return self.user.seeds
 
+    @property
+    def recent(self) -> Rows:
+        """The items that the answer should follow on from: the seeds, or else the history."""
+        return self.user.seeds if len(self.user.seeds) else self.user.history
 
-def decode(view: View, request: Request | Recipe, stored_history: bool = True) -> Query:
-    """Raises InputError if the request does not suit this release."""
-    recipe = request if isinstance(request, Recipe) else view.config.recipe_for(request)
-    user = NOBODY if recipe.user is None else view.users.find(as_id(recipe.user))
-    trail = view.users.standing(user) if stored_history else None
-    history, blocked = view.users.past(trail, recipe.exclude_seen)
+    @property
+    def has_search(self) -> bool:
+        return self.vector is not None and "ann" in self.sources
 
-    bought = seeds = NO_ROWS
-    if recipe.sources and "again" in recipe.sources:
-        bought = view.users.bought(trail)
-        blocked = blocked[~np.isin(blocked, bought)]
-    if recipe.history or recipe.exclude or recipe.seed != []:
-        added = _rows(view, recipe.history)
-        seeds = _rows(view, recipe.seed if isinstance(recipe.seed, list) else [recipe.seed])
-        history = np.concatenate([history, added])
-        just_seen = added if recipe.exclude_seen is True else NO_ROWS
-        blocked = np.concatenate([blocked, just_seen, seeds, _rows(view, recipe.exclude)])
+    def best(self, scores: ArrayLike, rows: ArrayLike | None = None) -> Proposal:
+        """The `limit` eligible rows that score highest. By default, score i is that of row i.
 
-    sources = _SIMILAR_ITEM_SOURCES if len(seeds) and not len(history) else USUAL_SOURCES
-    if recipe.sources:
-        sources = tuple(name for name in get_args(Source) if name in recipe.sources)
-    query = Query(
-        recipe,
-        user.id,
-        user.row,
-        user.written,
-        user.follows,
-        history,
-        seeds,
-        bought,
-        recipe.context,
-        Eligible(view.items.filters.allowed(recipe.filter), blocked),
-        sources,
-        [],
-        None if recipe.vector is None else as_vector(recipe.vector, view.items.width),
-        recipe.k,
-        trail,
-    )
-    if recipe.has_later_stages:
-        query.set_ranked(bool(recipe.rank and view.release.ranker and len(sources) > 1))
-    _check_names(view, query)
-    return query
-
-
-def as_id(given: str | int) -> str:
-    text = str(given)
-    if len(text) > MAX_ID_BYTES // 4 and len(text.encode()) > MAX_ID_BYTES:
-        raise InputError(f"The id {text[:20]!r}... is past the limit of {MAX_ID_BYTES} bytes.")
-    return text
-
-
-def as_vector(values: list[float], width: int) -> Floats:
-    if len(values) != width:
-        raise InputError(f"`vector` has {len(values)} values, but this release's have {width}.")
-    vector = np.array(values)
-    if not is_usable(vector):
-        raise InputError(f"`vector` must hold finite values, of size at most {LARGEST_VALUE:g}.")
-    return vector.astype(np.float32)
-
-
-def _depth(recipe: Recipe) -> int:
-    reorders = recipe.cap or recipe.boost or recipe.diversity
-    return max(recipe.k, max(2 * recipe.k, _RULES_DEPTH) if reorders else 0)
-
-
-def _rows(view: View, ids: Sequence[str | int]) -> Rows:
-    texts = [*map(str, ids)]
-    if max(map(len, texts), default=0) > MAX_ID_BYTES // 4:
-        texts = [*map(as_id, texts)]
-    return view.items.ids.known_rows(texts)
-
-
-def _check_names(view: View, query: Query) -> None:
-    for name in query.recipe.fields:
-        view.items.attributes.check(name)
-    if query.recipe.has_later_stages:
-        _check_rules(view, query.recipe)
-    if query.context:
-        view.release.tower.check(query)
-        if query.is_ranked and view.release.ranker:
-            view.release.ranker.check(query)
-    if query.sources is not USUAL_SOURCES:
-        if (
-            "following" in query.sources
-            and query.recipe.following not in view.items.attributes.fields
-        ):
-            raise InputError(
-                f"The source `following` matches the attribute {query.recipe.following!r}, which "
-                'no item has. Name another in shortlist.toml, such as following = "brand".'
-            )
-        view.items.fresh(query.recipe.fresh)
-
-
-def _check_rules(view: View, recipe: Recipe) -> None:
-    """It also readies their tables, so checking a config warms it."""
-    key = "cap"
-    try:
-        for name in recipe.cap:
-            view.items.attributes.labels(name)
-        key = "boost"
-        for boost in recipe.boost:
-            view.items.filters.allowed(boost.filter)
-    except InputError as error:
-        raise InputError(f"In `{key}`: {error}") from None
+        Rows that do not exist, repeats, and scores that are not finite are left out.
+        """
+        with np.errstate(over="ignore"):
+            values = np.asarray(scores, np.float32)
+        given = np.arange(len(values)) if rows is None else np.asarray(rows)
+        if values.ndim != 1 or given.shape != values.shape:
+            raise ValueError(f"Rows of shape {given.shape} have scores of shape {values.shape}.")
+        if len(given) and given.dtype.kind not in "iu":
+            raise ValueError(f"Rows must be integers, and these are {given.dtype}.")
+        usable = np.isfinite(values) & (given >= 0) & (given < self.eligible.allowed.size)
+        given, values = given[usable].astype(np.int32), values[usable]
+        if rows is not None:
+            first = np.sort(np.unique(given, return_index=True)[1])
+            given, values = given[first], values[first]
+        return Proposal(*self.eligible.best(Hits(given, values), self.limit))

@@ -1,52 +1,67 @@
-"""One query vector for each request that searches, from one tower call for the batch."""
+"""The user tower: a query vector for each query that needs one, from one call for the batch."""
 
 import logging
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from shortlist.api.schema import Flag
+from shortlist.release import Metric
 from shortlist.retrieval.query import Query
-from shortlist.state.view import View
-from shortlist_index.arrays import is_usable, unit_length
-from shortlist_models.runtime.session import ModelError
+from shortlist.retrieval.sources.registry import SourceRegistry
+from shortlist_index.arrays import Floats, is_usable, unit_length
+from shortlist_models.onnx.feeds import Tables, UserState
+from shortlist_models.onnx.session import ModelError
+from shortlist_models.onnx.user_tower import UserTower
 
 logger = logging.getLogger(__name__)
 
 
-def embed(view: View, queries: Sequence[Query]) -> None:
-    """Set each query's `vector`, or else flag why it has none."""
-    for_tower = []
-    for query in queries:
-        if query.vector is not None:
-            continue
-        if view.release.tower.knows(query):
-            if "ann" in query.sources:
-                for_tower.append(query)
-        elif len(query.seeds):
-            query.vector = view.items.vectors.take(query.seeds).mean(axis=0)
-            if not query.vector.any():  # The seeds are still waiting for their vectors.
-                query.vector = None
-        else:
-            query.flags.append("cold_start")
-    if for_tower:
-        _run_tower(view, for_tower)
-    if view.release.about.metric == "cosine":
-        for query in queries:
+class TowerStage:
+    """Gives each query its vector, or else a flag that says why it has none."""
+
+    def __init__(
+        self, tower: UserTower, tables: Tables, sources: SourceRegistry, metric: Metric
+    ) -> None:
+        self._tower, self._tables, self._sources = tower, tables, sources
+        self._is_cosine = metric == "cosine"
+
+    def embed(self, queries: Sequence[Query]) -> list[Query]:
+        embedded, for_tower = [*queries], []
+        for index, query in enumerate(queries):
             if query.vector is not None:
-                query.vector = unit_length(query.vector)
+                embedded[index] = self._with_vector(query, query.vector)
+            elif self._tower.knows(query.user):
+                if self._sources.need_vector(query.sources):
+                    for_tower.append(index)
+            elif not len(query.seeds):
+                embedded[index] = _flagged(query, "cold_start")
+            # The mean is zero while the seeds are still waiting for their vectors.
+            elif (mean := self._tables.item_vectors(query.seeds).mean(axis=0)).any():
+                embedded[index] = self._with_vector(query, mean)
+        vectors = self._run([queries[index].user for index in for_tower]) if for_tower else ()
+        for index, vector in zip(for_tower, vectors, strict=True):
+            query = queries[index]
+            embedded[index] = (
+                _flagged(query, "degraded") if vector is None else self._with_vector(query, vector)
+            )
+        return embedded
 
+    def _with_vector(self, query: Query, vector: Floats) -> Query:
+        return replace(query, vector=unit_length(vector) if self._is_cosine else vector)
 
-def _run_tower(view: View, queries: Sequence[Query]) -> None:
-    try:
-        vectors = view.release.tower.embed(queries, view)
-    except ModelError as error:
-        if len(queries) == 1:
+    def _run(self, users: Sequence[UserState]) -> list[Floats | None]:
+        """None for each user that the model fails on."""
+        try:
+            vectors = self._tower.embed(users, self._tables)
+        except ModelError as error:
+            if len(users) > 1:  # One bad request fails alone.
+                return [vector for user in users for vector in self._run([user])]
             logger.debug("%s", error)  # No louder, as it may quote the request.
-            queries[0].flag("degraded")
-        else:
-            for query in queries:  # One bad request fails alone.
-                _run_tower(view, [query])
-        return
-    for query, vector, usable in zip(queries, vectors, is_usable(vectors).tolist(), strict=True):
-        if usable:
-            query.vector = vector
-        else:
-            query.flag("degraded")
+            return [None]
+        pairs = zip(vectors, is_usable(vectors).tolist(), strict=True)
+        return [vector if usable else None for vector, usable in pairs]
+
+
+def _flagged(query: Query, flag: Flag) -> Query:
+    return query if flag in query.flags else replace(query, flags=(*query.flags, flag))

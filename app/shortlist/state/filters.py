@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from shortlist.schema import encode_json
+from shortlist.api.schema import encode_json
 from shortlist.state.attributes import Attributes, SomeRows
 from shortlist_index import times
 from shortlist_index.arrays import NO_ROWS, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.filters import MAX_DEPTH, Clause, parse_filter
-from shortlist_index.catalogue.matching import CACHE_BYTES, Matcher
+from shortlist_index.catalogue.matcher import CACHE_BYTES, Matcher
 from shortlist_index.errors import InputError
 
 _PARSED_BYTES = 1 << 20

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from shortlist.journal.entries import ItemState
+from shortlist.journal.records import StoredItem
 from shortlist.release import Release
 from shortlist.state.attributes import Attributes, LiveIds
 from shortlist.state.filters import Filters
-from shortlist.state.orders import Order
+from shortlist.state.ranked_items import RankedItems
 from shortlist.state.vectors import Vectors
 from shortlist_index import times
 from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.errors import InputError
-from shortlist_index.vectors.accelerated import Accelerator
-from shortlist_models.popularity import TIMELESS
+from shortlist_index.search.accelerated import Accelerator
+from shortlist_models.counts.popularity import TIMELESS
+from shortlist_models.onnx.item_tower import embedder
 
 
 class Items:
@@ -26,14 +27,15 @@ class Items:
         self.attributes = Attributes(release.items, release.field_types["items"], self.ids)
         self.filters = Filters(self.attributes, ~Bitmap.of_rows(release.absent, len(self.ids)))
         self.vectors = Vectors(release, accelerator)
+        self._embed = embedder(release.folder, self.vectors.width)
         self.width = self.vectors.width
-        self.popular = Order(release.popular)
-        self._fresh = {name: Order(ordering) for name, ordering in release.fresh.items()}
-        self._clock = release.about.clock or TIMELESS
+        self.popular = RankedItems(release.popular)
+        self._fresh = {name: RankedItems(ordering) for name, ordering in release.fresh.items()}
+        self._clock = release.metadata.clock or TIMELESS
         self.changed: set[int] = set()
         """The rows written since the release."""
 
-    def fresh(self, field: str | None) -> Order:
+    def fresh(self, field: str | None) -> RankedItems:
         """By that time attribute. By default, the first there is, or else when an item appeared."""
         if field is None:
             field = next(filter(None, self._fresh), None)
@@ -45,7 +47,7 @@ class Items:
     def is_present(self, row: int) -> bool:
         return row >= 0 and self.filters.present.holds(np.array([row], np.int32)).item()
 
-    def absorb(self, states: Sequence[ItemState], absorbed: int) -> None:
+    def apply(self, states: Sequence[StoredItem], absorbed: int) -> None:
         """Apply whatever in these was written after the position that the release absorbed."""
         rows = self.ids.add([state.id for state in states])
         for row, state in zip(rows.tolist(), states, strict=True):
@@ -61,13 +63,13 @@ class Items:
         self._date(rows, states)
         self.changed.update(rows.tolist())
 
-    def _place(self, rows: Rows, states: Sequence[ItemState]) -> None:
+    def _place(self, rows: Rows, states: Sequence[StoredItem]) -> None:
         """An item takes the vector it brought, or else keeps its learned one, or is embedded."""
         release = self._release
         brought = {
             row: np.frombuffer(state.vector.values, np.float32)
             for row, state in zip(rows.tolist(), states, strict=True)
-            if state.vector and state.vector.space == release.about.space
+            if state.vector and state.vector.space == release.metadata.space
         }
         is_unlearned = (rows >= self.ids.released_count) | np.isin(rows, release.vectorless)
         embedded = np.array(
@@ -78,14 +80,14 @@ class Items:
         if brought:
             self.vectors.set(np.fromiter(brought, np.int32), np.array([*brought.values()]))
         if len(embedded):
-            self.vectors.set(embedded, release.embed(self.attributes.table(embedded)))
+            self.vectors.set(embedded, self._embed(self.attributes.table(embedded)))
 
-    def _date(self, rows: Rows, states: Sequence[ItemState]) -> None:
+    def _date(self, rows: Rows, states: Sequence[StoredItem]) -> None:
         names = {name for state in states for name in state.fields}
         for name in [it for it, kind in self.attributes.fields.items() if kind == "time"]:
             if name in names:
                 dates = self.attributes.take(name, rows).cast(pa.int64()).fill_null(times.NEVER)
-                order = self._fresh.setdefault(name, Order.empty())
+                order = self._fresh.setdefault(name, RankedItems.empty())
                 order.set(rows, self._clock.freshness(dates.to_numpy()).astype(np.float32))
         is_added = rows >= self.ids.released_count
         appeared = np.array([state.created for state in states])[is_added]

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shortlist.journal.changes import RECENT_EVENTS, Changes
 from shortlist.journal.database import Row
-from shortlist.journal.reading import RECENT_EVENTS, Update
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
-from shortlist.state.orders import Order
+from shortlist.state.ranked_items import RankedItems
 from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, distinct, values_at
-from shortlist_index.compiled import kernel
+from shortlist_index.kernels.compiler import kernel
+from shortlist_models.counts.popularity import SortedScores, TrendCounts, last_visits
 from shortlist_models.data.dataset import Events
-from shortlist_models.meanings import UNDO, Meaning, type_weights, weighed
-from shortlist_models.popularity import Ordering, TrendCounts, last_visits
+from shortlist_models.data.event_weights import UNDO, EventWeight, type_weights, weighed
 
 _SCATTER = 0x2545F4914F6CDD1D
 _CHECKPOINT_POSITIONS = 1024
@@ -43,15 +43,19 @@ class _Window(NamedTuple):
     value: Floats
 
 
-class Trends(Order):
-    def __init__(self, release: Release, meanings: Mapping[str, Meaning]) -> None:
-        self._clock, released, self.priors = release.about.clock, release.trending, release.priors
+class Trends(RankedItems):
+    def __init__(self, release: Release, event_weights: Mapping[str, EventWeight]) -> None:
+        self._clock, released, self.priors = (
+            release.metadata.clock,
+            release.trending,
+            release.priors,
+        )
         if self._clock and not self._clock.users_a_half_life:
-            self._clock, trend, _, self.priors = _recounted(release, meanings)
-            released = Ordering.of(trend)
+            self._clock, trend, _, self.priors = _recounted(release, event_weights)
+            released = SortedScores.of(trend)
             released.by_row.flags.writeable = False  # As if mapped, so that Order copies it.
         super().__init__(released)
-        self._released, self._meanings = released.by_row, meanings
+        self._released, self._event_weights = released.by_row, event_weights
         self.user_weight = 1.0
         """What a user of now adds to a score. It grows, rather than every released score fade."""
         self._weight_of: dict[str, float] = {}
@@ -62,22 +66,22 @@ class Trends(Order):
         """The window holds `_length` positions from `_first` on."""
         self._visits = np.zeros(0, np.int64)
 
-    def absorb(self, update: Update, known: int, ids: LiveIds) -> None:
+    def apply(self, changes: Changes, known: int, ids: LiveIds) -> None:
         """`known` is the position of the last update, which at first is the release's."""
         if self._clock is None:
             return
         if self._absorbed is None:
             self._absorbed = known
-        head = update.head.position
+        head = changes.head.position
         checkpoint = self._absorbed + _last_checkpoint(head - self._absorbed)
-        if is_due := checkpoint != self._checkpoint or bool(update.retracted):
+        if is_due := checkpoint != self._checkpoint or bool(changes.retracted):
             counted_before = self._rows_in(slice(self._length))
             self._move_to(checkpoint, self._absorbed)
         self._length = head + 1 - self._first
-        added = self._add(update.recent, ids) if update.recent else NO_ROWS
-        found = self._find([item.id for item in update.items], ids) if update.items else NO_ROWS
+        added = self._add(changes.recent, ids) if changes.recent else NO_ROWS
+        found = self._find([item.id for item in changes.items], ids) if changes.items else NO_ROWS
         if is_due:
-            retracted = np.array(update.retracted, np.int64) - self._first
+            retracted = np.array(changes.retracted, np.int64) - self._first
             self._window.meaning[retracted[(retracted >= 0) & (retracted < self._length)]] = 0
             self._age()
             self._score(np.append(counted_before, self._rows_in(slice(self._length))))
@@ -100,14 +104,16 @@ class Trends(Order):
         columns = ([*map(itemgetter(column), recent)] for column in range(6))
         positions, users, items, types, times, weights = columns
         if new := [*{*types} - self._weight_of.keys()]:
-            self._weight_of |= zip(new, type_weights(new, self._meanings).tolist(), strict=True)
-        meanings = np.array([*map(self._weight_of.__getitem__, types)], np.float32)
+            self._weight_of |= zip(
+                new, type_weights(new, self._event_weights).tolist(), strict=True
+            )
+        event_weights = np.array([*map(self._weight_of.__getitem__, types)], np.float32)
         places = np.array(positions, np.int64) - self._first
         counts = (places >= 0) & (
-            (meanings == UNDO) | (meanings > 0) & (np.array(weights, np.float64) > 0)
+            (event_weights == UNDO) | (event_weights > 0) & (np.array(weights, np.float64) > 0)
         )
         places, window = places[counts], self._window
-        window.meaning[places], window.row[places] = meanings[counts], ids.rows(items)[counts]
+        window.meaning[places], window.row[places] = event_weights[counts], ids.rows(items)[counts]
         window.user[places] = np.fromiter(map(hash, users), np.int64)[counts]
         window.item[places] = np.fromiter(map(hash, items), np.int64)[counts]
         window.time[places] = np.array(times, np.int64)[counts]
@@ -157,12 +163,12 @@ def _last_checkpoint(positions: int) -> int:
     return positions - positions % step
 
 
-def _recounted(release: Release, meanings: Mapping[str, Meaning]) -> TrendCounts:
+def _recounted(release: Release, event_weights: Mapping[str, EventWeight]) -> TrendCounts:
     """An older version counted every event, so one user or row may have taken its trends over."""
     offsets, item, time, type_, weight = release.histories
     users = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
-    events = Events(users, item, time, type_, weight, release.about.event_types)
-    return TrendCounts.of(weighed(events, meanings), len(release.items.ids))
+    events = Events(users, item, time, type_, weight, release.metadata.event_types)
+    return TrendCounts.of(weighed(events, event_weights), len(release.items.ids))
 
 
 @kernel

@@ -1,31 +1,147 @@
 """The users of a View, and what each has done."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
 
-from shortlist.journal.entries import PersonState
-from shortlist.journal.reading import Update
+from shortlist.api.schema import ExcludeSeen
+from shortlist.journal.changes import EVENTS_A_READ, Changes
+from shortlist.journal.database import Row
+from shortlist.journal.records import StoredUser
 from shortlist.release import Release
-from shortlist.schema import ExcludeSeen
 from shortlist.state.attributes import LiveIds
-from shortlist.state.tails import Tails, Trail
 from shortlist_index import times
-from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times, Types
+from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times, Types, grown
 from shortlist_index.catalogue.ids import UNKNOWN
-from shortlist_index.compiled import kernel
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.compiler import kernel
 from shortlist_models.data.dataset import IMPRESSION
-from shortlist_models.meanings import (
+from shortlist_models.data.event_weights import (
     HIDE,
     UNDO,
-    Meaning,
+    EventWeight,
     buying_types,
     is_purchase,
     standing,
     type_weights,
 )
+
+_CACHE_BYTES = 32 << 20
+_KEPT_FROM_EVENTS = 20
+_BYTES_AN_EVENT, _BYTES_AN_ID, _BYTES_A_USER = 23, 150, 2000
+
+
+class UserHistory(NamedTuple):
+    """One user's events, oldest first."""
+
+    item: Rows
+    time: Times
+    type: Types
+    weight: Floats
+
+    @staticmethod
+    def joined(histories: "Sequence[UserHistory]") -> "UserHistory":
+        if len(histories) == 1:
+            return histories[0]
+        return UserHistory(*map(np.concatenate, zip(*histories, strict=True)))
+
+    def take(self, places: NDArray[Any] | slice) -> "UserHistory":
+        return UserHistory(
+            self.item[places], self.time[places], self.type[places], self.weight[places]
+        )
+
+
+NO_EVENTS = UserHistory._make(np.empty(0, it) for it in (np.int32, np.int64, np.uint16, np.float32))
+
+
+class RecentEvents:
+    """One id's events after the release, in the order that they were written."""
+
+    def __init__(self, first_position: int) -> None:
+        self.first_position = self.last_position = first_position
+        self.unknown: dict[int, str] = {}
+        """The ids of the items that have no row, by the event's place."""
+        self._columns = NO_EVENTS
+        """With room to grow, so that one more event does not copy them all."""
+        self._length = self._items_known = 0
+
+    def extend(self, events: Sequence[Row], ids: LiveIds, type_of: Callable[[str], int]) -> None:
+        _, positions, items, types, times, weights = zip(*events, strict=True)
+        rows = ids.rows(items)
+        self.unknown |= {self._length + at: items[at] for at in (rows < 0).nonzero()[0].tolist()}
+        codes = {name: type_of(name) for name in {*types}}
+        start, self._length = self._length, self._length + len(events)
+        columns = self._columns = UserHistory._make(grown(it, self._length) for it in self._columns)
+        added = slice(start, self._length)
+        columns.item[added], columns.time[added], columns.weight[added] = rows, times, weights
+        columns.type[added] = [*map(codes.__getitem__, types)]
+        self.last_position = max(positions)
+
+    def events(self, ids: LiveIds) -> UserHistory:
+        events = self._columns.take(slice(self._length))
+        if self.unknown and self._items_known != len(ids):  # An item may follow its first event.
+            self._items_known = len(ids)
+            events.item[[*self.unknown]] = ids.rows([*self.unknown.values()])
+            self.unknown = {at: it for at, it in self.unknown.items() if events.item[at] < 0}
+        return events
+
+    def size(self) -> int:
+        size = _BYTES_A_USER + _BYTES_AN_EVENT * self._length + _BYTES_AN_ID * len(self.unknown)
+        return min(size, _CACHE_BYTES // 4)
+
+    def is_long(self) -> bool:
+        return self._length >= _KEPT_FROM_EVENTS
+
+
+class RecentEventCache:
+    def __init__(self, absorbed: int, ids: LiveIds) -> None:
+        self._absorbed, self._ids = absorbed, ids
+        self._kept: LRUCache[str, RecentEvents] = LRUCache(_CACHE_BYTES, RecentEvents.size)
+        self._of_batch: dict[str, RecentEvents] = {}
+
+    def begin_batch(self) -> None:
+        self._of_batch = {}
+
+    def known_of(self, user_id: str) -> int:
+        """The position to read from. Asking holds on to those events for this batch."""
+        if user_id in self._kept:
+            recent = self._of_batch[user_id] = self._kept[user_id]
+            return recent.last_position
+        return self._absorbed
+
+    def apply(
+        self,
+        events: Mapping[str, list[Row]],
+        erased: Mapping[str, int],
+        type_of: Callable[[str], int],
+    ) -> set[str]:
+        """Returns the ids that have more to read. `erased` gives the positions of tombstones."""
+        unfinished = set()
+        for user_id, position in erased.items():
+            if user_id in self._of_batch and self._of_batch[user_id].first_position < position:
+                del self._of_batch[user_id]
+                self._kept.pop(user_id, None)
+                unfinished.add(user_id)
+        for user_id in events.keys() - unfinished:
+            rows = events[user_id]
+            if len(rows) == EVENTS_A_READ:
+                unfinished.add(user_id)
+            # Events stay behind a tombstone until they are purged.
+            start = max(self._absorbed, erased.get(user_id, 0))
+            recent = self._of_batch.setdefault(user_id, RecentEvents(start))
+            if standing := [row for row in rows if row[1] > start]:
+                recent.extend(standing, self._ids, type_of)
+            if recent.is_long() or user_id in unfinished:
+                self._kept[user_id] = recent
+        return unfinished
+
+    def of(self, user_id: str) -> RecentEvents | None:
+        recent = self._of_batch.get(user_id)
+        return recent if recent and recent.last_position > recent.first_position else None
+
 
 _ALWAYS = -times.NEVER
 _SAMPLED_EVENTS = 100_000
@@ -35,7 +151,7 @@ class User(NamedTuple):
     id: str | None = None
     """Of the user, even if the request named an alias."""
     row: int = UNKNOWN
-    events: Trail | None = None
+    events: UserHistory | None = None
     """All of them. An item that has no row is negative."""
     written: Mapping[str, Any] = {}
     """The fields that were put."""
@@ -62,29 +178,33 @@ class Users:
     """Of the journal it knows only the users of the latest batch."""
 
     def __init__(
-        self, release: Release, absorbed: int, items: LiveIds, meanings: Mapping[str, Meaning]
+        self,
+        release: Release,
+        absorbed: int,
+        items: LiveIds,
+        event_weights: Mapping[str, EventWeight],
     ) -> None:
         self.catalogue, self.ids = release.users, release.users.ids
         self._histories, self._absorbed, self._items = release.histories, absorbed, items
-        self._meanings = meanings
-        self._buying_types = buying_types(_usual_types(release), meanings)
-        self._merged = absorbed if release.about.lineage.is_complete else 0
+        self._event_weights = event_weights
+        self._buying_types = buying_types(_usual_types(release), event_weights)
+        self._merged = absorbed if release.metadata.lineage.is_complete else 0
         """The position up to which the release has decided between its users file and writes."""
         self.types: list[str] = []
         self._codes: dict[str, int] = {}
-        self._add_types(release.about.event_types)
-        self.tails = Tails(absorbed, items)
-        self._people: Mapping[str, list[PersonState]] = {}
+        self._add_types(release.metadata.event_types)
+        self.recent_events = RecentEventCache(absorbed, items)
+        self._people: Mapping[str, list[StoredUser]] = {}
 
-    def absorb(self, update: Update) -> set[str]:
+    def apply(self, changes: Changes) -> set[str]:
         """Returns the users of the batch whose events have not all been read yet."""
-        self._people = update.people
-        for asked, group in update.people.items():
+        self._people = changes.people
+        for asked, group in changes.people.items():
             if len(group) == 1:  # A tombstone has no id of its own.
                 group[0].id = asked
         groups = self._people.values()
         erased = {it.id or "": it.erased_position for group in groups for it in group}
-        unfinished = self.tails.absorb(update.events, erased, self.code_of)
+        unfinished = self.recent_events.apply(changes.events, erased, self.code_of)
         return unfinished | {
             asked
             for asked, group in self._people.items()
@@ -93,26 +213,26 @@ class Users:
 
     def find(self, user_id: str) -> User:
         group = self._people.get(user_id)
-        if group is None and self.tails.of(user_id) is None:
+        if group is None and self.recent_events.of(user_id) is None:
             row = self.ids.rows([user_id]).item()
             return User(user_id, row, self.released_events(row))
-        members = sorted(group or [PersonState("", "", user_id)], key=_owner_first)
+        members = sorted(group or [StoredUser("", "", user_id)], key=_owner_first)
         names = [it.id or "" for it in members]
         is_erased = [it.erased_position > self._absorbed for it in members]
         rows = np.where(is_erased, UNKNOWN, self.ids.rows(names)).tolist()
-        tails = [tail for name in names if (tail := self.tails.of(name))]
-        trails = [*filter(None, map(self.released_events, rows))]
-        trails += [tail.trail(self._items) for tail in tails]
+        recents = [recent for name in names if (recent := self.recent_events.of(name))]
+        histories = [*filter(None, map(self.released_events, rows))]
+        histories += [recent.events(self._items) for recent in recents]
         fields = members[0].fields.items()
         written = {name: it.value for name, it in fields if it.position > self._merged}
         record = written, members[0].follows, names[1:]
-        if not trails:
+        if not histories:
             return User(names[0], rows[0], None, *record)
-        events = Trail.joined(trails)
-        unknown = [it for tail in tails for it in tail.unknown.values()]
+        events = UserHistory.joined(histories)
+        unknown = [it for recent in recents for it in recent.unknown.values()]
         if (events.time[1:] < events.time[:-1]).any():
             ranks = events.time[events.item < 0].argsort(kind="stable").tolist()
-            events = events.at(events.time.argsort(kind="stable"))
+            events = events.take(events.time.argsort(kind="stable"))
             unknown = [unknown[at] for at in ranks]
         return User(names[0], rows[0], events, *record, unknown)
 
@@ -122,12 +242,12 @@ class Users:
             return {user_id: 0}
         return {it.id or "": it.erased_position for it in sorted(group, key=_owner_first)}
 
-    def released_events(self, row: int) -> Trail | None:
+    def released_events(self, row: int) -> UserHistory | None:
         if row < 0:
             return None
         offsets, item, time, type_, weight = self._histories
         span = slice(offsets[row], offsets[row + 1])
-        return Trail(item[span], time[span], type_[span], weight[span])
+        return UserHistory(item[span], time[span], type_[span], weight[span])
 
     def value(self, row: int, written: Mapping[str, Any], name: str) -> Any:
         """What was written for a user wins over the users file."""
@@ -135,37 +255,37 @@ class Users:
             return written.get(name)
         return self.catalogue.column(name)[row].as_py()
 
-    def standing(self, user: User) -> Trail | None:
+    def standing(self, user: User) -> UserHistory | None:
         """The events on known items, less each undo and the event that it took back."""
-        trail = user.events
-        if trail and user.unknown_items:
-            trail = trail.at(trail.item >= 0)
-        if trail and self._has_undo and UNDO in (weights := self._type_weights.take(trail.type)):
-            return trail.at(standing(trail.item, trail.weight, weights))
-        return trail
+        events = user.events
+        if events and user.unknown_items:
+            events = events.take(events.item >= 0)
+        if events and self._has_undo and UNDO in (weights := self._type_weights.take(events.type)):
+            return events.take(standing(events.item, events.weight, weights))
+        return events
 
-    def past(self, trail: Trail | None, exclude_seen: ExcludeSeen) -> Past:
+    def past(self, events: UserHistory | None, exclude_seen: ExcludeSeen) -> Past:
         seen_since = self._seen_by_default if exclude_seen is True else self._since(exclude_seen)
-        if not trail:
+        if not events:
             return NO_PAST
-        history, seen = _split(*trail, self._type_weights, seen_since)
+        history, seen = _split(*events, self._type_weights, seen_since)
         if len(seen) > len(self._items):  # A crawler's are mostly repeats, and slow to hash.
             is_seen = np.zeros(len(self._items), np.bool_)
             is_seen[seen] = True
             seen = np.flatnonzero(is_seen).astype(np.int32)
         return Past(history, seen)
 
-    def bought(self, trail: Trail | None) -> Rows:
+    def bought(self, events: UserHistory | None) -> Rows:
         """The items of the events that count as buying, oldest first, less any that are hidden."""
-        if not trail:
+        if not events:
             return NO_ROWS
-        type_weight = self._type_weights[trail.type]
-        is_bought = self._is_buying[trail.type] & (type_weight * trail.weight > 0)
-        return trail.item[is_bought & ~np.isin(trail.item, trail.item[type_weight == HIDE])]
+        type_weight = self._type_weights[events.type]
+        is_bought = self._is_buying[events.type] & (type_weight * events.weight > 0)
+        return events.item[is_bought & ~np.isin(events.item, events.item[type_weight == HIDE])]
 
-    def shown(self, trail: Trail | None) -> Rows:
+    def shown(self, events: UserHistory | None) -> Rows:
         """The items of the impressions."""
-        return trail.item[trail.type == self._codes.get(IMPRESSION, -1)] if trail else NO_ROWS
+        return events.item[events.type == self._codes.get(IMPRESSION, -1)] if events else NO_ROWS
 
     def code_of(self, name: str) -> int:
         if name not in self._codes:
@@ -175,7 +295,7 @@ class Users:
     def _add_types(self, names: Sequence[str]) -> None:
         self.types += names
         self._codes = {name: code for code, name in enumerate(self.types)}
-        self._type_weights = type_weights(self.types, self._meanings)
+        self._type_weights = type_weights(self.types, self._event_weights)
         self._is_buying = np.array(
             [name in self._buying_types or is_purchase(name) for name in self.types], np.bool_
         )
@@ -195,7 +315,7 @@ class Users:
 
 def _usual_types(release: Release) -> Sequence[str]:
     """The release's event types, less those that only one user has."""
-    histories, names = release.histories, release.about.event_types
+    histories, names = release.histories, release.metadata.event_types
     sample = np.arange(0, len(histories.type), 1 + len(histories.type) // _SAMPLED_EVENTS)
     users, types = histories.offsets.searchsorted(sample, "right"), histories.type[sample]
     one_of_its_users = np.zeros(len(names), users.dtype)
@@ -203,7 +323,7 @@ def _usual_types(release: Release) -> Sequence[str]:
     return [names[code] for code in np.unique(types[users != one_of_its_users[types]])] or names
 
 
-def _owner_first(person: PersonState) -> tuple[bool, str | None]:
+def _owner_first(person: StoredUser) -> tuple[bool, str | None]:
     return person.digest != person.owner, person.id
 
 

@@ -6,14 +6,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shortlist.release import Release
-from shortlist.state.growing import grown
-from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Rows, grown
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
-from shortlist_index.vectors.accelerated import Accelerator, searcher_for
-from shortlist_index.vectors.planner import Found, Search
-from shortlist_index.vectors.scoring import dot_rows, take_rows
-from shortlist_index.vectors.selection import best
+from shortlist_index.kernels.dot import dot_rows, take_rows
+from shortlist_index.kernels.top_k import best
+from shortlist_index.search.accelerated import Accelerator, searcher_for
+from shortlist_index.search.planner import Search, SearchResult
 
 
 class Vectors:
@@ -74,7 +73,7 @@ class Vectors:
         scores[slots == 0] = dot_rows(self._released, rows[slots == 0], query)
         return scores
 
-    def search(self, searches: Sequence[Search]) -> list[Found]:
+    def search(self, searches: Sequence[Search]) -> list[SearchResult]:
         """Only among the rows that have a vector."""
         if not self.waiting and self._slot_count == 1:
             return self._searcher.search(searches)

@@ -4,26 +4,31 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from shortlist.api.reports import Placement
 from shortlist.config import Config
-from shortlist.device.lane import Device, DeviceRelease, TowerPlace
+from shortlist.gpu.executor import Device, DeviceRelease, TowerPlace
+from shortlist.journal.changes import Changes, JournalPosition
 from shortlist.journal.fields import ReleaseSchema
-from shortlist.journal.reading import Question, Update
+from shortlist.journal.journal import Journal
 from shortlist.release import Release
-from shortlist.reports import Placement
+from shortlist.state.impressions import LiveImpressionCounts
 from shortlist.state.items import Items
-from shortlist.state.showings import LiveShowings
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
 from shortlist_index.arrays import Floats, Rows
-from shortlist_models.meanings import PRESET_TYPES
-from shortlist_models.runtime.feeds import Person, Scalar, Visitor
-from shortlist_models.runtime.user_tower import OnnxTower
+from shortlist_models.data.event_weights import PRESET_TYPES
+from shortlist_models.onnx.feeds import TOWER_FILE, Scalar, UserState
+from shortlist_models.onnx.user_tower import MeanTower, OnnxTower, UserTower
+from shortlist_models.ranker.model import RANKER_FILE, Ranker
 
 _TYPICAL_BATCH = 16
 
 
 class View:
-    """For one thread at a time. It is also the user tower's `Tables`."""
+    """A release as it is served: with the later writes, and its own sessions of the models.
+
+    It is for one thread at a time. It is also the `Tables` that those models' inputs are fed from.
+    """
 
     def __init__(
         self,
@@ -33,44 +38,58 @@ class View:
         journal_identity: str | None = None,
     ) -> None:
         """With no device, everything runs on the CPU."""
+        folder, metadata = release.folder, release.metadata
         self.release, self.config = release, config
-        self.beside: dict[str, View] = {}
-        """By id, the Views of the other releases that experiments serve."""
-        self.absorbed = release.about.lineage.absorbed_of(journal_identity)
+        self.absorbed = metadata.lineage.absorbed_of(journal_identity)
         """The position up to which the release holds this journal."""
         self.position = self.absorbed
-        event_types = PRESET_TYPES | {*release.about.event_types, *config.events}
+        event_types = PRESET_TYPES | {*metadata.event_types, *config.events}
         self.schema = ReleaseSchema(self.absorbed, release.field_types, event_types)
-        on_device = device(release.folder) if device else None
+
+        on_device = device(folder) if device else None
         self.items = Items(release, on_device)
         self.users = Users(release, self.absorbed, self.items.ids, config.events)
         self.trends = Trends(release, config.events)
-        self.showings: LiveShowings | None = None
+        self.impressions: LiveImpressionCounts | None = None
         if config.explores():
-            self.showings = LiveShowings(release, self.items, config.events)
+            self.impressions = LiveImpressionCounts(release, self.items, config.events)
+
+        self.tower: UserTower = MeanTower()
+        if metadata.tower:
+            self.tower = OnnxTower(folder / TOWER_FILE, metadata.tower)
+        self.ranker = Ranker(folder / RANKER_FILE, metadata.ranker) if metadata.ranker else None
         self.placement = self._place(on_device) if on_device else Placement("cpu", "cpu")
 
-    def question(self, user_ids: Collection[str]) -> Question:
-        """What to ask the journal before a batch with these users."""
-        self.users.tails.begin()
-        return Question(self.absorbed, self.position, user_ids, self.users.tails.known_of)
+    def update(self, journal: Journal, user_ids: Collection[str] = ()) -> set[str]:
+        """Read what has been written since the last call, and these users' own events.
 
-    def absorb(self, update: Update) -> set[str]:
-        """Returns the users who must wait for another batch, as their events come in slices."""
-        if update.head.position > self.position:
-            if update.items:
-                self.items.absorb(update.items, self.absorbed)
-            self.trends.absorb(update, self.position, self.items.ids)
-            if self.showings:
-                self.showings.absorb(update.recent)
-            self.position = update.head.position
-        return self.users.absorb(update)
+        Returns the users who need another call, since a long history comes in slices.
+        """
+        self.users.recent_events.begin_batch()
+        known_of = self.users.recent_events.known_of
+        position = JournalPosition(self.absorbed, self.position, user_ids, known_of)
+        return self._apply(journal.changes_since(position))
+
+    def catch_up(self, journal: Journal, user_ids: Collection[str] = ()) -> None:
+        """As `update`, however many reads that takes."""
+        while self.update(journal, user_ids):
+            pass
+
+    def _apply(self, changes: Changes) -> set[str]:
+        if changes.head.position > self.position:
+            if changes.items:
+                self.items.apply(changes.items, self.absorbed)
+            self.trends.apply(changes, self.position, self.items.ids)
+            if self.impressions:
+                self.impressions.apply(changes.recent)
+            self.position = changes.head.position
+        return self.users.apply(changes)
 
     def _place(self, on_device: DeviceRelease) -> Placement:
         method = "exact" if on_device.exact else "ivf-sq"
-        tower, place = self.release.tower, TowerPlace("cpu", "This release has no ONNX tower.")
+        tower, place = self.tower, TowerPlace("cpu", "This release has no ONNX tower.")
         if isinstance(tower, OnnxTower):
-            typical = [Visitor(np.zeros(tower.history_length, np.int32))] * _TYPICAL_BATCH
+            typical = [UserState(np.zeros(tower.history_length, np.int32))] * _TYPICAL_BATCH
             place = on_device.place_tower(*tower.call_for(typical, self))
             if place.device != "cpu":
                 tower.run_on(on_device)
@@ -86,10 +105,12 @@ class View:
     def item_lines(self, rows: Rows) -> Rows:
         lines = self.release.item_lines.take(rows, mode="clip")
         is_released = (rows >= 0) & (rows < len(self.release.item_lines))
-        return np.where(is_released & (lines < self.release.about.lineage.listed_items), lines, -1)
+        return np.where(
+            is_released & (lines < self.release.metadata.lineage.listed_items), lines, -1
+        )
 
     def user_lines(self, rows: Rows) -> Rows:
-        return np.where(rows < self.release.about.listed_users, rows, -1)
+        return np.where(rows < self.release.metadata.listed_users, rows, -1)
 
-    def user_values(self, people: Sequence[Person], name: str) -> list[Scalar | None]:
-        return [self.users.value(it.user_row, it.written, name) for it in people]
+    def user_values(self, users: Sequence[UserState], name: str) -> list[Scalar | None]:
+        return [self.users.value(it.row, it.written, name) for it in users]

@@ -6,7 +6,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from shortlist_index.arrays import Bits, Bytes, Counts, Mask, Offsets, Rows
-from shortlist_index.compiled import kernel
+from shortlist_index.kernels.compiler import kernel
 
 
 class Bitmap:
@@ -16,6 +16,7 @@ class Bitmap:
         """Takes `bits` over, and clears those from `size` on."""
         if size % 64:
             bits[-1] &= np.uint64((1 << size % 64) - 1)
+        bits.flags.writeable = False
         self.bits = bits
         self.size = size
         self.count = int(np.bitwise_count(bits).sum())

@@ -1,11 +1,12 @@
 """Which items one request may be given. Every source asks this one type."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Rows
+from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Mask, Offsets, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.compiled import kernel
-from shortlist_index.vectors.selection import best_positions
+from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.top_k import best_positions
 
 _EMPTY = -1
 
@@ -23,6 +24,10 @@ class Eligible:
 
     def blocked_rows(self) -> Rows:
         return self._slots[self._slots != _EMPTY]
+
+    def holds(self, rows: NDArray[np.integer]) -> Mask:
+        """Mark the eligible rows. Any integers may be asked about."""
+        return _holds(rows.astype(np.int64), self.allowed.size, self.allowed.bits, self._slots)
 
     def first(self, hits: Hits, limit: int) -> Hits:
         """The first `limit` eligible hits, in their order."""
@@ -63,6 +68,15 @@ def _hash_set(rows: Rows, bits: Bits) -> tuple[Rows, int]:
             count += slots[slot] == _EMPTY
             slots[slot] = row
     return slots, count
+
+
+@kernel
+def _holds(rows: Offsets, size: int, bits: Bits, slots: Rows) -> Mask:
+    found = np.empty(len(rows), np.bool_)
+    for position, row in enumerate(rows):
+        is_allowed = 0 <= row < size and _is_set(bits, row)
+        found[position] = is_allowed and slots[_slot(slots, row)] == _EMPTY
+    return found
 
 
 @kernel

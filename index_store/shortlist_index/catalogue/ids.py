@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist_index.arrays import NO_ROWS, Bytes, Offsets, Rows
-from shortlist_index.compiled import kernel, prefetch
+from shortlist_index.kernels.compiler import kernel, prefetch
 
 UNKNOWN = -1
 

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shortlist_models.data.dataset import IMPRESSION, Dataset
+from shortlist_models.data.event_weights import EventWeight, preset_of
 from shortlist_models.data.files import File, identifier
 from shortlist_models.data.log import UNKNOWN_ITEM
 from shortlist_models.data.names import plain
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
 from shortlist_models.data.sheet import Sheet
-from shortlist_models.meanings import Meaning, preset_of
 
 PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
 QUANTITY = re.compile(r".*(quantity|qty)(ordered|sold)?|units(sold)?")
@@ -52,7 +52,7 @@ def _negatives(sheet: Sheet, title: str) -> int:
 
 
 def on_result(
-    dataset: Dataset, report: ReadReport, meanings: Mapping[str, Meaning]
+    dataset: Dataset, report: ReadReport, meanings: Mapping[str, EventWeight]
 ) -> Iterator[str]:
     if not report.events:
         return

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Floats, Mask, Offsets, Times
-from shortlist_index.compiled import lazy_kernel
+from shortlist_index.kernels.compiler import lazy_kernel
 from shortlist_index.times import DAY, SECOND
 from shortlist_models.data.dataset import DEFAULT_TYPE, ORIGIN, Events, or_blank
-from shortlist_models.meanings import is_purchase as is_purchase_type
+from shortlist_models.data.event_weights import is_purchase as is_purchase_type
 
 CLOCK_ERROR = 3 * SECOND
 """How far each of two clocks may be off. Minutes and dates get none, or neighbours would meet."""

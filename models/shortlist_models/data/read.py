@@ -19,6 +19,7 @@ from shortlist_index.errors import InputError
 from shortlist_index.times import to_datetime
 from shortlist_models.data.advice import on_log, on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events, with_ids
+from shortlist_models.data.event_weights import EventWeight, event_weight, is_purchase, type_weights
 from shortlist_models.data.files import expand
 from shortlist_models.data.log import BATCH_ROWS, Log
 from shortlist_models.data.options import ReadOptions
@@ -26,7 +27,6 @@ from shortlist_models.data.report import ReadReport
 from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
-from shortlist_models.meanings import Meaning, is_purchase, meaning_of, type_weights
 
 MEMORY_LIMIT = "3GB"
 """DuckDB spills to disk beyond this. The arrays that it fills take 21 bytes an event more."""
@@ -39,7 +39,7 @@ DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
 class Known:
     """What the home knows before the files are read."""
 
-    meanings: Mapping[str, Meaning] = field(default_factory=dict)
+    event_weights: Mapping[str, EventWeight] = field(default_factory=dict)
     """The `[events]` table, which only the report depends on."""
     item_types: Mapping[str, FieldType] = field(default_factory=dict)
     user_types: Mapping[str, FieldType] = field(default_factory=dict)
@@ -63,7 +63,7 @@ def read_dataset(
     if options.item_fields and items is not None:
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
     paths, known = expand(events), known or Known()
-    meanings = known.meanings
+    meanings = known.event_weights
     with _database() as (db, scratch):
         log_sheet = Sheet(db, scratch, "log")
         log = Log(log_sheet, paths, options) if paths else None
@@ -104,7 +104,7 @@ def read_dataset(
         events=len(kept),
         skipped=skipped,
         event_types=types,
-        meanings={name: meaning_of(name, meanings) for name in types},
+        meanings={name: event_weight(name, meanings) for name in types},
         time_span=_time_span(kept),
         repeat_share=_repeat_share(kept, meanings),
         repeats_among="purchases" if any(map(is_purchase, types)) else "events",
@@ -145,7 +145,7 @@ def _time_span(events: Events) -> tuple[datetime, datetime] | None:
     return to_datetime(first), to_datetime(last)
 
 
-def _repeat_share(events: Events, meanings: Mapping[str, Meaning]) -> float:
+def _repeat_share(events: Events, meanings: Mapping[str, EventWeight]) -> float:
     """Count a few users at a time, so that the sort needs little memory."""
     counts = np.array([*map(is_purchase, events.type_names)], np.bool_)
     counts = counts if counts.any() else type_weights(events.type_names, meanings) > 0

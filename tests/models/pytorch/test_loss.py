@@ -2,18 +2,19 @@ import numpy as np
 import pytest
 import torch
 
-from shortlist_models.frequency import FrequencyEstimator
-from shortlist_models.training import loss
-from shortlist_models.training.model import Layout, TwoTowers
-from shortlist_models.training.options import TrainOptions
-from shortlist_models.training.recipe import Recipe
-from shortlist_models.training.table import SparseTable
+from shortlist_models.two_tower import loss
+from shortlist_models.two_tower.frequency import FrequencyEstimator
+from shortlist_models.two_tower.model import Layout, TwoTowers
+from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
+from shortlist_models.two_tower.table import SparseTable
 from tests.models.logs import make_dataset, make_events
 
 
 def model_and_batch(events, item_count):
     dataset = make_dataset(events, item_count)
-    model = TwoTowers(dataset, Layout(8, (16, 4)), TrainOptions(), Recipe(history_length=5))
+    model = TwoTowers(
+        dataset, Layout(8, (16, 4)), TrainOptions(), Hyperparameters(history_length=5)
+    )
     model.prepare_to_serve()
     batch = model.examples.batch(np.arange(len(model.examples))[:32], 5)
     model.frequency = FrequencyEstimator.empty(4096)
@@ -52,7 +53,7 @@ def test_loss_is_a_corrected_softmax_over_the_served_scores(seed):
 
     vectors, mask = torch.from_numpy(model.items.all_vectors()), torch.tensor(batch.history >= 0)
     queries = model.users(vectors[batch.history] * mask[:, :, None], mask.float())
-    weights = (queries @ vectors.T / Recipe().temperature).exp().detach().numpy()
+    weights = (queries @ vectors.T / Hyperparameters().temperature).exp().detach().numpy()
     share = np.bincount(batch.target, minlength=60) / len(batch.target)
     q = 1 - (1 - share) ** len(batch.target) * (1 - 1 / 60) ** 10
     expected = []

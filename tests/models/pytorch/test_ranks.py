@@ -15,15 +15,16 @@ import pytest
 from torch import distributed
 
 from shortlist_index.errors import ShortlistError
-from shortlist_models.training.checkpoint import save_checkpoint
-from shortlist_models.training.launch import CHECKPOINT_FILE, Sequel, TrainingJob, send
-from shortlist_models.training.loop import fit
-from shortlist_models.training.options import TrainOptions
-from shortlist_models.training.ranks import Ranks
-from shortlist_models.training.recipe import Recipe
+from shortlist_models.two_tower.checkpoint import save_checkpoint
+from shortlist_models.two_tower.launch import CHECKPOINT_FILE, TrainingJob, WarmStart, send
+from shortlist_models.two_tower.loop import fit
+from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
+from shortlist_models.two_tower.ranks import Ranks
 from tests.models.logs import ignore_progress, make_dataset, make_events, shop
 
-NO_DROPOUT = Recipe(4, pool_dropout=0, hidden_dropout=0, id_dropout=0, circumstance_dropout=0)
+NO_DROPOUT = Hyperparameters(
+    4, pool_dropout=0, hidden_dropout=0, id_dropout=0, circumstance_dropout=0
+)
 ONE_PASS = TrainOptions(epochs=1, dim=16, uniform_negatives=5)
 
 
@@ -78,7 +79,9 @@ def test_two_ranks_take_the_steps_that_one_takes(pair, tmp_path, case):
     elif case == "from a checkpoint":
         (before := tmp_path / "before").mkdir()
         learned(job, before, Ranks())
-        job = job._replace(sequel=Sequel(before, np.arange(320) % 4 == 3, in_time_order=True))
+        job = job._replace(
+            warm_start=WarmStart(before, np.arange(320) % 4 == 3, in_time_order=True)
+        )
 
     alone, together = learned(job, tmp_path, Ranks()), learned(job, tmp_path, ranks)
     for name, expected in alone.items():

@@ -9,18 +9,17 @@ import pytest
 import torch
 
 from shortlist_index.errors import DeviceError, ShortlistError
-from shortlist_models.examples import WEEK_US
-from shortlist_models.runtime.feeds import TOWER_FILE
-from shortlist_models.runtime.item_tower import ItemTower
-from shortlist_models.training.checkpoint import save_checkpoint
-from shortlist_models.training.export import check_export, export_towers
-from shortlist_models.training.launch import Sequel, TrainingJob
-from shortlist_models.training.loop import fit
-from shortlist_models.training.options import TrainOptions
-from shortlist_models.training.recipe import Recipe
+from shortlist_models.onnx.feeds import TOWER_FILE
+from shortlist_models.onnx.item_tower import ItemTower
+from shortlist_models.two_tower.checkpoint import save_checkpoint
+from shortlist_models.two_tower.examples import WEEK_US
+from shortlist_models.two_tower.export import check_export, export_towers
+from shortlist_models.two_tower.launch import TrainingJob, WarmStart
+from shortlist_models.two_tower.loop import fit
+from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from tests.models.logs import TASTE, ignore_progress, make_dataset, make_events, shop
 
-QUICK = Recipe(history_length=4)
+QUICK = Hyperparameters(history_length=4)
 
 
 def fit_quickly(dataset, seed=0, epochs=3):
@@ -36,14 +35,16 @@ def scores_after(model, item):
 
 
 def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK, **options):
-    job = TrainingJob(dataset, TrainOptions(**options), sequel=Sequel(folder, new, in_time_order))
+    job = TrainingJob(
+        dataset, TrainOptions(**options), warm_start=WarmStart(folder, new, in_time_order)
+    )
     return fit(job, ignore_progress, recipe)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("towers")
-    model = fit(TrainingJob(shop(), TrainOptions(dim=16)), ignore_progress, Recipe())
+    model = fit(TrainingJob(shop(), TrainOptions(dim=16)), ignore_progress, Hyperparameters())
     save_checkpoint(model, folder)
     export_towers(model, vectors := model.items.all_vectors(), folder)
     return folder, vectors
@@ -101,7 +102,9 @@ def test_a_checkpoint_holds_whatever_the_order_and_number_of_items(trained, tmp_
     items = pa.concat_tables([dataset.items, new_items], promote_options="default")[::-1]
     events = replace(dataset.events, item=45 - dataset.events.item)
     nothing = np.zeros(len(events), np.bool_)
-    model = go_on(folder, replace(dataset, items=items, events=events), nothing, recipe=Recipe())
+    model = go_on(
+        folder, replace(dataset, items=items, events=events), nothing, recipe=Hyperparameters()
+    )
     found = model.items.all_vectors()[::-1]
     np.testing.assert_allclose(found[:44], vectors, atol=1e-6)
     assert TASTE[np.argmax(vectors @ found[44])] == 1
@@ -168,7 +171,9 @@ def test_cuda_is_refused_by_name_without_a_gpu():
 
 def test_check_refuses_a_file_that_differs_from_the_tower(trained):
     folder, vectors = trained
-    other = fit(TrainingJob(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Recipe())
+    other = fit(
+        TrainingJob(shop(), TrainOptions(epochs=1, dim=16)), ignore_progress, Hyperparameters()
+    )
     with pytest.raises(ShortlistError, match="differs from PyTorch"):
         check_export(other, vectors, folder / TOWER_FILE)
 
@@ -197,5 +202,5 @@ def test_a_tiny_log_still_trains(user, item, time):
 
 
 def test_trainer_never_loads_faiss():
-    import_module("shortlist_models.training.worker")
+    import_module("shortlist_models.two_tower.worker")
     assert "faiss" not in sys.modules

@@ -39,10 +39,10 @@ from shortlist_index.store.files import load_json
 from shortlist_models.data.dataset import (
     Dataset,
 )
+from shortlist_models.data.event_weights import EventWeight
 from shortlist_models.data.names import spelled
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.values import chosen_types
-from shortlist_models.meanings import Meaning
 
 RECORD_FILE = "merge.json"
 
@@ -77,7 +77,7 @@ class Merged(NamedTuple):
 
 
 def merge(
-    files: Files, snapshot: Snapshot, live: Release | None, meanings: Mapping[str, Meaning]
+    files: Files, snapshot: Snapshot, live: Release | None, event_weights: Mapping[str, EventWeight]
 ) -> Merged:
     """Everything that the next release holds."""
     earlier, known = _record_of(live, snapshot), known_types(live, snapshot)
@@ -86,7 +86,7 @@ def merge(
     has_log = given is not None and len(given.events) > 0
 
     held, erased_rows = None, earlier.erased_rows
-    absorbed = live.about.lineage.absorbed_of(snapshot.identity) if live else 0
+    absorbed = live.metadata.lineage.absorbed_of(snapshot.identity) if live else 0
     if live and (not has_log or any(user.erased_position > absorbed for user in snapshot.people)):
         held, misdated = release_less_erased(live.dataset(), snapshot, absorbed)
         erased_rows |= misdated
@@ -96,7 +96,7 @@ def merge(
 
     written = standing_events(snapshot)
     base = with_rows_for(with_owners(files_or_release(given, held), snapshot), written, snapshot)
-    events, journal_only = with_events(base, written, has_log, meanings)
+    events, journal_only = with_events(base, written, has_log, event_weights)
 
     _check_named_fields(files.options, base, known)
     chosen, as_of = chosen_types(files.options), files.as_of
@@ -114,7 +114,7 @@ def merge(
         {"items": item_types, "users": user_types},
         tuple(given.items.column_names)
         if given
-        else live.about.lineage.file_columns
+        else live.metadata.lineage.file_columns
         if live
         else (),
         MergeRecord(
@@ -130,13 +130,13 @@ def known_types(live: Release | None, snapshot: Snapshot) -> TypesBySubject:
     """Of the fields that the live release or the journal has."""
     released = NO_RELEASE
     if live:
-        absorbed = live.about.lineage.absorbed_of(snapshot.identity)
+        absorbed = live.metadata.lineage.absorbed_of(snapshot.identity)
         released = ReleaseSchema(absorbed, live.field_types, ())
     return {name: current_types(name, released, snapshot.types) for name in released.field_types}
 
 
 def _record_of(live: Release | None, snapshot: Snapshot) -> MergeRecord:
-    if not live or live.about.lineage.journal != snapshot.identity:
+    if not live or live.metadata.lineage.journal != snapshot.identity:
         return MergeRecord()
     if live.manifest.format == 1:
         items = load_json(live.folder / "file_values.json", dict[str, dict[str, Comparison]])

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist.api.schema import ERASED_PREFIX
 from shortlist.build.merge.rows import owners_of, with_users
-from shortlist.journal.entries import fingerprint
+from shortlist.journal.records import fingerprint
 from shortlist.journal.snapshot import Snapshot
-from shortlist.schema import ERASED_PREFIX
 from shortlist_index import times
 from shortlist_index.arrays import Mask, Offsets, Times
 from shortlist_models.data.dataset import (

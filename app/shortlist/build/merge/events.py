@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist.api.schema import GENERATED_ID_PREFIX
 from shortlist.build.merge.rows import rows_in
-from shortlist.schema import GENERATED_ID_PREFIX
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import (
     EXPOSURE,
@@ -22,13 +22,13 @@ from shortlist_models.data.duplicates import (
     exact_copies,
     exported_copies,
 )
-from shortlist_models.meanings import Meaning, type_weights
+from shortlist_models.data.event_weights import EventWeight, type_weights
 
 _MOST_EVENT_TYPES = 2**16 - 1
 
 
 def with_events(
-    base: Dataset, written: pa.Table, is_export: bool, meanings: Mapping[str, Meaning]
+    base: Dataset, written: pa.Table, is_export: bool, event_weights: Mapping[str, EventWeight]
 ) -> tuple[Events, pa.Table]:
     """All the events, and the written ones that had no copy.
 
@@ -42,7 +42,7 @@ def with_events(
         raise InputError(f"There are {len(names):,} event types, past the limit of 65,535.")
     own, live = replace(own, type_names=names), _as_events(written, base, names)
     if is_export:
-        copies = exported_copies(own, live, type_weights(names, meanings))
+        copies = exported_copies(own, live, type_weights(names, event_weights))
     else:
         copies = exact_copies(own, live)
     return _joined(own, live, copies), written.take(np.delete(np.arange(len(live)), copies.written))

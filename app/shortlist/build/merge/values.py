@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from shortlist.build.merge.rows import rows_in
-from shortlist.journal.entries import Written, value_fingerprint
 from shortlist.journal.fields import FieldTypes
+from shortlist.journal.records import WrittenValue, value_fingerprint
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
 from shortlist_index.arrays import Rows
@@ -64,7 +64,7 @@ class Rivals(NamedTuple):
     """What a release may remember it by."""
     salt: str
     """What the journal hashed its superseded values with."""
-    written: Mapping[str, Written]
+    written: Mapping[str, WrittenValue]
     in_file: Values
     """A file says nothing of the columns that it lacks."""
     in_release: Values | None
@@ -99,7 +99,7 @@ def standing_writes(
     """By id, the written values that no file has overruled. Also the comparisons to remember."""
     superseded = snapshot.superseded_after(earlier.position)
 
-    def compare(rival: Rivals, name: str, write: Written) -> Comparison:
+    def compare(rival: Rivals, name: str, write: WrittenValue) -> Comparison:
         first = Comparison((rival.in_release or {}).get(name))
         before = earlier.comparisons.get(rival.key, {}).get(name, first)
         now, old = rival.in_file.get(name), before.file_value
@@ -163,7 +163,7 @@ def _in_release(live: Release | None, subject: Subject, ids: Sequence[str]) -> l
     values = _values_at(catalogue.columns, rows)
     if subject == "items":
         for found, row in zip(values, rows.tolist(), strict=True):
-            if row >= 0 and live.item_lines[row] < live.about.lineage.listed_items:
+            if row >= 0 and live.item_lines[row] < live.metadata.lineage.listed_items:
                 found[EXISTS] = True
     return [*values]
 

@@ -1,0 +1,285 @@
+"""What callers send and get back. Limits are stated here, and checked once, on the way in."""
+
+import json
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shortlist_index.errors import InputError
+
+Body = TypeVar("Body", bound=Struct)
+
+MAX_BODY_BYTES = 8 << 20
+MAX_ANSWER_BYTES = 64 << 20
+MAX_ID_BYTES = 512
+MAX_LIST = 10_000
+DEFAULT_BUDGET_MS = 20.0
+GENERATED_ID_PREFIX = "generated-"
+"""Starts the id that a client gave an event only to retry it safely. No export holds such ids."""
+ERASED_PREFIX = "\0"
+"""Starts the id of a line of the users file that was erased. No caller's id can."""
+
+Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)] | int
+"""An opaque string. An integer stands for its decimal digits."""
+Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
+Scalar = str | int | float | bool
+BUILT_IN_SOURCES = ("ann", "related", "popular", "trending", "fresh", "following", "again")
+PLACEMENTS = ("fill", "pin", "explore")
+"""What an item's `sources` says when no source proposed it."""
+SCORE_PARTS = ("ranker", "base", "boost")
+"""What an item's `parts` has beside the sources."""
+ExcludeSeen = bool | list[str] | dict[str, bool | str]
+Flag = Literal["cold_start", "exhausted", "degraded"]
+
+
+def described(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Ask for the best k items. A field that is left out, or null, takes its default."""
+
+    user: Annotated[Id | None, described("Whose stored history to use.")] = None
+    history: Annotated[
+        Ids | None, described("Items, oldest first, added to the history for this request only.")
+    ] = None
+    seed: Annotated[
+        Id | Ids | None, described("The item on screen, or a cart. Alone, it finds similar items.")
+    ] = None
+    vector: Annotated[list[float] | None, described("A query vector, in place of the tower's.")] = (
+        None
+    )
+    context: Annotated[dict[str, Scalar] | None, described("Named values for the tower.")] = None
+    k: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_LIST)] | None, described("How many items; 10 by default.")
+    ] = None
+    filter: Annotated[dict[str, Any] | None, described('Such as {"price": {"$lte": 80}}.')] = None
+    exclude: Annotated[Ids | None, described("Items to leave out; also the way to page.")] = None
+    exclude_seen: Annotated[
+        ExcludeSeen | None,
+        described('true, false, event types, or {"purchase": true, "view": "24h"}.'),
+    ] = None
+    sources: Annotated[
+        Annotated[list[str], Meta(min_length=1, max_length=100)] | None,
+        described(
+            f"Where candidates come from: {', '.join(BUILT_IN_SOURCES)}, or your own. "
+            "With one, its own order and scores come back."
+        ),
+    ] = None
+    scenario: Annotated[str | None, described("A name from shortlist.toml.")] = None
+    fields: Annotated[
+        Annotated[list[str], Meta(max_length=MAX_LIST)] | None, described("Attributes to return.")
+    ] = None
+    budget_ms: Annotated[
+        Annotated[float, Meta(gt=0, le=60_000)] | None,
+        described("In place of the server's budget."),
+    ] = None
+    explain: Annotated[
+        bool | None, described("Add stage timings, the search plan and each score's parts.")
+    ] = None
+
+
+class Returned(Struct):
+    """What a backend's own FastAPI route may return as it is, with or without an annotation."""
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """So `dict(answer)` is its JSON form, which is how FastAPI reads an unknown class."""
+        return iter(msgspec.to_builtins(self).items())
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        as_json = {"type": "function-plain", "function": msgspec.to_builtins}
+        return {"type": "any", "serialization": as_json}
+
+    @property
+    def __pydantic_serializer__(self) -> Any:
+        """For a route whose annotation is `Any` or `dict`."""
+        from pydantic_core import SchemaSerializer  # The clients start faster without it.
+
+        return SchemaSerializer(self.__get_pydantic_core_schema__())
+
+
+class Item(Returned, omit_defaults=True, gc=False):
+    id: str
+    score: float
+    _sources: tuple[str, ...] = msgspec.field(name="sources")
+    fields: dict[str, Any] | None = None
+    parts: dict[str, float] | None = None
+    """With `explain`: what the score was made of."""
+    propensity: float | None = None
+    """For an item that exploration placed: the chance that it had. Post it with the impression."""
+
+    @property
+    def sources(self) -> list[str]:
+        """Held as a tuple: the garbage collector's walks over lists slow decoding sixfold."""
+        return [*self._sources]
+
+
+class Plan(Struct):
+    """How the vector search ran."""
+
+    name: str
+    rounds: int
+    eligible: int
+
+
+class Explanation(Struct):
+    stages_ms: dict[str, float]
+    """For the whole batch that this request ran in."""
+    batch_size: int
+    search: Plan | None
+
+
+class Answer(Returned, omit_defaults=True):
+    """Exactly min(k, eligible) distinct items, best first."""
+
+    items: list[Item]
+    request_id: str
+    release: str
+    flags: list[Flag]
+    took_ms: float
+    budget_ms: float
+    explain: Explanation | None = None
+    experiment: str | None = None
+    variant: str | None = None
+
+
+Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
+FieldValue = Scalar | list[str] | None
+Fields = Annotated[
+    dict[Text, FieldValue], described("Merged in. One may be new, and null clears one.")
+]
+
+
+class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    user: Id
+    item: Id
+    type: Annotated[str, Meta(min_length=1, max_length=64)] = "event"
+    time: Annotated[
+        str | int | float | None,
+        described("ISO 8601, or epoch seconds or milliseconds. Default: now."),
+    ] = None
+    weight: Annotated[float, Meta(ge=0, le=1e9)] = 1
+    id: Annotated[
+        Id | None, described("Makes a retry safe: it counts once for its user, item and type.")
+    ] = None
+    request_id: Annotated[Text | None, described("Of the answer that showed the item.")] = None
+    position: Annotated[
+        Annotated[int, Meta(ge=0, le=1_000_000)] | None, described("In it, from 1.")
+    ] = None
+    propensity: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, described("As the answer gave it, if it did.")
+    ] = None
+
+
+class Events(Struct, forbid_unknown_fields=True):
+    events: Annotated[list[Event], Meta(max_length=MAX_LIST)]
+
+
+class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    id: Id
+    fields: Fields = {}
+    vector: Annotated[list[float] | None, described("In the live release's space.")] = None
+
+
+class ItemChanges(Struct, forbid_unknown_fields=True):
+    items: Annotated[list[ItemChange], Meta(max_length=MAX_LIST)]
+    create: Annotated[bool, described("If false, an unknown item refuses the batch.")] = True
+
+
+class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    id: Id
+    fields: Fields = {}
+    follow: Ids = []
+    unfollow: Ids = []
+    aliases: Annotated[Ids, described("Ids whose history becomes this user's, as at a login.")] = []
+
+
+class UserChanges(Struct, forbid_unknown_fields=True):
+    users: Annotated[list[UserChange], Meta(max_length=MAX_LIST)]
+
+
+class Accepted(Returned):
+    """The write is on disk, and the next request to any worker reflects it."""
+
+    accepted: int
+
+
+class AcceptedEvents(Accepted):
+    """The two counts add up to the size of the batch."""
+
+    duplicates: Annotated[
+        int, described("Retries, and events from before their user's erasure.")
+    ] = 0
+
+
+class ItemRecord(Returned):
+    id: str
+    fields: dict[str, Any]
+    has_vector: bool
+
+
+class PastEvent(Struct):
+    item: str
+    type: str
+    time: datetime | None
+
+
+class UserRecord(Returned):
+    id: str
+    fields: dict[str, Any]
+    follows: list[str]
+    aliases: list[str]
+    history: Annotated[list[PastEvent], described("The latest 10,000 events, oldest first.")]
+
+
+class Sample(Returned):
+    """Ids of the live release, picked at random: something to ask about."""
+
+    users: list[str]
+    items: list[str]
+
+
+class Problem(Struct):
+    """An error, as RFC 9457 has it."""
+
+    title: str
+    status: int
+    detail: str
+    request_id: str | None = None
+    type: str = "about:blank"
+
+
+encode_json = msgspec.json.Encoder().encode
+
+
+def parse(text: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        raise invalid(error, kind) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if text.startswith(BOM_UTF8):
+            return parse(text.lstrip(BOM_UTF8), kind)
+        cause = str(error)
+        if text.startswith(b"\x1f\x8b"):
+            cause = "it is compressed with gzip. Send it uncompressed"
+        elif (encoding := json.detect_encoding(text)) != "utf-8":
+            cause = f"it looks like {encoding.upper()}. Send UTF-8"
+        elif isinstance(error, UnicodeDecodeError):
+            cause = f"it has the byte {error.object[error.start]:#x} out of place. Send UTF-8"
+        raise InputError(f"The body is not valid JSON: {cause}.") from None
+    except RecursionError:
+        raise InputError("The body is nested past the limit of depth 16.") from None
+
+
+def invalid(error: msgspec.ValidationError, kind: type[Struct]) -> InputError:
+    """msgspec's message, with the choices where it leaves them out."""
+    cause = str(error).replace("`$.", "`")
+    if "unknown field" in cause and " - at " not in cause:
+        cause += f". The fields are: {', '.join(kind.__struct_fields__)}"
+    return InputError(f"{cause}.")

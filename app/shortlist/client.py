@@ -1,0 +1,317 @@
+"""The HTTP API from Python. It needs only httpx and msgspec, so it imports at once."""
+
+import asyncio
+import functools
+import random
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from time import monotonic
+from types import MethodType
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from shortlist.api.reports import ExperimentReports, Status
+from shortlist.api.schema import (
+    GENERATED_ID_PREFIX,
+    Accepted,
+    AcceptedEvents,
+    Answer,
+    ItemRecord,
+    Problem,
+    Sample,
+    UserRecord,
+)
+from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
+from shortlist_index.errors import (
+    AccessError,
+    InputError,
+    NotFoundError,
+    ShortlistError,
+    UnavailableError,
+)
+
+Result = TypeVar("Result")
+
+_FIRST_PAUSE_SECONDS = 0.05
+_ERRORS: dict[int, type[ShortlistError]] = {
+    **dict.fromkeys(range(400, 500), InputError),
+    **dict.fromkeys((401, 403), AccessError),
+    404: NotFoundError,
+    **dict.fromkeys((408, 429, 502, 503, 504), UnavailableError),
+}
+
+
+@dataclass(slots=True)
+class Call(Generic[Result]):
+    method: str
+    path: str
+    result: type[Result]
+    body: bytes | None = None
+    is_repeatable: bool = True
+    """Whether sending it twice has the effect of sending it once."""
+
+
+class Endpoint(NamedTuple):
+    """Where calls go, and how hard they try."""
+
+    url: str
+    headers: dict[str, str]
+    timeout: float
+    retries: int
+
+
+class Exchange(Generic[Result]):
+    def __init__(self, server: Endpoint, call: Call[Result]) -> None:
+        self._server, self._call = server, call
+        self._deadline = monotonic() + server.timeout
+        self._failures = 0
+        self._asked_pause = 0.0
+
+    def request(self) -> httpx.Request:
+        """The next attempt, which has the time that is left."""
+        server, call = self._server, self._call
+        left = httpx.Timeout(max(self._deadline - monotonic(), 0.001))
+        return httpx.Request(
+            call.method,
+            server.url + call.path,
+            headers=server.headers,
+            content=call.body,
+            extensions={"timeout": left.as_dict()},
+        )
+
+    def result(self, response: httpx.Response) -> Result:
+        if not response.is_success:
+            asked = response.headers.get("retry-after", "")
+            self._asked_pause = float(asked) if asked.isdecimal() else 0
+            raise _error_of(response)
+        try:
+            return msgspec.json.decode(response.content, type=self._call.result)
+        except msgspec.DecodeError as error:
+            raise ShortlistError(
+                f"The answer is not one of Shortlist's ({error}). Check the client's URL."
+            ) from None
+
+    def pause_after(self, failure: httpx.RequestError | UnavailableError) -> float:
+        """The seconds to wait before the next attempt. Raises if there is to be none."""
+        # With jitter, so that the callers who were refused together do not return together.
+        backoff = _FIRST_PAUSE_SECONDS * 2**self._failures * random.uniform(0.5, 1.5)
+        pause, self._asked_pause = self._asked_pause + backoff, 0
+        self._failures += 1
+        is_safe = self._call.is_repeatable or isinstance(failure, httpx.ConnectError)
+        has_time = monotonic() + pause < self._deadline
+        if is_safe and has_time and self._failures <= self._server.retries:
+            return pause
+        if isinstance(failure, UnavailableError):
+            raise failure
+        place = httpx.URL(self._server.url).netloc.decode()  # Without any password.
+        raise UnavailableError(f"Shortlist at {place} did not answer: {failure!r}.") from failure
+
+
+def _error_of(response: httpx.Response) -> ShortlistError:
+    status = response.status_code
+    kind = _ERRORS.get(status, ShortlistError)
+    try:
+        problem = msgspec.json.decode(response.content, type=Problem)
+    except msgspec.DecodeError:  # A proxy's page, or another server's.
+        detail = f"The answer was {status} {response.reason_phrase}, and not from Shortlist."
+        problem = Problem(response.reason_phrase, status, detail)
+        kind = ShortlistError if kind is NotFoundError else kind  # The item may well exist.
+    error = kind(problem.detail)
+    error.status, error.request_id = status, problem.request_id
+    return error
+
+
+Given = ParamSpec("Given")
+
+
+class Operation(Generic[Given, Result]):
+    """Makes a description a method: one that blocks on `Client`, and is awaited on the other."""
+
+    def __init__(self, describe: Callable[Concatenate[Any, Given], Call[Result]]) -> None:
+        @functools.wraps(describe)
+        def perform(client: Any, /, *args: Given.args, **kwargs: Given.kwargs) -> Any:
+            return client._perform(describe(client, *args, **kwargs))
+
+        self._perform = perform
+
+    @overload
+    def __get__(self, client: None, owner: type) -> Callable[Concatenate[Self, Given], Any]: ...
+    @overload
+    def __get__(self, client: "Client", owner: type) -> Callable[Given, Result]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Callable[Given, Coroutine[Any, Any, Result]]: ...
+    def __get__(self, client: object, owner: type) -> Callable[..., Any]:
+        return self._perform if client is None else MethodType(self._perform, client)
+
+
+class Calls:
+    @Operation
+    def retrieve(self, **request: Unpack[Request]) -> Call[Answer]:
+        """The best k items. It takes the fields of POST /v1/retrieve."""
+        return Call("POST", "/v1/retrieve", Answer, to_json(request))
+
+    @Operation
+    def add_events(self, events: Iterable[Event]) -> Call[AcceptedEvents]:
+        """Record what users did. An event with no id is given one, so a retry counts once."""
+        named = [
+            {**event, "id": _generated_id()} if event.get("id") is None else event
+            for event in events
+        ]
+        return Call("POST", "/v1/events", AcceptedEvents, to_json({"events": named}))
+
+    @Operation
+    def put_items(self, items: Iterable[ItemChange], create: bool = True) -> Call[Accepted]:
+        """Add items, or change their fields or vectors. Without `create`, each must exist."""
+        return Call("PUT", "/v1/items", Accepted, to_json({"items": [*items], "create": create}))
+
+    @Operation
+    def get_item(self, item_id: Id) -> Call[ItemRecord]:
+        """An item's fields. Raises NotFoundError."""
+        return Call("GET", f"/v1/items/{_segment(item_id)}", ItemRecord)
+
+    @Operation
+    def delete_item(self, item_id: Id) -> Call[Accepted]:
+        """Never return this item, until it is put again."""
+        return Call("DELETE", f"/v1/items/{_segment(item_id)}", Accepted)
+
+    @Operation
+    def put_users(self, users: Iterable[UserChange]) -> Call[Accepted]:
+        """Change users' fields, follows and aliases."""
+        return Call("PUT", "/v1/users", Accepted, to_json({"users": [*users]}))
+
+    @Operation
+    def get_user(self, user_id: Id) -> Call[UserRecord]:
+        """A user's fields and history. Raises NotFoundError."""
+        return Call("GET", f"/v1/users/{_segment(user_id)}", UserRecord)
+
+    @Operation
+    def erase_user(self, user_id: Id) -> Call[Accepted]:
+        """Erase a user's past, and keep it out of every release."""
+        return Call("DELETE", f"/v1/users/{_segment(user_id)}", Accepted)
+
+    @Operation
+    def status(self) -> Call[Status]:
+        """What is being served, and the last minute's latency against the budget."""
+        return Call("GET", "/v1/status", Status)
+
+    @Operation
+    def experiments(self) -> Call[ExperimentReports]:
+        """A report on each experiment of shortlist.toml."""
+        return Call("GET", "/v1/experiments", ExperimentReports)
+
+    @Operation
+    def sample(self, count: int = 10) -> Call[Sample]:
+        """Some users and items, to try requests with."""
+        return Call("GET", f"/v1/sample?count={_segment(count)}", Sample)
+
+
+def _generated_id() -> str:
+    return GENERATED_ID_PREFIX + secrets.token_hex(12)
+
+
+def _segment(given: Id) -> str:
+    """Dots too, or the ids `.` and `..` would be taken for steps in the path."""
+    return quote(str(given), safe="").replace(".", "%2E")
+
+
+_LOCAL = "http://127.0.0.1:8080"
+_POOL = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepalive_expiry=60)
+"""A server keeps an idle connection for 75 seconds."""
+
+
+class Client(Calls):
+    """Keeps its connections open, and is safe to share between threads.
+
+    `timeout` is in seconds, for a call with all its retries. A `transport` of your own can add
+    a proxy or a certificate; the environment's proxy is not used.
+    """
+
+    def __init__(
+        self,
+        url: str = _LOCAL,
+        key: str | None = None,
+        *,
+        timeout: float = 10,
+        retries: int = 2,
+        transport: httpx.BaseTransport | None = None,
+    ) -> None:
+        self._server = _server(url, key, timeout, retries)
+        self._http = httpx.Client(transport=transport or httpx.HTTPTransport(limits=_POOL))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _perform(self, call: Call[Result]) -> Result:
+        exchange = Exchange(self._server, call)
+        while True:
+            try:
+                return exchange.result(self._http.send(exchange.request()))
+            except (httpx.RequestError, UnavailableError) as failure:
+                time.sleep(exchange.pause_after(failure))
+
+
+class AsyncClient(Calls):
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str = _LOCAL,
+        key: str | None = None,
+        *,
+        timeout: float = 10,
+        retries: int = 2,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._server = _server(url, key, timeout, retries)
+        self._http = httpx.AsyncClient(
+            transport=transport or httpx.AsyncHTTPTransport(limits=_POOL)
+        )
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _perform(self, call: Call[Result]) -> Result:
+        exchange = Exchange(self._server, call)
+        while True:
+            try:
+                return exchange.result(await self._http.send(exchange.request()))
+            except (httpx.RequestError, UnavailableError) as failure:
+                await asyncio.sleep(exchange.pause_after(failure))
+
+
+def _server(url: str, key: str | None, timeout: float, retries: int) -> Endpoint:
+    if not url.startswith(("http://", "https://")):
+        raise InputError(f"The URL must start with http:// or https://, as in {_LOCAL}.")
+    headers = {"Content-Type": "application/json"}
+    if key := (key or "").strip():  # A secret read from a file often ends in a line break.
+        headers["Authorization"] = f"Bearer {key}"
+    return Endpoint(url.rstrip("/"), headers, timeout, retries)

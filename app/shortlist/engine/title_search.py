@@ -1,0 +1,71 @@
+"""Finding items by the words of their titles. It scans, so a release needs no text index."""
+
+from collections.abc import Mapping, Sequence
+from time import monotonic
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from shortlist.api.schema import ItemRecord
+from shortlist.engine.engine import Engine
+from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.errors import NotFoundError
+
+ENOUGH = 8
+SCAN_SECONDS = 0.2
+ROWS_AT_ONCE = 4096
+"""The View is held only while this many are copied, so requests are answered in between."""
+
+_TITLE_WORDS = ("title", "headline", "name", "description")
+
+
+class Matches(Struct):
+    items: list[ItemRecord]
+    next: int
+    """The `start` that goes on from here. It equals `rows` once all have been read."""
+    rows: int
+
+
+def title_field(fields: Mapping[str, FieldKind]) -> str:
+    """The text attribute whose name is most like a title's. Failing that, the id."""
+    texts = sorted((name for name, kind in fields.items() if kind == "text"), key=len)
+    return next((it for word in _TITLE_WORDS for it in texts if word in it.lower()), "id")
+
+
+def find_items(engine: Engine, text: str, start: int) -> Matches:
+    """The item with that id, then those whose title or id holds every word, in any case."""
+    deadline, words = monotonic() + SCAN_SECONDS, text.split()
+    found = [] if start else _record(engine, text)
+    while True:
+        with engine.current() as view:
+            attributes, size = view.items.attributes, len(view.items.ids)
+            rows = np.arange(min(start, size), min(start + ROWS_AT_ONCE, size), dtype=np.int32)
+            rows = rows[view.items.filters.present.holds(rows)]
+            ids = attributes.take("id", rows)
+            titles = attributes.take(title_field(attributes.fields), rows)
+        for place in _holding(words, ids, titles):
+            if (item_id := ids[place.as_py()].as_py()) != text:
+                found += _record(engine, item_id)
+            if len(found) == ENOUGH:
+                return Matches(found, int(rows[place.as_py()]) + 1, size)
+        start += ROWS_AT_ONCE
+        if start >= size or monotonic() > deadline:
+            return Matches(found, min(start, size), size)
+
+
+def _holding(words: Sequence[str], ids: pa.Array, titles: pa.Array) -> pa.Array:
+    """The places where each word is in one or the other."""
+    texts = [pc.utf8_lower(it) for it in (ids, titles)]
+    holds = pc.is_valid(ids)
+    for word in pc.utf8_lower(pa.array(words, pa.string())).to_pylist():
+        holds = pc.and_(holds, pc.or_kleene(*(pc.match_substring(it, word) for it in texts)))
+    return pc.indices_nonzero(holds)
+
+
+def _record(engine: Engine, item_id: str) -> list[ItemRecord]:
+    try:
+        return [engine.get_item(item_id)]
+    except NotFoundError:
+        return []

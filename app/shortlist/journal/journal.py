@@ -1,0 +1,178 @@
+"""The journal: everything that was written through the API, in the order that it was written."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from shortlist.api.schema import ERASED_PREFIX
+from shortlist.journal.changes import Changes, JournalPosition, read_changes
+from shortlist.journal.database import JournalError, marks, read_head
+from shortlist.journal.fields import ReleaseSchema
+from shortlist.journal.location import BUILD_PATIENCE_SECONDS, journal_exists, open_database
+from shortlist.journal.records import (
+    Event,
+    Exposure,
+    Head,
+    ItemWrite,
+    UserWrite,
+    unpack_user,
+    user_digest,
+)
+from shortlist.journal.snapshot import Snapshot, read_snapshot
+from shortlist.journal.transaction import Transaction
+from shortlist_index import times
+
+READ_PATIENCE_SECONDS = 0.5
+WRITE_PATIENCE_SECONDS = 5
+"""How long a request waits for a remote database that is silent. A write also waits its turn."""
+
+_LONGEST_ECHO = 90 * times.DAY
+"""No export is expected to be staler than this."""
+
+Result = TypeVar("Result")
+_PendingWrite = tuple[Callable[[Transaction], Any], Future[Any]]
+
+
+class Journal:
+    """One connection to a home's journal.
+
+    A write returns once it is on disk, and is applied whole or not at all. Many threads may write
+    at once, and the writes that waited for one commit share the next. Reading is for one thread at
+    a time, so a server reads and writes through separate Journals.
+    """
+
+    def __init__(self, home: Path, patience: float = BUILD_PATIENCE_SECONDS) -> None:
+        self.db = open_database(home, patience)
+        ((self.identity,),) = self.db.run("SELECT identity FROM head")
+        self.is_remote = self.db.is_remote
+        self._pending: deque[_PendingWrite] = deque()
+        self._committing = threading.Lock()
+
+    def close(self) -> None:
+        with self._committing:
+            self.db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Writing
+
+    def append_events(self, events: Sequence[Event], received: int, schema: ReleaseSchema) -> int:
+        """Returns how many were stored. Those with the time `received` came with none."""
+        return self.write(lambda transaction: transaction.add_events(events, received, schema))
+
+    def put_items(self, items: Sequence[ItemWrite], schema: ReleaseSchema) -> None:
+        self.write(lambda transaction: transaction.put_items(items, schema))
+
+    def put_users(self, users: Sequence[UserWrite], schema: ReleaseSchema) -> None:
+        self.write(lambda transaction: transaction.put_users(users, schema))
+
+    def append_exposures(self, exposures: Sequence[tuple[Exposure, int]]) -> None:
+        self.write(lambda transaction: transaction.add_exposures(exposures))
+
+    def erase(self, user_id: str) -> None:
+        self.write(lambda transaction: transaction.erase(user_id))
+        self.purge()
+
+    def write(self, change: Callable[[Transaction], Result]) -> Result:
+        """Whichever thread gets the connection commits every change that is waiting."""
+        done: Future[Result] = Future()
+        self._pending.append((change, done))
+        with self._committing:
+            if not done.done():
+                self._commit([self._pending.popleft() for _ in range(len(self._pending))])
+        return done.result()
+
+    def _commit(self, group: list[_PendingWrite]) -> None:
+        try:
+            with self.db.writing():
+                transaction = Transaction(self.db, self.identity)
+                results = [change(transaction) for change, _ in group]
+                transaction.finish()
+        except Exception as error:  # Raised again in each caller.
+            for change, done in group:
+                if not isinstance(error, JournalError) and len(group) > 1:
+                    self._commit([(change, done)])  # One bad write fails alone.
+                else:
+                    done.set_exception(error)
+        else:
+            for (_, done), result in zip(group, results, strict=True):
+                done.set_result(result)
+
+    # Reading
+
+    def head(self) -> Head:
+        return read_head(self.db)
+
+    def changes_since(self, position: JournalPosition) -> Changes:
+        return read_changes(self.db, self.identity, position)
+
+    def snapshot(self, with_history: bool = True) -> Snapshot:
+        """Without history it holds only the items and the fields' types, which is quick."""
+        return read_snapshot(self.db, self.identity, with_history)
+
+    def active_users(self, since: int) -> list[str]:
+        """Those with events after that position."""
+        query = "SELECT DISTINCT user_id FROM events WHERE position > ? ORDER BY user_id"
+        return [user_id for (user_id,) in self.db.run(query, (since,))]
+
+    def not_erased(self, user_ids: Sequence[str], since: int) -> list[str]:
+        """Those with no tombstone after that position."""
+        user_ids = [user_id for user_id in user_ids if not user_id.startswith(ERASED_PREFIX)]
+        if not user_ids or self.head().person_position <= since:
+            return [*user_ids]
+        by_digest = {user_digest(self.identity, user_id): user_id for user_id in user_ids}
+        query = f"SELECT state FROM people WHERE digest IN ({marks(len(by_digest))})"
+        for (state,) in self.db.run(query, [*by_digest]):
+            if (user := unpack_user(state)).erased_position > since:
+                del by_digest[user.digest]
+        return [*by_digest.values()]
+
+    # Maintenance
+
+    def skip_to(self, position: int) -> None:
+        """For a journal that was restored from a backup older than the live release."""
+        if self.head().position < position:
+            self.write(lambda transaction: transaction.skip_to(position))
+
+    def purge(self, thoroughly: bool = False) -> None:
+        """Delete what tombstones hide, a slice to a commit so that other writes go on meanwhile."""
+        while self.write(Transaction.purge):
+            pass
+        with self._committing:
+            self.db.scrub(thoroughly)
+
+    def purge_if_unfinished(self) -> None:
+        """A process may have died between a tombstone and the end of its purge."""
+        with self._committing:
+            is_unfinished = self.db.run("SELECT 1 FROM people WHERE purging IS NOT NULL")
+        if is_unfinished:
+            self.purge()
+
+    def expire_events(self, before: int, up_to: int) -> None:
+        """Drop the events that are dated before a time, up to a position."""
+        while self.write(lambda transaction: transaction.expire(before, up_to)):
+            pass
+
+    def compact(self) -> None:
+        """Forget old superseded values, and wipe what deletions left in the files' free space."""
+        self.write(lambda transaction: transaction.forget_superseded(times.now() - _LONGEST_ECHO))
+        # A wipe rewrites the whole file while writers wait, so it is done only when it is owed.
+        ((owed,),) = self.db.run("SELECT unwiped FROM head")
+        if owed:
+            self.purge(thoroughly=True)
+            self.write(lambda transaction: transaction.note_wiped(owed))
+
+
+def take_snapshot(home: Path, with_history: bool = True) -> Snapshot:
+    """For a build, which makes no journal for a home that has none."""
+    if not journal_exists(home):
+        return Snapshot()
+    with Journal(home) as journal:
+        return journal.snapshot(with_history)

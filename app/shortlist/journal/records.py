@@ -1,0 +1,137 @@
+"""The journal's records. Items and people are stored as MessagePack arrays: only add at the end."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.catalogue.values import converted
+from shortlist_index.times import SECOND
+
+
+class Head(NamedTuple):
+    position: int
+    """Of the latest write of any kind."""
+    item_position: int
+    person_position: int
+
+
+class Event(NamedTuple):
+    user: str
+    item: str
+    type: str
+    time: int
+    weight: float
+    id: str | None = None
+    request_id: str | None = None
+    slot: int | None = None
+    """Where the item was in the answer."""
+    propensity: float | None = None
+
+
+class Exposure(NamedTuple):
+    """The first answer that a user got in an experiment."""
+
+    user: str
+    experiment: str
+    design: str
+    variant: str
+    position: int
+    """Of the journal's head, just then."""
+    time: int
+    took_ms: float
+    is_slow: int
+    head: bytes
+    """The ids of its first items, packed."""
+
+
+class WrittenValue(Struct, array_like=True, gc=False):
+    """One value, and when it was written."""
+
+    value: Any
+    position: int
+    time: int
+    kind: FieldKind = "boolean"
+    is_checked: bool = False
+    """Whether it was held to its field's type, which format 1 did not always do."""
+
+
+class Vector(Struct, array_like=True, gc=False):
+    values: bytes
+    """float32."""
+    space: str
+    """Of the release that was live. In another space its numbers mean nothing."""
+    position: int = 0
+
+
+class StoredItem(Struct, array_like=True, gc=False):
+    """The sum of all writes to one item."""
+
+    id: str
+    created: int
+    present: WrittenValue
+    """True after a put, False after a deletion, and None if it has only been updated."""
+    fields: dict[str, WrittenValue] = {}
+    vector: Vector | None = None
+
+
+class ItemWrite(NamedTuple):
+    id: str
+    present: bool | None
+    fields: dict[str, Any]
+    vector: Vector | None = None
+
+
+class StoredUser(Struct, array_like=True, gc=False):
+    """A user, or an alias of one, or the tombstone of either."""
+
+    digest: str
+    owner: str
+    """The digest of the user that this is an alias of, or its own."""
+    id: str | None = None
+    fields: dict[str, WrittenValue] = {}
+    follows: list[str] = []
+    erased_position: int = 0
+    erased_time: int = 0
+    salt: str = ""
+    """Random. It goes into the hashes of superseded values, so an erasure makes them useless."""
+
+
+class UserWrite(NamedTuple):
+    id: str
+    fields: dict[str, Any]
+    follow: list[str]
+    unfollow: list[str]
+    aliases: list[str]
+
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_item = msgspec.msgpack.Decoder(StoredItem).decode
+unpack_user = msgspec.msgpack.Decoder(StoredUser).decode
+
+
+def user_digest(identity: str, user_id: str) -> str:
+    """What a journal of that identity keys a user by, so that a tombstone need not hold the id."""
+    return hashlib.blake2s(user_id.encode(), digest_size=16, key=identity.encode()).hexdigest()
+
+
+def fingerprint(*parts: Any) -> int:
+    """A hash that fits a signed 64-bit column."""
+    return xxh3_64_intdigest(pack(parts)) - 2**63
+
+
+def value_fingerprint(owner: str, name: str, value: Any, kind: FieldKind) -> int:
+    """The same for a written value and for that value as it comes back from an export."""
+    value = converted(value, kind)
+    if isinstance(value, str):
+        value = value.strip() or None
+    elif isinstance(value, list):
+        value = sorted(filter(None, map(str.strip, value))) or None
+    elif isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+        value = int(value)
+    elif kind == "time" and value is not None:
+        value //= SECOND
+    return fingerprint(owner, name, value)

@@ -1,0 +1,142 @@
+"""Decode: a request's ids become rows. From here until `encode` there are only arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shortlist.api.schema import MAX_ID_BYTES, Request
+from shortlist.config import Config, ResolvedRequest
+from shortlist.retrieval.query import CANDIDATES_A_SOURCE, Query
+from shortlist.retrieval.sources.protocol import HURRIED_FROM
+from shortlist.retrieval.sources.registry import SourceRegistry
+from shortlist.state.items import Items
+from shortlist.state.users import NOBODY, User, UserHistory, Users
+from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.errors import InputError
+from shortlist_models.onnx.feeds import UserState
+from shortlist_models.onnx.user_tower import UserTower
+from shortlist_models.ranker.model import Ranker
+
+_RULES_DEPTH = 100
+
+
+class Decoder:
+    """Makes a Query of a request, or raises InputError if the request does not suit the release."""
+
+    def __init__(
+        self,
+        config: Config,
+        items: Items,
+        users: Users,
+        sources: SourceRegistry,
+        tower: UserTower,
+        ranker: Ranker | None,
+    ) -> None:
+        self._config, self._items, self._users = config, items, users
+        self._sources, self._tower, self._ranker = sources, tower, ranker
+
+    def decode(
+        self,
+        request: Request | ResolvedRequest,
+        budget_spent: float = 0,
+        events: UserHistory | None = None,
+    ) -> Query:
+        """`budget_spent` is the share of its budget that the request has waited.
+
+        `events` take the place of the user's stored ones, to replay an earlier moment.
+        """
+        if isinstance(request, Request):
+            request = self._config.resolve(request)
+        user = NOBODY if request.user is None else self._users.find(as_id(request.user))
+        events = self._users.standing(user if events is None else User(events=events))
+        history, blocked = self._users.past(events, request.exclude_seen)
+        seeds, sources = NO_ROWS, self._sources.default
+        if request.sources:
+            sources = self._sources.named(request)
+            blocked = self._sources.without_repeatable(blocked, sources, events)
+        if request.history or request.exclude or request.seed != []:
+            added = self._rows(request.history)
+            seeds = self._rows(request.seed if isinstance(request.seed, list) else [request.seed])
+            history = np.concatenate([history, added])
+            just_seen = added if request.exclude_seen is True else NO_ROWS
+            blocked = np.concatenate([blocked, just_seen, seeds, self._rows(request.exclude)])
+            if len(seeds) and not len(history) and not request.sources:
+                sources = self._sources.for_similar_items
+
+        eligible = Eligible(self._items.filters.allowed(request.filter), blocked)
+        vector = None if request.vector is None else as_vector(request.vector, self._items.width)
+        state = UserState(history, seeds, user.id, user.row, user.written, request.context)
+        rank_count = request.rank if self._ranker and len(sources) > 1 else 0
+        self._check_names(request, state, rank_count)
+
+        # A request that has waited loses ranking work, but never its filters or its count.
+        is_hurried, is_cut = budget_spent >= HURRIED_FROM, False
+        if is_hurried:
+            has_lead = len(history) > 0 or len(seeds) > 0 or vector is not None
+            kept = self._sources.within_budget(sources, budget_spent) if has_lead else sources
+            is_cut, sources, rank_count = rank_count > 0 or kept != sources, kept, 0
+        depth = _depth(request, rank_count) if request.has_later_stages else request.k
+        return Query(
+            request,
+            state,
+            events,
+            user.follows,
+            eligible,
+            sources,
+            depth,
+            limit=depth if len(sources) == 1 else max(depth, CANDIDATES_A_SOURCE),
+            vector=vector,
+            flags=("degraded",) if is_cut else (),
+            rank_count=rank_count,
+            is_hurried=is_hurried,
+        )
+
+    def _rows(self, ids: Sequence[str | int]) -> Rows:
+        texts = [*map(str, ids)]
+        if max(map(len, texts), default=0) > MAX_ID_BYTES // 4:
+            texts = [*map(as_id, texts)]
+        return self._items.ids.known_rows(texts)
+
+    def _check_names(self, request: ResolvedRequest, user: UserState, rank_count: int) -> None:
+        for name in request.fields:
+            self._items.attributes.check(name)
+        if request.has_later_stages:
+            self._check_rules(request)
+        if request.context:
+            self._tower.check(user)
+            if rank_count and self._ranker:
+                self._ranker.check(user)
+
+    def _check_rules(self, request: ResolvedRequest) -> None:
+        """It also readies their tables, so checking a config warms it."""
+        key = "cap"
+        try:
+            for name in request.cap:
+                self._items.attributes.labels(name)
+            key = "boost"
+            for boost in request.boost:
+                self._items.filters.allowed(boost.filter)
+        except InputError as error:
+            raise InputError(f"In `{key}`: {error}") from None
+
+
+def _depth(request: ResolvedRequest, rank_count: int) -> int:
+    reorders = request.cap or request.boost or request.diversity
+    return max(request.k, rank_count, max(2 * request.k, _RULES_DEPTH) if reorders else 0)
+
+
+def as_id(given: str | int) -> str:
+    text = str(given)
+    if len(text) > MAX_ID_BYTES // 4 and len(text.encode()) > MAX_ID_BYTES:
+        raise InputError(f"The id {text[:20]!r}... is past the limit of {MAX_ID_BYTES} bytes.")
+    return text
+
+
+def as_vector(values: list[float], width: int) -> Floats:
+    if len(values) != width:
+        raise InputError(f"`vector` has {len(values)} values, but this release's have {width}.")
+    vector = np.array(values)
+    if not is_usable(vector):
+        raise InputError(f"`vector` must hold finite values, of size at most {LARGEST_VALUE:g}.")
+    return vector.astype(np.float32)

@@ -1,0 +1,161 @@
+"""Summing the item-to-item lists of a history, and merging lists of rows, through hash tables."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shortlist.retrieval.ranked import Origins
+from shortlist_index.arrays import Floats, Matrix, Offsets, Rows
+from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_models.counts.neighbours import AFTER, BEFORE, MAX_NEIGHBOURS, TOGETHER
+
+CHANNELS = 6
+"""Each relation's sum twice: led by the last item or two, and over the longer past."""
+
+_DIRECTED_ITEMS = 10
+_EMPTY = -1
+
+
+class Reach(NamedTuple):
+    """How much of the table one request reads."""
+
+    items: int
+    each: int
+    """Neighbours of each item, in each relation."""
+
+
+QUICK, DEEP = Reach(5, 20), Reach(150, MAX_NEIGHBOURS)
+
+
+class Neighbourhood(NamedTuple):
+    """Every item that the lists of a history's items hold, with its summed scores."""
+
+    rows: Rows
+    scores: Floats
+    """The source's own: all the channels in one."""
+    sums: Matrix
+    """[rows, CHANNELS]."""
+    slots: Rows
+    """A hash table of positions in `rows`."""
+
+
+@kernel
+def _empty_slots(capacity: int) -> Rows:
+    slot_count = 64
+    while slot_count < 3 * capacity:
+        slot_count *= 2
+    return np.full(slot_count, _EMPTY, np.int32)
+
+
+@kernel
+def _slot(slots: Rows, rows: Rows, row: int) -> int:
+    """Where the row's position is, or else where it would go."""
+    slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
+    while slots[np.uint64(slot)] != _EMPTY and rows[np.uint64(slots[np.uint64(slot)])] != row:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@kernel
+def distinct_rows(
+    rows: Rows, lengths: Offsets, bits: Origins
+) -> tuple[Rows, Origins, Offsets, Rows]:
+    """Merge each query's lists, which are given end to end, one for each of `bits`.
+
+    Returns each query's distinct rows in order of first sight; the bits of the lists that hold
+    each; the offsets of the queries; and where each given row is among the distinct ones.
+    """
+    distinct, positions = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    origins = np.zeros(len(rows), np.uint32)
+    offsets = np.zeros(len(lengths) // len(bits) + 1, np.int64)
+    count = start = 0
+    for query in range(len(offsets) - 1):
+        own_lengths = lengths[query * len(bits) : (query + 1) * len(bits)]
+        slots = _empty_slots(own_lengths.sum())
+        for source, length in enumerate(own_lengths):
+            for given in range(start, start + length):
+                slot = _slot(slots, distinct, rows[given])
+                if slots[slot] == _EMPTY:
+                    slots[slot], distinct[count] = count, rows[given]
+                    count += 1
+                positions[given] = slots[slot]
+                origins[slots[slot]] |= bits[source]
+            start += length
+        offsets[query + 1] = count
+    return distinct[:count], origins[:count], offsets, positions
+
+
+@kernel
+def sum_neighbours(
+    offsets: Offsets, rows: Rows, scores: Floats, history: Rows, seeds: Rows, items: int, each: int
+) -> tuple[Rows, Floats, Matrix, Rows]:
+    """The fields of a Neighbourhood. Every seed counts as the latest item."""
+    count = min(len(seeds) + len(history), max(items, min(len(seeds), 200)))
+    lists = np.empty(count, np.int64)
+    capacity = 0
+    for index in range(count):
+        item = (
+            seeds[len(seeds) - 1 - index] if index < len(seeds) else history[len(seeds) - 1 - index]
+        )
+        lists[index] = 3 * item if 3 * item < len(offsets) - 1 else _EMPTY  # Newer than the table.
+        for relation in range(3 * (lists[index] != _EMPTY)):
+            prefetch(rows, offsets[lists[index] + relation])
+            prefetch(scores, offsets[lists[index] + relation])
+            capacity += each
+    capacity = min(capacity, len(offsets) // 3)
+    slots, met = _empty_slots(capacity), np.empty(capacity, np.int32)
+    sums = np.empty((capacity, CHANNELS), np.float32)
+    found = 0
+    for index in range(count):
+        age = max(index - max(len(seeds) - 1, 0), 0)
+        quick, slow = np.float32(1 / (1 + age) ** 2), np.float32(1 / (1 + age / 20))
+        for relation in range(
+            0 if age < _DIRECTED_ITEMS else TOGETHER, 3 * (lists[index] != _EMPTY)
+        ):
+            start = offsets[lists[index] + relation]
+            for entry in range(start, min(offsets[lists[index] + relation + 1], start + each)):
+                slot = np.uint64(_slot(slots, met, rows[np.uint64(entry)]))
+                if slots[slot] == _EMPTY:
+                    slots[slot], met[found] = found, rows[entry]
+                    for channel in range(CHANNELS):
+                        sums[np.uint64(found), channel] = 0
+                    found += 1
+                sums[np.uint64(slots[slot]), relation] += quick * scores[np.uint64(entry)]
+                sums[np.uint64(slots[slot]), 3 + relation] += slow * scores[np.uint64(entry)]
+    combined = np.empty(found, np.float32)
+    for position in range(found):
+        directed = sums[position, AFTER] + np.float32(0.4) * sums[position, BEFORE]
+        combined[position] = (
+            directed + sums[position, TOGETHER] + np.float32(2) * sums[position, 3 + TOGETHER]
+        )
+    return met[:found], combined, sums[:found], slots
+
+
+@kernel
+def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: Rows) -> Floats:
+    """The score of each wanted row in a Neighbourhood, or zero."""
+    found = np.zeros(len(wanted), np.float32)
+    for column, row in enumerate(wanted):
+        position = slots[_slot(slots, rows, row)]
+        if position != _EMPTY:
+            found[column] = scores[position]
+    return found
+
+
+@kernel
+def related_features(
+    wanted: Rows, count: int, rows: Rows, scores: Floats, sums: Matrix, slots: Rows
+) -> Matrix:
+    """[count, wanted]: the roots of each score as a share of the highest, and of its sums."""
+    features, highest = np.zeros((count, len(wanted)), np.float32), np.float32(0)
+    for column, row in enumerate(wanted):
+        position = slots[_slot(slots, rows, row)]
+        if position != _EMPTY:
+            features[0, column], highest = scores[position], max(highest, scores[position])
+            for channel in range(count - 1):
+                features[1 + channel, column] = sums[position, channel]
+    for feature in range(count):
+        scale = np.float32(1 / highest if highest and not feature else 1)
+        for column in range(len(wanted)):
+            features[feature, column] = np.sqrt(features[feature, column] * scale)
+    return features

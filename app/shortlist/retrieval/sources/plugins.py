@@ -1,0 +1,108 @@
+"""Users' own sources, as shortlist.toml names them: making, fitting and guarding them."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import numpy as np
+
+from shortlist.config import SourceConfig
+from shortlist.release import Release
+from shortlist.retrieval.query import Proposal, Query
+from shortlist.retrieval.sources.protocol import Interactions, Source
+from shortlist.state.attributes import LiveIds
+from shortlist_index.arrays import NO_HITS
+from shortlist_index.errors import InputError
+from shortlist_models.plugins import describe, load_class
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINTS = "shortlist.sources"
+_FOLDER = "sources"
+_FAILED = Proposal(*NO_HITS, is_degraded=True)
+
+
+def fit_plugins(
+    configs: Mapping[str, SourceConfig], interactions: Interactions, release_folder: Path
+) -> tuple[str, ...]:
+    """Returns the names of those that had something to fit."""
+    fitted = []
+    for name, config in configs.items():
+        if _needs_fitting(source := _make(name, config)):
+            (folder := release_folder / _FOLDER / name).mkdir(parents=True)
+            with _blaming(name, "be fitted"):
+                source.fit(interactions, folder)
+            fitted.append(name)
+    return tuple(fitted)
+
+
+def load_plugins(
+    configs: Mapping[str, SourceConfig], release: Release, ids: LiveIds
+) -> dict[str, Source]:
+    """One that needs fitting is left out until a release has been built with it."""
+    loaded: dict[str, Source] = {}
+    for name, config in configs.items():
+        source = _make(name, config)
+        if name in release.metadata.fitted_sources or not _needs_fitting(source):
+            with _blaming(name, "be loaded"):
+                source.load(release.folder / _FOLDER / name, ids)
+                loaded[name] = GuardedSource(name, source)
+    return loaded
+
+
+class GuardedSource(Source):
+    """A user's source, whose faults degrade the answers that meet them and nothing more."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        self._name, self._source, self._has_logged = name, source, False
+        self.backfill, self.needs_vector = source.backfill, source.needs_vector
+        self.score_scale = "count" if source.score_scale == "count" else "similarity"
+
+    def propose(self, queries: Sequence[Query]) -> list[Proposal]:
+        try:
+            proposals = self._source.propose([*queries])
+            return [self._checked(*pair) for pair in zip(queries, proposals, strict=True)]
+        except (Exception, SystemExit):  # Whatever it raises, the other sources still answer.
+            if len(queries) > 1:
+                return [proposal for query in queries for proposal in self.propose([query])]
+            self._log_once("failed", exc_info=True)
+            return [_FAILED]
+
+    def _checked(self, query: Query, given: Proposal) -> Proposal:
+        proposal = query.best(given.scores, given.rows)
+        eligible = np.count_nonzero(query.eligible.holds(np.asarray(given.rows)))
+        if eligible == len(given.rows) and len(proposal.rows) == min(eligible, query.limit):
+            return proposal
+        self._log_once("gave rows that are ineligible or repeated, or scores that are not finite")
+        return Proposal(proposal.rows, proposal.scores, is_degraded=True)
+
+    def _log_once(self, fault: str, exc_info: bool = False) -> None:
+        """Once for each release, since it may fail on every request."""
+        if not self._has_logged:
+            self._has_logged = True
+            logger.error("The source `%s` %s.", self._name, fault, exc_info=exc_info)
+
+
+def _make(name: str, config: SourceConfig) -> Source:
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    if not (path := config.class_path or installed.get(name)):
+        raise InputError(
+            f"`sources.{name}` has no `class`, and no installed package has an entry point of that "
+            f'name in the group {ENTRY_POINTS}. Give one, such as class = "{name}.py:MySource".'
+        )
+    with _blaming(name, "be made"):
+        return load_class(path, Path(config.home), Source)(**config.options)
+
+
+def _needs_fitting(source: Source) -> bool:
+    return type(source).fit is not Source.fit
+
+
+@contextmanager
+def _blaming(name: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # A user's code may raise anything.
+        raise InputError(f"The source `{name}` could not {action}: {describe(error)}") from error

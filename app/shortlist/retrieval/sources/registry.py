@@ -1,0 +1,97 @@
+"""The sources that one View serves, by name, and the stage that asks them for candidates."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shortlist.config import CONFIG_FILE, ResolvedRequest
+from shortlist.retrieval.query import Proposal, Query
+from shortlist.retrieval.sources import builtin
+from shortlist.retrieval.sources.plugins import load_plugins
+from shortlist.retrieval.sources.protocol import Source
+from shortlist.state.users import UserHistory
+from shortlist.state.view import View
+from shortlist_index.arrays import Rows
+from shortlist_index.errors import InputError
+from shortlist_models.blend.model import BlendModel
+
+USUAL_SOURCES = ("ann", "related", "popular", "trending")
+
+
+class SourceRegistry:
+    """Any list of its names keeps their order here, so `ann` is first wherever it is asked."""
+
+    def __init__(self, view: View, blend: BlendModel | None) -> None:
+        release, items, configs = view.release, view.items, view.config.sources
+        plugins = load_plugins(configs, release, items.ids)
+        self.by_name: dict[str, Source] = {
+            "ann": builtin.Ann(items.vectors),
+            "related": builtin.Related(release.neighbours, has_learned_blend=blend is not None),
+            "popular": builtin.Popular(items.popular),
+            "trending": builtin.Trending(view.trends),
+            "fresh": builtin.Fresh(items),
+            "following": builtin.Following(items),
+            "again": builtin.Again(view.users),
+            **plugins,
+        }
+        self.names, self.plugins = tuple(self.by_name), tuple(plugins)
+        # A learned blend would give no weight to a source that it has never met.
+        joining = [name for name in plugins if not blend or f"{name}.rank" in blend.features]
+        self.default = (*USUAL_SOURCES, *(name for name in joining if configs[name].default))
+        self.for_similar_items = USUAL_SOURCES[:2]
+        self._with_vector = {name for name in self.names if self.by_name[name].needs_vector}
+        self._unfitted = configs.keys() - plugins.keys()
+
+    def named(self, request: ResolvedRequest) -> tuple[str, ...]:
+        """The sources that a request names. Raises InputError if one of them cannot answer it."""
+        asked = request.sources or ()
+        for name in asked:
+            if name in self._unfitted:
+                raise InputError(
+                    f"The source `{name}` of {CONFIG_FILE} has not been fitted for this release. "
+                    "Build a new one, as with `shortlist train`."
+                )
+            if name not in self.by_name:
+                raise InputError(
+                    f"`sources` names {name!r:.80}. The sources are: {', '.join(self.names)}."
+                )
+            self.by_name[name].check(request)
+        return tuple(name for name in self.names if name in asked)
+
+    def without_repeatable(
+        self, seen: Rows, names: Sequence[str], events: UserHistory | None
+    ) -> Rows:
+        for name in names:
+            if len(repeatable := self.by_name[name].repeatable(events)):
+                seen = seen[~np.isin(seen, repeatable)]
+        return seen
+
+    def within_budget(self, names: tuple[str, ...], budget_spent: float) -> tuple[str, ...]:
+        """Those that a request which has waited can still afford.
+
+        A source beyond the default ones says what the answer is about, so then none is left out.
+        """
+        if "ann" not in names or not {*names} <= {*self.default}:
+            return names
+        return tuple(name for name in names if budget_spent < self.by_name[name].cut_at)
+
+    def need_vector(self, names: Sequence[str]) -> bool:
+        return not self._with_vector.isdisjoint(names)
+
+    def allow_backfill(self, names: Sequence[str]) -> bool:
+        return len(names) > 1 or self.by_name[names[0]].backfill
+
+    def propose(
+        self, queries: Sequence[Query], lap: Callable[[str], None] = lambda _: None
+    ) -> list[dict[str, Proposal]]:
+        """Call each source once, with all the queries that name it. `lap` is told its stage."""
+        proposals: list[dict[str, Proposal]] = [{} for _ in queries]
+        asked = {name for sources in {query.sources for query in queries} for name in sources}
+        for name, source in self.by_name.items():
+            if name in asked:
+                asking = [index for index, query in enumerate(queries) if name in query.sources]
+                found = source.propose([queries[index] for index in asking])
+                for index, proposal in zip(asking, found, strict=True):
+                    proposals[index][name] = proposal
+                lap(source.stage)
+        return proposals

@@ -1,0 +1,139 @@
+"""Answering together the requests that arrived while the last batch ran. None waits for company."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import NamedTuple
+
+from shortlist.api.schema import Request
+from shortlist.config import Config
+from shortlist.engine import Engine, Job
+from shortlist.engine.executor import Answered, HistoryPending, Outcome
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.server.metrics import Telemetry
+from shortlist_index.errors import UnavailableError
+
+COSTLY_WORK = 8000
+"""Work is counted in items asked for. This much takes a millisecond or two."""
+
+_BATCH_WORK = 8000
+_WORK_A_REQUEST = 400
+_SHORT_QUEUE = 20
+"""It admits a request however long that has waited, so that a stall at low load refuses nobody."""
+_ADMITTED_SHARE_OF_BUDGET = 0.5
+
+
+def work_of(request: Request, config: Config) -> int:
+    under = config.scenarios.get(request.scenario or "", config.defaults)
+    columns = len(request.fields or under.fields) + 3 * bool(request.explain or under.explain)
+    return _WORK_A_REQUEST + (request.k or max(under.k, 100)) * (1 + 8 * columns) + 2 * under.rank
+
+
+class _Waiting(NamedTuple):
+    job: Job
+    work: int
+    future: asyncio.Future[bytes]
+
+
+class _Finished(NamedTuple):
+    batch: list[_Waiting]
+    outcomes: Sequence[Outcome | Exception]
+    stopwatch: Stopwatch
+
+
+class Batcher:
+    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
+        self._engine, self._telemetry = engine, telemetry
+        self._waiting: deque[_Waiting] = deque()
+        self._work_waiting = 0
+        self._seconds_a_work = 2e-7
+        self._is_behind = False
+        self._last_batch = 0.0, 0.0
+        """When it started and finished."""
+        self._thread = ThreadPoolExecutor(1) if engine.waits_for_network else None
+        self._is_on_thread = False
+
+    def sheds(self, arrived: float) -> bool:
+        """Whether to refuse a request, unread, since the queue would use up the server's budget."""
+        ahead, budget = self._work_waiting * self._seconds_a_work, self._engine.budget_ms / 1000
+        if len(self._waiting) < _SHORT_QUEUE and ahead < budget:
+            return False
+        if perf_counter() - arrived + ahead <= _ADMITTED_SHARE_OF_BUDGET * budget:
+            return False
+        self._telemetry.count("shed")
+        return True
+
+    def busy_seconds(self, now: float) -> float:
+        """How long a request read now may have waited for the last batch."""
+        started, finished = self._last_batch
+        return now - started if now - finished < finished - started else 0
+
+    def submit(self, job: Job, work: int) -> asyncio.Future[bytes]:
+        future = asyncio.get_running_loop().create_future()
+        self._enqueue(_Waiting(job, work, future))
+        return future
+
+    def _enqueue(self, entry: _Waiting) -> None:
+        if not self._waiting and not self._is_on_thread:
+            entry.future.get_loop().call_soon(self._run)
+        self._waiting.append(entry)
+        self._work_waiting += entry.work
+
+    def _run(self) -> None:
+        # With a backlog this counts the loop's other work too, which the queue also waits for.
+        started = self._last_batch[1] if self._is_behind else perf_counter()
+        batch, work = list[_Waiting](), 0
+        while self._waiting and work < _BATCH_WORK:
+            batch.append(self._waiting.popleft())
+            work += batch[-1].work
+        self._work_waiting -= work
+        if self._thread:
+            self._is_on_thread = True
+            done = asyncio.get_running_loop().run_in_executor(self._thread, self._answer, batch)
+            done.add_done_callback(lambda it: self._finish(it.result(), started, work))
+        else:
+            self._finish(self._answer(batch), started, work)
+
+    def _finish(self, parts: list[_Finished], started: float, work: int) -> None:
+        self._is_on_thread, self._is_behind = False, bool(self._waiting)
+        try:
+            for part in parts:
+                self._deliver(*part)
+        finally:
+            if self._is_behind:  # Only now, so that these answers leave before the next batch.
+                asyncio.get_running_loop().call_soon(self._run)
+
+        finished = perf_counter()
+        self._last_batch = started, finished
+        pace = min((finished - started) / work, 3 * self._seconds_a_work)
+        self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
+
+    def _answer(self, batch: list[_Waiting]) -> list[_Finished]:
+        jobs, stopwatch = [entry.job for entry in batch], Stopwatch()
+        try:
+            return [_Finished(batch, self._engine.answer(jobs, stopwatch), stopwatch)]
+        except UnavailableError as error:
+            return [_Finished(batch, [error] * len(batch), stopwatch)]
+        except Exception as fault:  # A fault of ours: keep it to the request that meets it.
+            if len(batch) == 1:
+                return [_Finished(batch, [fault], stopwatch)]
+        return [part for entry in batch for part in self._answer([entry])]
+
+    def _deliver(
+        self, batch: list[_Waiting], outcomes: Sequence[Outcome | Exception], stopwatch: Stopwatch
+    ) -> None:
+        answered = []
+        for entry, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, Answered):
+                answered.append(outcome)
+            if entry.future.cancelled():
+                continue
+            if isinstance(outcome, Answered):
+                entry.future.set_result(outcome.body)
+            elif isinstance(outcome, HistoryPending):  # Others go first, between its slices.
+                entry.future.get_loop().call_later(0.001, self._enqueue, entry)
+            else:
+                entry.future.set_exception(outcome)
+        self._telemetry.record(answered, stopwatch.seconds)

@@ -1,0 +1,95 @@
+"""/v1/retrieve. FastAPI's routing would take longer than the search, so it never sees this route.
+
+Our own protocol calls `submit`. A mounted app, and any unusual request, come in by plain ASGI.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from shortlist.engine import Engine, Job
+from shortlist.engine.executor import Answered
+from shortlist.retrieval.pipeline import Stopwatch
+from shortlist.server.batcher import COSTLY_WORK, Batcher, work_of
+from shortlist.server.bodies import check_no_body, read_body, request_from_body, request_from_query
+from shortlist.server.metrics import Telemetry
+from shortlist.server.problems import NO_STORE
+from shortlist_index.errors import InputError, OverloadError
+
+PATH = "/v1/retrieve"
+ARRIVED = "shortlist.arrived"
+"""In the scope of a request that came through our own protocol."""
+PREVIEW = (b"shortlist-preview", b"true")
+"""The header of a request whose answer no user will see, such as a load test's."""
+
+_JSON = (b"content-type", b"application/json")
+CHEAP_BYTES = 32_000
+_CHEAP_KEYS = 48
+_MOST_COSTLY_WAITING = 16
+
+
+class Retriever:
+    """Cheap requests are batched on the event loop. Costly ones take turns on a thread."""
+
+    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
+        self._engine, self._telemetry = engine, telemetry
+        self.batcher = Batcher(engine, telemetry)
+        self._thread = ThreadPoolExecutor(1)
+        self._costly_waiting = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = scope.get(ARRIVED) or perf_counter()
+        if scope["method"] not in ("GET", "POST"):
+            raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
+        is_post = scope["method"] == "POST"
+        if is_post and scope["query_string"]:
+            raise InputError("A POST takes its fields in the body, not in the query string.")
+        if not is_post:
+            await check_no_body(scope, receive)
+        text = await read_body(scope, receive) if is_post else scope["query_string"]
+        if self.batcher.sheds(arrived):
+            raise OverloadError
+        body = await self.submit(text, is_post, arrived, PREVIEW in scope["headers"])
+        headers = [_JSON, NO_STORE, (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def submit(
+        self, text: bytes, is_body: bool, arrived: float, is_preview: bool
+    ) -> asyncio.Future[bytes]:
+        """Start on a request, given as a JSON body or else as a query string."""
+        parse = request_from_body if is_body else request_from_query
+        # Each key of a filter may be a pass over the catalogue.
+        keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
+        if len(text) > CHEAP_BYTES or keys > _CHEAP_KEYS:
+            return asyncio.create_task(
+                self._on_slow_path(lambda: Job(parse(text), arrived, is_preview=is_preview))
+            )
+        if (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
+            return asyncio.create_task(
+                self._on_slow_path(lambda: Job(request, arrived, is_preview=is_preview))
+            )
+        return self.batcher.submit(
+            Job(request, arrived, may_degrade=True, is_preview=is_preview), work
+        )
+
+    async def _on_slow_path(self, make_job: Callable[[], Job]) -> bytes:
+        if self._costly_waiting >= _MOST_COSTLY_WAITING:
+            self._telemetry.count("shed")
+            raise OverloadError
+
+        def run() -> tuple[Answered, Stopwatch]:
+            job, stopwatch = make_job(), Stopwatch()
+            return self._engine.answer_slowly(job, stopwatch), stopwatch
+
+        self._costly_waiting += 1
+        try:
+            answered, stopwatch = await asyncio.wrap_future(self._thread.submit(run))
+        finally:
+            self._costly_waiting -= 1
+        self._telemetry.record([answered], stopwatch.seconds)
+        return answered.body

@@ -1,0 +1,117 @@
+"""The routes that write events, items and users, and read one back."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
+from xxhash import xxh3_128_hexdigest
+
+from shortlist.api.schema import (
+    GENERATED_ID_PREFIX,
+    Accepted,
+    AcceptedEvents,
+    Events,
+    ItemChanges,
+    ItemRecord,
+    UserChanges,
+    UserRecord,
+    parse,
+)
+from shortlist.engine import Engine
+from shortlist.server.bodies import json_response, read_body
+from shortlist.server.routes.docs import documented
+from shortlist_index.errors import UnavailableError
+
+_THREADS = 16
+_MOST_WAITING = 256
+
+_ItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-new"}})]
+_UserId = Annotated[str, Path(openapi_examples={"user": {"value": "u3"}})]
+
+
+class _AnyText(PathConvertor):
+    """`path` stops at a line break, and would take the id "a\\n" for "a"."""
+
+    regex = "(?s:.*)"
+
+
+class _Background:
+    """Work that waits for the disk, or is long, stays off the event loop."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._waiting = 0
+
+    async def __call__(self, work: Callable[[], object]) -> Response:
+        if self._waiting >= _MOST_WAITING:
+            raise UnavailableError("Too many writes are waiting. Send this one again shortly.")
+        self._waiting += 1
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, lambda: json_response(work()))
+        finally:
+            self._waiting -= 1
+
+
+def _with_ids(body: Events, idempotency_key: str | None) -> Events:
+    """Events with no id get one from the key, so that a proxy may send the call again."""
+    if idempotency_key:
+        call = xxh3_128_hexdigest(idempotency_key.encode())
+        for line, event in enumerate(body.events):
+            if event.id is None:
+                event.id = f"{GENERATED_ID_PREFIX}{call}-{line}"
+    return body
+
+
+def writing_routes(engine: Engine) -> APIRouter:
+    register_url_convertor("any_text", _AnyText())
+    router, background = APIRouter(tags=["Write"]), _Background()
+    event = {"user": "u1", "item": "sku-0001", "type": "purchase", "id": "order-17"}
+    item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
+    user = {"id": "u1", "follow": ["Pacewick"], "aliases": ["visitor-42"]}
+
+    @router.post(
+        "/v1/events", openapi_extra=documented(AcceptedEvents, Events, {"events": [event]})
+    )
+    async def add_events(request: Request) -> Response:
+        """Record what users did. It counts from the next request."""
+        body = await read_body(request.scope, request.receive)
+        key = request.headers.get("idempotency-key")
+        return await background(lambda: engine.write_events(_with_ids(parse(body, Events), key)))
+
+    @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
+    async def put_items(request: Request) -> Response:
+        """Add items, or change their fields or vectors."""
+        body = await read_body(request.scope, request.receive)
+        return await background(lambda: engine.write_items(parse(body, ItemChanges)))
+
+    @router.get("/v1/items/{id:any_text}", openapi_extra=documented(ItemRecord))
+    async def get_item(id: _ItemId) -> Response:
+        """An item's fields."""
+        return await background(lambda: engine.get_item(id))
+
+    @router.delete("/v1/items/{id:any_text}", openapi_extra=documented(Accepted))
+    async def delete_item(id: _ItemId) -> Response:
+        """Never return this item, until it is put again."""
+        return await background(lambda: engine.delete_item(id))
+
+    @router.put("/v1/users", openapi_extra=documented(Accepted, UserChanges, {"users": [user]}))
+    async def put_users(request: Request) -> Response:
+        """Change users' fields, follows and aliases."""
+        body = await read_body(request.scope, request.receive)
+        return await background(lambda: engine.write_users(parse(body, UserChanges)))
+
+    @router.get("/v1/users/{id:any_text}", openapi_extra=documented(UserRecord))
+    async def get_user(id: _UserId) -> Response:
+        """A user's fields and history."""
+        return await background(lambda: engine.get_user(id))
+
+    @router.delete("/v1/users/{id:any_text}", openapi_extra=documented(Accepted))
+    async def erase_user(id: _UserId) -> Response:
+        """Erase a user's past, and keep it out of every release."""
+        return await background(lambda: engine.erase_user(id))
+
+    return router

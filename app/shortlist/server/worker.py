@@ -1,0 +1,208 @@
+"""What the child processes of a server run: the workers, and the owner of the GPU.
+
+Each sends its parent None when it is ready, or else its error, and ends when that pipe closes.
+They import the heavy libraries as they start, so that the parent stays small.
+"""
+
+import asyncio
+import gc
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from shortlist_index.errors import ShortlistError
+
+_PAUSE_SECONDS = 0.1
+
+
+class WorkerServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        self._opening: set[asyncio.Task[object]] = set()
+        listener.setblocking(False)
+        listener.listen(config.backlog)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._watch()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        await super().shutdown([self._listener])
+
+    def _watch(self) -> None:
+        if not self.should_exit:
+            asyncio.get_running_loop().add_reader(self._listener, self._accept_all)
+
+    def _accept_all(self) -> None:
+        loop = asyncio.get_running_loop()
+        protocol = partial(
+            self.config.http_protocol_class,
+            config=self.config,  # type: ignore[call-arg]
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        for _ in range(self.config.backlog):
+            try:
+                connection, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of file descriptors, until some connection closes.
+                loop.remove_reader(self._listener)
+                loop.call_later(_PAUSE_SECONDS, self._watch)
+                return
+            opening = loop.create_task(loop.connect_accepted_socket(protocol, connection))
+            self._opening.add(opening)
+            opening.add_done_callback(self._opening.discard)
+
+
+if TYPE_CHECKING:
+    from shortlist.engine import Engine
+    from shortlist_index.search.backend import Backend
+
+DRAIN_SECONDS = 10
+
+_BALANCES = sys.platform == "linux"
+"""Linux spreads connections evenly over sockets that share a port. One shared socket does not."""
+REINDEX_WANTED = "reindex"
+"""A file of the shared folder, which names the release that has too many changed items."""
+_GPU_SOCKET = "gpu.socket"
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path
+    host: str
+    port: int
+    workers: int
+    budget_ms: float
+    open_gpu: "Callable[[], Backend] | None" = None
+    needs_gpu: bool = False
+    """Whether to stop, or to say so and use the CPU, when that fails."""
+    logs_requests: bool = False
+    retrain_seconds: float | None = None
+    reindex_from_items: int = 20_000
+    """Each changed item adds to every search, until a new index takes it in."""
+
+
+def claim(family: int, address: tuple[object, ...]) -> socket.socket:
+    """Hold a port for the workers, and take no connection yet. It fails if a server has it."""
+    first = _bind(family, address, shared=False)
+    if not _BALANCES:
+        return first
+    # Linux lets sockets with SO_REUSEADDR share a port until one listens. So this one listens for
+    # a moment, and hands over to one without that option, which only SO_REUSEPORT gets past.
+    with first:
+        first.listen()
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        holder = _bind(family, first.getsockname(), shared=True)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    return holder
+
+
+def _bind(family: int, address: tuple[object, ...], shared: bool) -> socket.socket:
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    bound.bind(address)
+    return bound
+
+
+def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    assert settings.open_gpu
+    try:
+        backend = settings.open_gpu()
+    except ShortlistError as error:
+        parent.send(error)
+        return
+    from shortlist.gpu.owner import Owner
+
+    threading.Thread(target=Owner(backend, shared / _GPU_SOCKET).serve_forever, daemon=True).start()
+    gc.freeze()
+    parent.send(None)
+    wait([parent])
+
+
+def work(
+    parent: Connection, settings: Settings, listener: socket.socket, shared: Path, on_gpu: bool
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    family, address = listener.family, listener.getsockname()
+    if _BALANCES:
+        listener.close()  # Or a worker that outlived its parent would keep the next server out.
+    from shortlist.engine import Engine
+    from shortlist.gpu.owner import RemoteGpuExecutor
+    from shortlist.server import logs
+    from shortlist.server.app import App
+    from shortlist.server.fast_path import MAX_CONNECTIONS, Protocol
+
+    logs.set_up(settings.logs_requests)
+    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(files, min(MAX_CONNECTIONS + 200, most_files)), most_files)
+        )
+
+    device = partial(RemoteGpuExecutor, shared / _GPU_SOCKET) if on_gpu else None
+    try:
+        engine = Engine.open(settings.home, settings.budget_ms, device)
+    except ShortlistError as error:
+        parent.send(error)
+        return
+    app = App(engine, shared)
+    config = uvicorn.Config(
+        app,
+        http=partial(Protocol, app),  # type: ignore[arg-type]
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    # Writes and swaps run in threads, which by default would hold a request up for 5 ms.
+    sys.setswitchinterval(0.0002)
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk every library's objects, for 70 ms.
+
+    async def run() -> None:
+        own = _bind(family, address, shared=True) if _BALANCES else listener
+        server = WorkerServer(config, own)
+        parent.send(None)
+        asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
+        watching = asyncio.create_task(_each_second(server, engine, settings, shared))
+        await server.serve()
+        watching.cancel()
+
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(run())
+
+
+async def _each_second(
+    server: uvicorn.Server, engine: "Engine", settings: Settings, shared: Path
+) -> None:
+    while True:
+        await asyncio.sleep(1)
+        now = perf_counter()
+        for connection in [*server.server_state.connections]:
+            connection.end_if_slow(now)  # type: ignore[union-attr]
+        if len(engine.view.items.changed) >= settings.reindex_from_items:
+            with suppress(OSError):
+                (shared / REINDEX_WANTED).write_text(engine.view.release.id)

@@ -1,0 +1,81 @@
+"""The catalogue in an order that is the same for everyone, kept true as scores change."""
+
+import numpy as np
+
+from shortlist_index.arrays import NO_ROWS, Floats, Hits, Rows, distinct, grown
+from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.kernels.top_k import best
+from shortlist_models.counts.popularity import SortedScores
+
+_HEAD_ROWS = 1024
+
+
+class RankedItems:
+    """Until a score changes, this walks the release's list. After that it keeps only a head."""
+
+    def __init__(self, released: SortedScores) -> None:
+        self.by_row: Floats = released.by_row
+        """Rows past its end score zero."""
+        self._head = Hits(released.rows, released.scores)
+        """Best first. No row outside it scores more than its last."""
+        self._changed: list[Rows] = []
+
+    @classmethod
+    def empty(cls) -> "RankedItems":
+        return cls(SortedScores.of(np.empty(0)))
+
+    def set(self, rows: Rows, scores: Floats) -> None:
+        if len(rows):
+            self.by_row = grown(self.by_row, int(rows.max()) + 1)
+            self.by_row[rows] = scores
+            self._changed.append(rows)
+            if len(self._changed) > 64:
+                self._refresh()
+
+    def top_score(self) -> float:
+        if self._changed:
+            self._refresh()
+        return float(self._head.scores[0]) if len(self._head.rows) else 0
+
+    def first(self, eligible: Eligible, count: int, with_zeros: bool = False) -> Hits:
+        """The best `count` eligible rows, of those that score above zero unless `with_zeros`."""
+        if self._changed:
+            self._refresh()
+        allowed, head, hits = eligible.allowed, self._head, None
+        # When very few are allowed, ranking them is quicker than walking the list to find them.
+        if 4 * allowed.count**2 >= count * allowed.size:
+            hits = eligible.first(head, count)
+            is_whole = len(head.rows) >= allowed.size
+            holds_all_above_zero = len(head.rows) and not head.scores[-1] and not with_zeros
+            if len(hits.rows) < count and not is_whole and not holds_all_above_zero:
+                hits = None
+        if hits is None:
+            rows = allowed.rows()
+            scores = np.zeros(len(rows), np.float32)
+            scored = rows[: rows.searchsorted(np.int32(len(self.by_row)))]
+            scores[: len(scored)] = self.by_row[scored]
+            hits = eligible.first(best(Hits(rows, scores), count + eligible.blocked_count), count)
+        if with_zeros or not len(hits.rows) or hits.scores[-1]:
+            return hits
+        above_zero = np.count_nonzero(hits.scores)
+        return Hits(hits.rows[:above_zero], hits.scores[:above_zero])
+
+    def leaders(self, eligible: Eligible, count: int) -> Hits:
+        """As `first`, but quick whatever the filter: it may stop short after the very best."""
+        if not self.by_row.flags.writeable:
+            return self.first(eligible, count)
+        if self._changed:
+            self._refresh()
+        rows, scores = self._head
+        sure = min(_HEAD_ROWS // 2, np.count_nonzero(scores))
+        return eligible.first(Hits(rows[:sure], scores[:sure]), count)
+
+    def _refresh(self) -> None:
+        rows, scores = self._head.rows[:_HEAD_ROWS], self._head.scores[:_HEAD_ROWS]
+        floor = scores[-1] if len(scores) else 0
+        rows = distinct(np.concatenate([NO_ROWS, rows, *self._changed]))
+        kept = rows[self.by_row[rows] >= floor]
+        if len(kept) < min(len(rows), _HEAD_ROWS // 2):  # So many fell that others may have risen.
+            kept = np.flatnonzero(self.by_row > 0).astype(np.int32)
+        self._head = best(Hits(kept, self.by_row[kept]), _HEAD_ROWS)
+        self._changed.clear()

@@ -1,0 +1,1 @@
+"""Compiled loops: how they are made, dot products, and top-K selection."""

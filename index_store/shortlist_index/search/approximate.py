@@ -1,0 +1,114 @@
+"""The approximate index kinds, behind one protocol."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, Protocol
+
+import faiss
+import numpy as np
+
+from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.search.ivf_sq import IvfSqIndex
+from shortlist_index.search.partition import (
+    CHUNK_ROWS,
+    Partition,
+    empty_ivf_quantizer,
+    fill_ivf,
+    sample_rows,
+)
+
+IndexKind = Literal["exact", "ivf-sq", "ivf-pq", "hnsw"]
+
+
+class ApproximateIndex(Protocol):
+    """Proposes rows for a query, with no filter. The planner scores them exactly."""
+
+    FILE: ClassVar[str]
+    RESCORES: ClassVar[tuple[float, ...]]
+    """How many candidates a result may need, for tuning to choose among."""
+    BREADTH_PER_RESCORE: ClassVar[float]
+    """The breadth that takes as long as one more candidate."""
+
+    @classmethod
+    def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
+        """Write FILE, for vectors that are in the order of their cells."""
+
+    def __init__(self, folder: Path) -> None: ...
+
+    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
+        """About `count` distinct rows, in any order. More breadth costs time and finds better."""
+
+
+class FastScan:
+    """`ivf-pq`: 4-bit product codes, scanned in registers. Breadth is the rows to scan."""
+
+    FILE: ClassVar = "ivf-pq.faiss"
+    RESCORES: ClassVar[tuple[float, ...]] = (1.25, 1.6, 2.5, 5.0, 12.0)
+    BREADTH_PER_RESCORE: ClassVar = 100.0
+
+    @classmethod
+    def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
+        width = vectors.shape[1]
+        parts = max(parts for parts in range(1, 129) if width % parts == 0)  # At most 64 bytes.
+        index = faiss.IndexIVFPQ(
+            empty_ivf_quantizer(cells),
+            width,
+            len(cells.centroids),
+            parts,
+            4,
+            faiss.METRIC_INNER_PRODUCT,
+        )
+        fill_ivf(index, vectors, cells)
+        faiss.write_index(faiss.IndexIVFPQFastScan(index), str(folder / cls.FILE))
+
+    def __init__(self, folder: Path) -> None:
+        self._index = faiss.read_index(str(folder / self.FILE))  # Faiss cannot map these codes.
+        self._cells_per_row = self._index.nlist / self._index.ntotal
+
+    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
+        settings = faiss.SearchParametersIVF()
+        settings.nprobe = 1 + int(breadth * self._cells_per_row)
+        return _search(self._index, query, count, settings)
+
+
+class Graph:
+    """`hnsw`: a navigable graph over 8-bit codes. Breadth is the length of its queue."""
+
+    FILE: ClassVar = "hnsw.faiss"
+    RESCORES: ClassVar[tuple[float, ...]] = (1.1, 2.0)
+    BREADTH_PER_RESCORE: ClassVar = 0.02
+
+    @classmethod
+    def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
+        index = faiss.index_factory(vectors.shape[1], "HNSW32,SQ8", faiss.METRIC_INNER_PRODUCT)
+        index.hnsw.efConstruction = 100
+        index.train(vectors[sample_rows(len(vectors), CHUNK_ROWS)])
+        index.add(vectors)
+        faiss.write_index(index, str(folder / cls.FILE))
+
+    def __init__(self, folder: Path) -> None:
+        self._index = faiss.read_index(str(folder / self.FILE), faiss.IO_FLAG_MMAP_IFC)
+
+    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
+        settings = faiss.SearchParametersHNSW()
+        settings.efSearch = max(breadth, count)
+        return _search(self._index, query, count, settings)
+
+
+APPROXIMATE: dict[IndexKind, type[ApproximateIndex]] = {
+    "ivf-sq": IvfSqIndex,
+    "ivf-pq": FastScan,
+    "hnsw": Graph,
+}
+
+
+def _search(
+    index: faiss.Index, query: Floats, count: int, settings: faiss.SearchParameters
+) -> Rows:
+    # One query gains nothing from more threads. The setting is the calling thread's, so restore it.
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        rows = index.search(query[None], count, params=settings)[1][0].astype(np.int32)
+    finally:
+        faiss.omp_set_num_threads(threads)
+    return rows[rows >= 0]  # Faiss pads with -1, the last row to NumPy.

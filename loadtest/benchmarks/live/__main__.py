@@ -1,0 +1,219 @@
+"""Live writes, on one core: how many are taken, and what they and a long journal cost readers."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter, sleep
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import typer
+
+from benchmarks.harness.cache import cached_folder
+from benchmarks.harness.connection import Call, connected
+from benchmarks.harness.output import print_table, run_benchmark, say
+from benchmarks.harness.processes import (
+    Server,
+    pinned,
+    python,
+    require,
+    serving,
+    two_cores,
+)
+from benchmarks.harness.releases import import_release
+from benchmarks.harness.workload import cached
+from benchmarks.live import tables
+from benchmarks.live.tables import HEAVY_ONE_IN, HEAVY_USER, JOURNAL
+from benchmarks.live.traffic import (
+    RETRIEVES_A_SECOND,
+    Calls,
+    Chore,
+    Timings,
+    retrieve_beside,
+    send_all,
+)
+from shortlist_index.store.releases import ReleaseStore
+
+BATCH, BULK = 100, 10_000
+WRITERS = 4
+ROUNDS = 3
+
+
+class Part(StrEnum):
+    writes = "writes"
+    latency = "latency"
+    journal = "journal"
+
+
+class Served(msgspec.Struct):
+    release: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    built: Path
+    scratch: Path
+    calls: Calls
+    items: int
+    seconds: int
+    core: int
+
+    @contextmanager
+    def home(self) -> Iterator[Path]:
+        """With no journal, and the release under two names to swap between."""
+        with TemporaryDirectory(dir=self.scratch) as folder:
+            store, release = ReleaseStore(Path(folder)), ReleaseStore(self.built).live_folder()
+            for name in "ba":
+                with store.building(name) as draft:
+                    others = shutil.ignore_patterns("manifest.json")
+                    shutil.copytree(release, draft, ignore=others, dirs_exist_ok=True)
+                store.promote(name)
+            yield store.home
+
+    @contextmanager
+    def serve(self, home: Path) -> Iterator[Server]:
+        command = python("shortlist", "serve", "--home", home, "--workers", "1")
+        with serving(pinned(self.core, command)) as server:
+            yield server
+
+    def retrieve(self, server: Server, *chores: Chore) -> Timings:
+        calls = [self.calls.retrieve() for _ in range(self.seconds * RETRIEVES_A_SECOND)]
+        return retrieve_beside(server.api.url, calls, chores)
+
+
+@contextmanager
+def sending(server: Server, calls: Sequence[Call], period: float) -> Iterator[Chore]:
+    with connected(server.api.url) as send:
+        yield Chore(lambda step: send(calls[step % len(calls)]), period)
+
+
+def writes(bench: Bench) -> None:
+    count = 200 * bench.seconds
+    batches = [bench.calls.event_rows(BATCH) for _ in range(count)]
+    calls = [bench.calls.events(BATCH) for _ in range(count)]
+    with bench.home() as home, bench.serve(home) as server:
+        bare = tables.bare_seconds(home / JOURNAL, home / "bare.sqlite", batches)
+        ours = send_all(server.api.url, calls, WRITERS)
+    rows = [
+        [name, f"{count * BATCH / seconds:,.0f}", f"{bare / seconds:.2f}"]
+        for name, seconds in [("SQLite alone", bare), (f"Shortlist, {WRITERS} connections", ours)]
+    ]
+    print_table([f"durable batches of {BATCH}", "events/s", "ratio"], rows)
+
+
+def latency(bench: Bench) -> None:
+    """The conditions take turns, so that a noisy minute falls on them all."""
+    calls, timed = bench.calls, dict[str, list[float]]()
+    with bench.home() as home, bench.serve(home) as server:
+        store = ReleaseStore(home)
+
+        def swap(_: int) -> None:
+            store.promote(wanted := store.promoted()[1])
+            while server.api.get("/v1/retrieve?k=1", Served).release != wanted:
+                sleep(0.02)
+
+        bench.retrieve(server)
+        for _ in range(ROUNDS):
+            steps = range(10 * bench.seconds + 10)
+            with (
+                sending(server, [calls.events(BATCH) for _ in steps], 0.1) as events,
+                sending(server, [calls.items(10) for _ in steps], 0.1) as items,
+                sending(server, [calls.events(BULK) for _ in steps[::10]], 1) as bulk,
+            ):
+                round_ = {
+                    "nothing": bench.retrieve(server).all_ms,
+                    "1,000 events and 100 item changes a second": bench.retrieve(
+                        server, events, items
+                    ).all_ms,
+                    "a swap, while it lasts": bench.retrieve(server, Chore(swap, 1)).during_ms,
+                    f"{BULK:,} events, while it lasts": bench.retrieve(server, bulk).during_ms,
+                }
+            for name, samples in round_.items():
+                timed.setdefault(name, []).extend(samples)
+    quiet = np.percentile(timed["nothing"], 99)
+    rows = [
+        [name, f"{len(it):,}", *_percentiles(it), f"{np.percentile(it, 99) / quiet:.1f}"]
+        for name, it in timed.items()
+    ]
+    print_table(["beside the retrieves", "count", "p50 ms", "p99 ms", "p99 ratio"], rows)
+
+
+def journal(bench: Bench, events: int) -> None:
+    rows = []
+    with bench.home() as home:
+        with bench.serve(home):  # Makes the tables, and compiles what a first start must.
+            pass
+        fill = partial(tables.fill, home / JOURNAL, count=events, items=bench.items)
+        filled = cached_folder(bench.scratch / f"journal-{events}", fill)
+        rows.append(["0", *_start_and_read(bench, home)])
+        for path in home.glob(f"{JOURNAL}*"):
+            path.unlink()
+        shutil.copy(filled / JOURNAL, home)
+        os.sync()
+        rows.append([f"{events:,}", *_start_and_read(bench, home)])
+    columns = "start s", "private MB", "p50 ms", "p99 ms", "heavy user's first answer s"
+    print_table(["journalled events", *columns], rows)
+    print(
+        f"\nOne user holds 1 in {HEAVY_ONE_IN} of them, and posts and asks twice a second. "
+        "The percentiles are the other users'."
+    )
+
+
+def _start_and_read(bench: Bench, home: Path) -> list[str]:
+    started = perf_counter()
+    with bench.serve(home) as server, connected(server.api.url) as send:
+        start_seconds, waits = perf_counter() - started, list[float]()
+
+        def be_heavy(_: int) -> None:
+            send(bench.calls.events(1, HEAVY_USER))
+            asked = perf_counter()
+            send(bench.calls.retrieve(HEAVY_USER))
+            waits.append(perf_counter() - asked)
+
+        others = [
+            it for _ in range(ROUNDS) for it in bench.retrieve(server, Chore(be_heavy, 0.5)).all_ms
+        ]
+        memory = f"{server.private_mb():,.0f}"
+    return [f"{start_seconds:.1f}", memory, *_percentiles(others), f"{waits[0]:.3f}"]
+
+
+def _percentiles(samples_ms: Sequence[float]) -> list[str]:
+    return [f"{it:.2f}" for it in np.percentile(samples_ms, [50, 99])]
+
+
+def main(
+    parts: Annotated[list[Part] | None, typer.Argument(help="By default, all.")] = None,
+    data: Annotated[Path, typer.Option(help="Keeps workloads and journals.")] = Path("bench-data"),
+    items: Annotated[int, typer.Option(min=1000, help="Size of the catalogue.")] = 100_000,
+    events: Annotated[int, typer.Option(min=1, help="Length of the long journal.")] = 20_000_000,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the workload.")] = 0,
+    seconds: Annotated[int, typer.Option(min=1, help="Length of each timed run.")] = 3,
+) -> None:
+    """Measure durable writes, retrieves beside writes and swaps, and a long journal."""
+    require("taskset")
+    server_core, client_core = two_cores()
+    say("Preparing the workload")
+    workload = cached(data, items, seed)
+    built = cached_folder(workload.folder / "live", partial(import_release, workload=workload))
+    os.sched_setaffinity(0, {client_core})
+    bench = Bench(built, workload.folder, Calls(items, seed), items, seconds, server_core)
+    measures: dict[str, Callable[[Bench], None]] = {
+        "writes": writes,
+        "latency": latency,
+        "journal": partial(journal, events=events),
+    }
+    print(f"{items:,} items, one worker, {RETRIEVES_A_SECOND} retrieves a second.")
+    for part in parts or Part:
+        print()
+        measures[part](bench)
+
+
+if __name__ == "__main__":
+    run_benchmark(main)

@@ -1,0 +1,85 @@
+"""The blend's model: a weighted sum of features, and one small hidden layer beside it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from shortlist_index.arrays import Floats, Matrix
+from shortlist_index.kernels.compiler import kernel
+
+_FORMAT_1_FEATURES = (
+    *("ann.lead", "related.lead", "popular.damped_share", "trending.damped_share"),
+    *("ann.score", "ann.gap", "ann.like_latest", "base.history"),
+    *("related.quick_after", "related.quick_before", "related.quick_with"),
+    *("related.slow_after", "related.slow_before", "related.slow_with"),
+    *("trending.quick", "trending.slow", "fresh.first_event", "ann.like_content"),
+)
+_BLOCK = 512
+"""Candidates are scored this many at a time, so that their features stay in the nearest cache."""
+
+
+class BlendModel(msgspec.Struct, frozen=True, dict=True):
+    """score = linear @ x + output @ relu(hidden @ x + bias), for the features x."""
+
+    linear: list[float]
+    hidden: list[list[float]]
+    bias: list[float]
+    output: list[float]
+    features: tuple[str, ...] = _FORMAT_1_FEATURES
+    """Their names. A release of format 1 stored none, and had these."""
+
+    @classmethod
+    def linear_only(cls, weights: Mapping[str, float]) -> Self:
+        return cls([*weights.values()], [], [], [], tuple(weights))
+
+    def for_features(self, names: Sequence[str]) -> "BlendModel":
+        """The same model, taking those features in that order. One that is left out counts as 0."""
+
+        def reordered(weights: list[float]) -> list[float]:
+            by_name = dict(zip(self.features, weights, strict=True))
+            return [by_name.get(name, 0.0) for name in names]
+
+        hidden = [*map(reordered, self.hidden)]
+        return BlendModel(reordered(self.linear), hidden, self.bias, self.output, tuple(names))
+
+    def score(self, features: Matrix) -> Floats:
+        """One score for each column of [features, candidates], whatever the other columns."""
+        return _score(features, *self._arrays)
+
+    def shares(self, features: Matrix) -> Matrix:
+        """What each feature adds to each score. The active units' biases make up the rest."""
+        linear, hidden, bias, output = self._arrays
+        is_active = hidden @ features + bias[:, None] > 0
+        return features * (linear[:, None] + hidden.T @ (output[:, None] * is_active))
+
+    @cached_property
+    def _arrays(self) -> tuple[Floats, Matrix, Floats, Floats]:
+        layers = self.linear, self.hidden, self.bias, self.output
+        linear, hidden, bias, output = (np.array(weights, np.float32) for weights in layers)
+        return linear, hidden.reshape(len(bias), len(linear)), bias, output
+
+
+@kernel
+def _score(
+    features: Matrix, linear: Floats, hidden: Matrix, bias: Floats, output: Floats
+) -> Floats:
+    scores, unit = np.zeros(features.shape[1], np.float32), np.empty(_BLOCK, np.float32)
+    for start in range(0, len(scores), _BLOCK):
+        block = scores[start : start + _BLOCK]
+        for feature, weight in enumerate(linear):
+            values = features[feature, start : start + _BLOCK]
+            for column in range(len(block)):
+                block[column] += weight * values[column]
+        for number in range(len(bias)):
+            unit[: len(block)] = bias[number]
+            for feature in range(len(linear)):
+                weight, values = hidden[number, feature], features[feature, start : start + _BLOCK]
+                for column in range(len(block)):
+                    unit[column] += weight * values[column]
+            weight = output[number]
+            for column in range(len(block)):
+                block[column] += weight * max(unit[column], np.float32(0))
+    return scores

@@ -1,0 +1,100 @@
+"""What each event type means: the `[events]` table, for logs and live events alike."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import Floats, Mask
+from shortlist_models.data.dataset import DEFAULT_TYPE, IMPRESSION, Events
+
+EventWeight = float | Literal["undo", "hide"]
+
+UNDO, HIDE = -1.0, -2.0
+_PURCHASE = 5.0
+
+_USUAL_NAMES: Mapping[EventWeight, str] = {
+    3.0: "cart add_to_cart add_to_basket like favorite favourite wish_list save share",
+    _PURCHASE: "purchase buy order transaction check_out",
+    "undo": "cancel return refund remove_from_cart unlike",
+    "hide": "dislike hide not_interested block",
+}
+_SPELLINGS = {
+    name.replace("_", joiner): meaning
+    for meaning, names in _USUAL_NAMES.items()
+    for name in names.split()
+    for joiner in ("", "_", "-", " ")
+}
+PRESETS = {name: meaning for name, meaning in _SPELLINGS.items() if name.isalnum()}
+PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, DEFAULT_TYPE})
+"""The usual names of event types, in each of their usual spellings."""
+
+
+def event_weight(name: str, table: Mapping[str, EventWeight]) -> EventWeight:
+    """The table's, or else a preset's, or else a weight of 1."""
+    if name == IMPRESSION:
+        return 0.0
+    return table.get(name, preset_of(name) or 1.0)
+
+
+def preset_of(name: str) -> EventWeight | None:
+    return PRESETS.get("".join(filter(str.isalnum, name)))
+
+
+def is_purchase(name: str) -> bool:
+    return preset_of(name) == _PURCHASE
+
+
+def buying_types(logged: Sequence[str], table: Mapping[str, EventWeight]) -> frozenset[str]:
+    """What counts as buying, beside the purchase presets, in a home whose log has these types.
+
+    That is an event with no type, and the home's heaviest type, unless that is only browsing.
+    """
+    names = [*logged, *table]
+    weights = {
+        name: weight
+        for name, weight in zip(names, type_weights(names, table).tolist(), strict=True)
+        if weight >= _PURCHASE or not _is_browsing(name)
+        if weight > 1 or (name in logged and DEFAULT_TYPE not in logged)
+    }
+    heaviest = max(weights.values(), default=0)
+    buying = {name for name, weight in weights.items() if weight == heaviest}
+    return frozenset(buying | {DEFAULT_TYPE}.intersection(logged))
+
+
+def _is_browsing(name: str) -> bool:
+    return "view" in name or "click" in name or preset_of(name) == PRESETS["cart"]
+
+
+def type_weights(names: Sequence[str], table: Mapping[str, EventWeight]) -> Floats:
+    """Each type's weight, or UNDO or HIDE."""
+    event_weights = [event_weight(name, table) for name in names]
+    codes: dict[EventWeight, float] = {"undo": UNDO, "hide": HIDE}
+    return np.array([codes.get(it, it) for it in event_weights], np.float32)
+
+
+def standing(keys: NDArray[np.integer], weight: Floats, type_weight: Floats) -> Mask:
+    """Mark the events that are no undo, and that no later undo with their key took back."""
+    stands = type_weight != UNDO
+    is_positive = (type_weight > 0) & (weight > 0)
+    involved = np.flatnonzero(~stands | (is_positive & np.isin(keys, keys[~stands])))
+    positives = defaultdict(list)
+    for event, key in zip(involved.tolist(), keys[involved].tolist(), strict=True):
+        if is_positive[event]:
+            positives[key].append(event)
+        elif positives[key]:
+            stands[positives[key].pop()] = False
+    return stands
+
+
+def weighed(events: Events, table: Mapping[str, EventWeight]) -> Events:
+    """The same events, each weighing its own weight times its type's, or 0 if it is no positive."""
+    type_weight = type_weights(events.type_names, table)[events.type]
+    weight = np.maximum(events.weight, 0) * np.maximum(type_weight, 0)
+    if (type_weight == UNDO).any():
+        pairs = events.user.astype(np.int64) << 32 | events.item
+        weight *= standing(pairs, events.weight, type_weight)
+    return replace(events, weight=weight)

@@ -1,0 +1,170 @@
+"""What each input of a user tower is fed: the vocabulary of `import --feed`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import NO_ROWS, Floats, Rows
+
+Scalar = str | int | float | bool
+TOWER_FILE = "user_tower.onnx"
+
+PADDING = -1
+
+HISTORY_FEEDS = ("history_ids", "history_rows", "history_vectors", "history_mask")
+FEEDS = (*HISTORY_FEEDS, "seed_id", "seed_row", "seed_vector", "user_id", "user_row")
+NAMED_FEEDS = ("user.", "context.")
+ID_FEEDS = ("history_ids", "seed_id", "user_id")
+VECTOR_FEEDS = ("history_vectors", "seed_vector")
+
+
+class Numbering(msgspec.Struct, frozen=True):
+    """How a model numbered the lines of a file in training."""
+
+    offset: int = 0
+    padding: int = 0
+    unknown: int = 0
+
+
+class TowerSettings(msgspec.Struct, frozen=True):
+    feeds: dict[str, str]
+    """The feed of each input."""
+    history_length: int
+    padding_side: Literal["left", "right"] = "left"
+    item_rows: Numbering = Numbering()
+    user_rows: Numbering = Numbering()
+    defaults: dict[str, Scalar] = {}
+    """By feed: what stands for a missing value, and for padding among ids."""
+
+
+class UserState(NamedTuple):
+    """All that a model may be told about one request."""
+
+    history: Rows
+    """The items of the user's positive events, oldest first."""
+    seeds: Rows = NO_ROWS
+    id: str | None = None
+    row: int = -1
+    """Negative for a user that the release doesn't know."""
+    written: Mapping[str, Any] = {}
+    """The user's fields that are newer than the release."""
+    context: Mapping[str, Scalar] = {}
+
+
+class Tables(Protocol):
+    """Look-ups by the rows of a release. A negative row gives zeros, None or -1."""
+
+    def item_vectors(self, rows: Rows) -> Floats: ...
+    def item_ids(self, rows: Rows) -> list[str | None]: ...
+    def item_lines(self, rows: Rows) -> Rows:
+        """Where each item was in the items file."""
+
+    def user_lines(self, rows: Rows) -> Rows: ...
+    def user_values(self, users: Sequence[UserState], name: str) -> list[Scalar | None]: ...
+
+
+class Batch(NamedTuple):
+    users: Sequence[UserState]
+    history: Rows
+    """[B, L], padded."""
+    tables: Tables
+
+    def seed(self) -> Rows:
+        return np.array([p.seeds[-1] if len(p.seeds) else PADDING for p in self.users], np.int32)
+
+    def user(self) -> Rows:
+        return np.array([user.row for user in self.users], np.int32)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    feed: str
+    dtype: np.dtype[Any]
+    rank: int
+    settings: TowerSettings
+    item_lengths: Floats | None = None
+    """By line, where the release keeps at unit length the vectors that the model knew unscaled."""
+
+    @cached_property
+    def default(self) -> Scalar:
+        return self.cast(self.settings.defaults.get(self.feed, "" if self.dtype == "O" else 0))
+
+    def fill(self, batch: Batch) -> NDArray[Any]:
+        values = np.asarray(self._values(batch), self.dtype)
+        if self.feed.startswith("history"):
+            values = values.reshape(*batch.history.shape, *values.shape[1:])
+        return values[..., None] if values.ndim < self.rank else values
+
+    def cast(self, value: Scalar) -> Scalar:
+        """The value in this input's type. Raises ValueError if it has no such form."""
+        if self.dtype.kind == "O":
+            return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        kind: Callable[..., Any] = {"f": float, "b": bool}.get(self.dtype.kind, int)
+        plain = int(value) if isinstance(value, bool) else value
+        number: Scalar = msgspec.convert(plain, kind, strict=False)
+        if kind is not bool and not self._limits[0] <= float(number) <= self._limits[1]:
+            raise ValueError(f"out of range for {self.dtype}")
+        return number
+
+    def cast_id(self, id: str) -> Scalar | None:
+        """None if this input takes numbers and the id is none: 007 must not be taken for 7."""
+        if self.dtype.kind == "O":
+            return id
+        with suppress(ValueError):
+            number = int(id)
+            if str(number) == id and self._limits[0] <= number <= self._limits[1]:
+                return number
+        return None
+
+    @cached_property
+    def _limits(self) -> tuple[float, float]:
+        if self.dtype.kind != "f":
+            return np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        floats = np.finfo(self.dtype)
+        # Past 2 ** 24, a float32 would give two ids one value.
+        largest = 2 ** (floats.nmant + 1) if self.feed in ID_FEEDS else float(floats.max)
+        return -largest, largest
+
+    def _values(self, batch: Batch) -> Any:
+        subject, _, form = self.feed.partition("_")
+        tables, users = batch.tables, batch.users
+        if subject in ("history", "seed"):
+            rows = batch.history.ravel() if subject == "history" else batch.seed()
+            if form.startswith("vector"):
+                vectors = tables.item_vectors(rows)
+                if self.item_lengths is None:
+                    return vectors
+                return vectors * self.item_lengths[tables.item_lines(rows), None]
+            if form == "mask":
+                return rows != PADDING
+            if form.startswith("id"):
+                return self._ids(tables.item_ids(rows))
+            numbering = self.settings.item_rows
+            numbers = _numbered(tables.item_lines(rows), numbering)
+            return np.where(rows == PADDING, numbering.padding, numbers)
+        if self.feed == "user_row":
+            return _numbered(tables.user_lines(batch.user()), self.settings.user_rows)
+        if self.feed == "user_id":
+            return self._ids([user.id for user in users])
+        subject, _, name = self.feed.partition(".")
+        if subject == "user":
+            return self._or_default(tables.user_values(users, name))
+        return self._or_default([user.context.get(name) for user in users])
+
+    def _ids(self, ids: Sequence[str | None]) -> list[Scalar]:
+        values = (None if id is None else self.cast_id(id) for id in ids)
+        return [self.default if value is None else value for value in values]
+
+    def _or_default(self, values: Sequence[Scalar | None]) -> list[Scalar]:
+        return [self.default if value is None else self.cast(value) for value in values]
+
+
+def _numbered(lines: Rows, numbering: Numbering) -> NDArray[np.int64]:
+    return np.where(lines < 0, numbering.unknown, lines.astype(np.int64) + numbering.offset)

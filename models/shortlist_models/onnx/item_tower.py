@@ -1,0 +1,94 @@
+"""The item tower, which gives a vector to an item from its attributes alone.
+
+It places the items that training never saw, and tells the blend which items look alike.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.store.files import load_json
+from shortlist_models.onnx.session import open_session
+from shortlist_models.tokens import Bags, Vocabulary
+
+ITEM_TOWER_FILE = "item_tower.onnx"
+"""Absent from a release whose items have no attributes to learn from."""
+VOCABULARY_FILE = "item_tower.json"
+
+_ITEMS_AT_ONCE = 256
+
+
+class ItemTower:
+    def __init__(self, folder: Path) -> None:
+        self._vocabulary = load_json(folder / VOCABULARY_FILE, Vocabulary)
+        self._session = open_session(folder / ITEM_TOWER_FILE)
+        self._width: int = self._session.get_outputs()[0].shape[1]
+
+    def embed(self, items: pa.Table) -> Matrix:
+        """Unit vectors in the release's space, or zeros where no attribute is known.
+
+        Columns may be missing, new, or of another type than in training.
+        """
+        bags = self._vocabulary.encode(items)
+        vectors = np.zeros((len(items), self._width), np.float32)
+        filled = np.flatnonzero(bags.is_filled()).astype(np.int32)
+        for start in range(0, len(filled), _ITEMS_AT_ONCE):
+            rows = filled[start : start + _ITEMS_AT_ONCE]
+            vectors[rows] = self._run(bags.select(rows))
+        return vectors
+
+    def _run(self, bags: Bags) -> Matrix:
+        counts = np.diff(bags.offsets)
+        is_real = np.arange(counts.max()) < counts[:, None]
+        tokens, weights = np.zeros(is_real.shape, np.int32), np.zeros(is_real.shape, np.float32)
+        tokens[is_real], weights[is_real] = bags.tokens, bags.weights
+        return self._session.run(None, {"tokens": tokens, "weights": weights})[0]
+
+
+def embedder(folder: Path, width: int) -> Callable[[pa.Table], Matrix]:
+    """Vectors for items that came with none: zeros, where there is nothing to go on."""
+    if (folder / ITEM_TOWER_FILE).exists():
+        return ItemTower(folder).embed
+    return lambda items: np.zeros((len(items), width), np.float32)
+
+
+Contents = np.ndarray[tuple[int, int], np.dtype[np.int8]]
+"""The item tower's unit vectors, times 127."""
+
+NO_CONTENTS: Contents = np.zeros((0, 0), np.int8)
+RECENT_ITEMS = 5
+
+_SCALE = 127
+_CONTENTS_AT_ONCE = 65_536
+
+
+def contents_of(items: pa.Table, embed: Callable[[pa.Table], Matrix]) -> Contents:
+    parts = (
+        embed(items.slice(at, _CONTENTS_AT_ONCE)) for at in range(0, len(items), _CONTENTS_AT_ONCE)
+    )
+    return np.vstack([np.rint(it * _SCALE).astype(np.int8) for it in parts])
+
+
+@kernel
+def similarity(contents: Contents, rows: Rows, history: Rows) -> Floats:
+    """Each row's mean cosine with the latest items. A row past the table's end counts as 0."""
+    width, recent = contents.shape[1], history[-RECENT_ITEMS:]
+    for row in rows:
+        for column in range(0, width if row < len(contents) else 0, 64):
+            prefetch(contents, row * width + column)
+    total = np.zeros(width, np.float32)
+    for row in recent:
+        for column in range(width if row < len(contents) else 0):
+            total[column] += contents[row, column]
+    scores, scale = np.zeros(len(rows), np.float32), np.float32(1 / _SCALE**2 / max(len(recent), 1))
+    for at in range(len(rows)):
+        if rows[at] < len(contents):
+            content, product = contents[rows[at]], np.float32(0)
+            for column in range(width):
+                product += total[column] * np.float32(content[column])
+            scores[at] = product * scale
+    return scores

@@ -1,0 +1,92 @@
+"""All that training needs in order to go on: weights, optimisers, estimator and the items' keys.
+
+It is plain arrays and JSON, so opening one runs no code.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shortlist_index.arrays import Offsets
+from shortlist_models.two_tower.examples import WEEK_US, WEEKS
+from shortlist_models.two_tower.frequency import FrequencyEstimator
+from shortlist_models.two_tower.launch import CHECKPOINT_FILE, LAYOUT_FILE
+from shortlist_models.two_tower.model import Layout, TwoTowers
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def save_checkpoint(model: TwoTowers, folder: Path) -> None:
+    tensors = {
+        f"{name}.{part}": values
+        for name, table in model.tables.items()
+        for part, values in table.state().items()
+    }
+    for name, parameter in model.dense.named_parameters():
+        tensors[name] = parameter.detach()
+        tensors |= {f"{name}.{it}": model.optimiser.state[parameter][it] for it in _ADAM_STATE}
+    arrays: dict[str, Any] = {name: it.cpu().numpy() for name, it in tensors.items()}
+    arrays |= {f"frequency.{name}": values for name, values in vars(model.frequency).items()}
+    np.savez(folder / CHECKPOINT_FILE, keys=model.keys, has_events=model.items.has_events, **arrays)
+    (folder / LAYOUT_FILE).write_bytes(msgspec.json.encode(model.layout))
+
+
+def saved_layout(folder: Path) -> Layout:
+    return msgspec.json.decode((folder / LAYOUT_FILE).read_bytes(), type=Layout)
+
+
+@torch.no_grad()
+def restore(model: TwoTowers, before: Layout, folder: Path) -> None:
+    """Put what was learned into a model whose items and vocabularies may have changed."""
+    with np.load(folder / CHECKPOINT_FILE) as saved:
+        _restore_ids(model, saved)
+        for name, old, new in [
+            ("tokens", before.items, model.layout.items),
+            ("told", before.circumstances, model.layout.circumstances),
+        ]:
+            model.tables[name].weights.zero_()  # A new value must not move its items at random.
+            places = old.places_in(new)
+            _copy_rows(model, saved, name, np.arange(len(places)), places)
+        _restore_dense(model, saved, before.week_end)
+        frequency = FrequencyEstimator(
+            *(saved[f"frequency.{it.name}"] for it in fields(FrequencyEstimator))
+        )
+    if 2 * frequency.gap.size >= model.frequency.gap.size:  # Or else the catalogue outgrew it.
+        model.frequency = frequency
+
+
+def _restore_ids(model: TwoTowers, saved: Arrays) -> None:
+    """An item that had no events starts from its content, or as it was if it has none."""
+    items = model.items
+    _, old, new = np.intersect1d(saved["keys"], model.keys, return_indices=True)
+    had_events = saved["has_events"][old]
+    items.has_events[new[had_events]] = True
+    items.ids.weights[torch.as_tensor(items.has_content)] = 0
+    is_trained = had_events | ~items.has_content[new]
+    _copy_rows(model, saved, "ids", old[is_trained], new[is_trained])
+
+
+def _copy_rows(model: TwoTowers, saved: Arrays, table: str, old: Offsets, new: Offsets) -> None:
+    for part, values in model.tables[table].state().items():
+        values[torch.as_tensor(new)] = torch.as_tensor(saved[f"{table}.{part}"][old])
+
+
+def _restore_dense(model: TwoTowers, saved: Arrays, week_end: int | None) -> None:
+    weeks = np.arange(WEEKS + 1)
+    if week_end is not None and model.layout.week_end is not None:
+        # Each week has grown older, and the new ones start as the newest was.
+        weeks = np.clip(weeks - (model.layout.week_end - week_end) // WEEK_US, 0, WEEKS)
+    for name, parameter in model.dense.named_parameters():
+        rows = weeks if parameter is model.trend.shifts else slice(None)
+        parameter.copy_(torch.as_tensor(saved[name][rows]))
+        step, *moments = (saved[f"{name}.{it}"] for it in _ADAM_STATE)
+        state = map(torch.as_tensor, [step, *(it[rows] for it in moments)])
+        model.optimiser.state[parameter] = dict(zip(_ADAM_STATE, state, strict=True))

@@ -1,0 +1,158 @@
+"""Both towers together, and their loss on one batch."""
+
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from shortlist_index.arrays import Mask, Offsets, Rows
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.tokens import Vocabulary
+from shortlist_models.two_tower import loss
+from shortlist_models.two_tower.context import ContextFeatures
+from shortlist_models.two_tower.examples import PADDING, Batch, Examples
+from shortlist_models.two_tower.frequency import FrequencyEstimator
+from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
+from shortlist_models.two_tower.ranks import Team
+from shortlist_models.two_tower.table import SparseTable
+from shortlist_models.two_tower.towers import ItemTower, Trend, UserTower
+
+LENGTH_GROUPS = 4
+MOST_SLOTS = 1 << 22
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """What a model's numbers stand for."""
+
+    dim: int
+    layers: tuple[int, ...]
+    items: Vocabulary = Vocabulary()
+    circumstances: Vocabulary = Vocabulary()
+    week_end: int | None = None
+
+
+class TwoTowers:
+    def __init__(
+        self,
+        dataset: Dataset,
+        known: Layout,
+        options: TrainOptions,
+        recipe: Hyperparameters,
+        held: Mask | None = None,
+    ) -> None:
+        """A model that has learned nothing yet, whose layout is `known`, grown to fit the data."""
+        self._options, self._recipe = options, recipe
+        dim, item_count = known.dim, len(dataset.items)
+        attributes = dataset.items.drop_columns("id")
+        vocabulary = known.items.grown(attributes)
+        self.circumstances = ContextFeatures(dataset, known.circumstances)
+        told = self.circumstances.vocabulary
+        events = dataset.events
+        if held is not None:  # They keep their places in the log, but are no positives.
+            events = replace(events, weight=events.weight * ~held)
+        self.examples = Examples(events, item_count, bool(told.columns), known.week_end)
+        self.layout = Layout(dim, known.layers, vocabulary, told, self.examples.week_end)
+
+        bags, token_count = vocabulary.encode(dataset.items), vocabulary.starts()[-1]
+        self.items = ItemTower(bags, token_count, self.examples.has_events, dim, recipe)
+        self.users = UserTower(dim, known.layers, recipe)
+        self.trend = Trend(self.examples.weekly_users, dim)
+        self.told = SparseTable(torch.zeros(told.starts()[-1], dim))
+        self.dense = nn.ModuleDict({"users": self.users, "trend": self.trend})
+        self.tables = {"ids": self.items.ids, "tokens": self.items.tokens, "told": self.told}
+        self.optimiser = torch.optim.AdamW(
+            self.dense.parameters(), weight_decay=recipe.weight_decay, fused=True
+        )
+        ids = (it.encode() for it in dataset.items["id"].to_pylist())
+        self.keys = np.fromiter(map(xxhash.xxh3_64_intdigest, ids), np.uint64, item_count)
+        """Hashes of the items' ids. Unlike rows, they hold from one build to the next."""
+        self.frequency = FrequencyEstimator.empty(min(4 * item_count, MOST_SLOTS))
+
+    def loss(self, batch: Batch, uniform: Rows, team: Team = Team()) -> Tensor:
+        """Rank each target among the batch's other targets and the uniformly drawn items.
+
+        Every rank is given the whole batch, and scores its share of the examples against all the
+        candidates. The ranks' results add up to the batch's loss.
+        """
+        size, mine = len(batch.target), team.share_of(len(batch.target))
+        candidates = np.union1d(batch.target, uniform)
+        logits, own = self.logits(batch, candidates, mine)
+        negative = logits
+        if self._options.logq:
+            share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
+            log_q = loss.log_inclusion(share, size, len(uniform), len(self.keys))
+            negative = loss.correct_for_sampling(logits, log_q)
+        losses = loss.sampled_softmax_loss(
+            logits.gather(1, own[:, -1:])[:, 0], loss.mask_own_items(negative, own)
+        )
+        weight = torch.as_tensor(batch.weight)
+        return (losses * weight[mine]).sum() / weight.sum() * (team.own < size)
+
+    def logits(
+        self, batch: Batch, candidates: Rows, mine: slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """[batch, candidates], and the columns of each row's history and, last, its target.
+
+        Those are no negatives: the user chose them. -1 stands for an item that is no candidate.
+        The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
+        """
+        rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
+        vectors = self.items.vectors(rows, self._recipe.id_dropout * self.users.training)
+        places = places[mine]
+        queries = self._queries(vectors, places[:, :-1], batch, mine)
+        logits = (queries / self._recipe.temperature) @ vectors[: len(candidates)].T
+        return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))
+
+    def gradients(self) -> list[Tensor]:
+        """What `loss` has left: of the tables, only the rows that the batch used."""
+        found = [it.grad for it in self.dense.parameters()]
+        found += [it for table in self.tables.values() for it in table.gradients()]
+        return [it for it in found if it is not None]
+
+    def descend(self, pace: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = pace * self._recipe.learning_rate
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        for table in self.tables.values():
+            table.step(pace * self._recipe.table_learning_rate, self._recipe.weight_decay)
+
+    def prepare_to_serve(self) -> None:
+        self.users.current_trend.copy_(self.trend(torch.tensor(0)).detach())
+        self.users.eval()
+
+    def _queries(self, vectors: Tensor, history: Offsets, batch: Batch, mine: slice) -> Tensor:
+        pools = []
+        # Histories come sorted by length, so each group can skip most of its padding.
+        for group in np.array_split(history, min(LENGTH_GROUPS, len(history))):
+            width = max(int((group[-1] != PADDING).sum()), 1)
+            places = torch.as_tensor(group[:, -width:])
+            gathered = vectors.index_select(0, places.clamp(min=0).flatten())
+            pools.append(self.users.pool(gathered.view(*places.shape, -1), places != PADDING))
+        trend = self.trend(torch.as_tensor(batch.weeks_ago[mine]))
+        return self.users.mix(torch.cat(pools), self._told(batch, mine), trend)
+
+    def _told(self, batch: Batch, mine: slice) -> Tensor | None:
+        if not self.layout.circumstances.columns:
+            return None
+        bags = self.circumstances.bags(batch.event)
+        if self.users.training:  # A request may lack any of them.
+            draws = torch.rand(len(bags.weights), device="cpu").numpy()
+            bags = bags._replace(
+                weights=bags.weights * (draws >= self._recipe.circumstance_dropout)
+            )
+        return self.told.embed(bags)[mine]
+
+
+def _number_rows(candidates: Rows, own: Rows) -> tuple[Rows, Offsets]:
+    """List a step's distinct items, candidates first, and find `own` in that list."""
+    is_real = own != PADDING
+    distinct, inverse = np.unique(np.concatenate([candidates, own[is_real]]), return_inverse=True)
+    is_other = np.ones(len(distinct), np.bool_)
+    is_other[inverse[: len(candidates)]] = False
+    order = np.argsort(is_other, kind="stable")
+    places = np.full(own.shape, PADDING)
+    places[is_real] = np.argsort(order)[inverse[len(candidates) :]]
+    return distinct[order], places

@@ -1,0 +1,70 @@
+"""What a user can choose about training, and the hyperparameters that are fixed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shortlist_index.errors import InputError
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    seed: int = 0
+    epochs: int | None = None
+    """Passes over the log. None picks a number that suits its size, and may stop early."""
+    dim: int = 128
+    """The width of the item and query vectors."""
+    layers: tuple[int, ...] = (256,)
+    """The user tower's hidden layers."""
+    uniform_negatives: int = 512
+    batch_size: int = 512
+    """The most examples in a step, over all ranks."""
+    logq: bool = True
+    device: Literal["cpu", "cuda"] = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.dim < 2 or min(self.layers, default=0) < 1:
+            raise InputError("`dim` takes 2 or more, and `layers` one or more positive sizes.")
+        if min(self.seed, self.uniform_negatives) < 0:
+            raise InputError("`seed` and `uniform_negatives` cannot be negative.")
+        if self.batch_size < 1 or (self.epochs is not None and self.epochs < 1):
+            raise InputError("`batch_size` and `epochs` take 1 or more.")
+
+
+MIN_STEPS = 30
+AMPLE_STEPS = 6_000
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    history_length: int = 100
+    pools: int = 3
+    pool_dropout: float = 0.15
+    hidden_dropout: float = 0.3
+    id_dropout: float = 0.1
+    circumstance_dropout: float = 0.1
+    initial_scale: float = 0.1
+
+    temperature: float = 0.1
+
+    usual_epochs: int = 6
+    learning_rate: float = 6e-3
+    table_learning_rate: float = 1e-2
+    weight_decay: float = 0.05
+    warm_up_share: float = 0.05
+
+    final_passes: int = 2
+    final_replay: float = 1.0
+    """Older examples that the final passes mix in, for each one that was held out."""
+    final_pace: float = 0.5
+    incremental_pace: float = 0.3
+
+    def step_count(self, steps_per_epoch: int, epochs: int | None) -> int:
+        """Unless told, give a small log more passes, and a large one fewer, but at least one."""
+        if epochs is not None:
+            return epochs * steps_per_epoch
+        usual = min(self.usual_epochs * steps_per_epoch, AMPLE_STEPS)
+        return max(usual, steps_per_epoch, MIN_STEPS)
+
+    def pace(self, step: int, step_count: int) -> float:
+        """The share of the learning rates in use: a short rise, then a straight fall to zero."""
+        return min((step + 1) / (self.warm_up_share * step_count + 1), 1 - step / step_count)

@@ -1,0 +1,60 @@
+"""An embedding table whose updates cost the same however many rows it has."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shortlist_models.tokens import Bags
+
+SQUARE_DECAY = 0.99
+
+
+class SparseTable:
+    """Rows are trained by RMSprop with one scale a row, which adds no second table to memory."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.weights = weights
+        self._mean_square = torch.zeros(len(weights))
+        self._updates = torch.zeros(len(weights))
+        self._lent: list[tuple[Tensor, Tensor]] = []
+
+    def state(self) -> dict[str, Tensor]:
+        """All that is kept for each row."""
+        return {"weights": self.weights, "square": self._mean_square, "updates": self._updates}
+
+    def embed(self, bags: Bags) -> Tensor:
+        """The weighted sum of each bag's rows."""
+        rows, places = np.unique(bags.tokens, return_inverse=True)
+        return functional.embedding_bag(
+            torch.as_tensor(places),
+            self.look_up(torch.as_tensor(rows).long()),
+            torch.as_tensor(bags.offsets[:-1]),
+            mode="sum",
+            per_sample_weights=torch.as_tensor(bags.weights),
+        )
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """The embeddings of distinct rows. `step` applies the gradient that they gather."""
+        values = self.weights.index_select(0, rows)
+        if torch.is_grad_enabled():
+            self._lent.append((rows, values.requires_grad_()))
+        return values
+
+    def gradients(self) -> list[Tensor | None]:
+        """Of the rows that were looked up since the last step."""
+        return [values.grad for _, values in self._lent]
+
+    @torch.no_grad()
+    def step(self, rate: float, weight_decay: float) -> None:
+        while self._lent:
+            rows, values = self._lent.pop()
+            assert values.grad is not None
+            square = values.grad.square().mean(dim=1)
+            self._mean_square[rows] = mean_square = square.lerp(
+                self._mean_square[rows], SQUARE_DECAY
+            )
+            self._updates[rows] = updates = self._updates[rows] + 1
+            scale = (mean_square / (1 - SQUARE_DECAY**updates)).sqrt() + 1e-8
+            values.mul_(1 - rate * weight_decay).addcdiv_(values.grad, scale[:, None], value=-rate)
+            self.weights.index_copy_(0, rows, values)

@@ -1,0 +1,95 @@
+"""The trainer's process: jobs come in on stdin; progress and the item vectors go to stdout.
+
+With `--ranks` it is one of those that `torchrun` started, and all but rank 0 take its jobs.
+"""
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, TYPE_CHECKING
+
+from shortlist_index.arrays import Floats
+from shortlist_index.errors import ShortlistError
+from shortlist_models.two_tower.launch import RANKS_FLAG, Step, TrainingJob, own_rank, send
+from shortlist_models.two_tower.options import Hyperparameters
+
+if TYPE_CHECKING:
+    from shortlist_models.two_tower.ranks import Ranks
+
+Orders = SimpleQueue[tuple[TrainingJob, Path] | None]
+
+
+def lead(has_company: bool) -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keep libraries' prints out of the pipe.
+    orders = Orders()
+    threading.Thread(target=_listen, args=[orders], daemon=True).start()
+
+    # PyTorch takes seconds to import, so the watch on the parent starts first.
+    from shortlist_models.two_tower.ranks import Ranks
+
+    ranks = Ranks.join() if has_company else Ranks()
+    try:
+        while order := orders.get():
+            reply = _train(*order, ranks, replies)
+            del order  # The caller is about to hold the vectors too.
+            send(reply, replies)
+            del reply
+        ranks.hand_out(None)
+    except (BrokenPipeError, ShortlistError):
+        os._exit(1)  # The parent or the other ranks are gone, and nobody is left to tell.
+    os._exit(0)  # Python's own exit would wait for the thread that reads stdin.
+
+
+def follow() -> None:
+    from shortlist_models.two_tower.loop import fit
+    from shortlist_models.two_tower.ranks import Ranks
+
+    ranks = Ranks.join()
+    try:
+        for job in ranks.jobs():
+            fit(job, lambda *_: None, Hyperparameters(), ranks)
+    except ShortlistError as error:
+        print(f"Error on rank {ranks.own}: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+    os._exit(0)  # Python's own exit races with gloo's threads, which then abort the process.
+
+
+def _train(
+    job: TrainingJob, folder: Path, ranks: "Ranks", replies: IO[bytes]
+) -> Floats | ShortlistError:
+    from shortlist_models.two_tower.checkpoint import save_checkpoint
+    from shortlist_models.two_tower.export import export_towers
+    from shortlist_models.two_tower.loop import fit
+
+    try:
+        ranks.hand_out(job)
+        model = fit(job, lambda *step: send(Step(*step), replies), Hyperparameters(), ranks)
+        save_checkpoint(model, folder)
+        vectors = model.items.all_vectors()
+        export_towers(model, vectors, folder)
+    except ShortlistError as error:
+        return error
+    return vectors
+
+
+def _listen(orders: Orders) -> None:
+    try:
+        while True:
+            orders.put(pickle.load(sys.stdin.buffer))
+    except (EOFError, pickle.UnpicklingError):  # The pipe closes however the parent ends.
+        pass
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if RANKS_FLAG in sys.argv and own_rank():
+        follow()
+    else:
+        lead(has_company=RANKS_FLAG in sys.argv)
