@@ -20,6 +20,11 @@ class TrainOptions:
     """The most examples in a step, over all ranks."""
     logq: bool = True
     device: Literal["cpu", "cuda"] = "cpu"
+    tower: str | None = None
+    """A user tower to train in place of the built-in one: `file.py:Class` or `module:Class`.
+
+    It names code to run, so a release must not store it.
+    """
 
     def __post_init__(self) -> None:
         if self.dim < 2 or min(self.layers, default=0) < 1:
