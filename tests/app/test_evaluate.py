@@ -6,6 +6,7 @@ import pytest
 
 from shortlist.engine import Engine
 from shortlist.release import read_metadata
+from shortlist.retrieval.features import LEARNED_FEATURES
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.blend.model import BlendModel
 from tests.shops import fan, import_release
@@ -98,7 +99,7 @@ def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path
 
 def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch):
     """Every user walks through the items in order, and fitting ranks neighbours last."""
-    backwards = BlendModel.linear_only({"related.lead": -1.0})
+    backwards = BlendModel.linear_only({"related.lead": -1.0}).for_features(LEARNED_FEATURES)
     monkeypatch.setattr("shortlist.build.fitting.fit_blend_model", lambda *_, **__: backwards)
     items = [f"i{row}" for row in range(300)]
     events = [

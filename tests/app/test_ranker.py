@@ -90,7 +90,7 @@ def test_training_sees_what_serving_saw_before_the_impression(trained, tmp_path)
         lines = [f"new,{i},{t},{1_700_000_000 + s}" for i, t, s in [*earlier, *page]]
         (tmp_path / "log.csv").write_text("\n".join(["user,item,type,time", *lines]))
         dataset, _ = read_dataset([str(tmp_path / "log.csv")], None, None, ReadOptions())
-        (replayed,) = Replay(pipeline, dataset, np.arange(len(lines)) > 2, Plan()).pages()
+        (replayed,) = Replay(view, dataset, np.arange(len(lines)) > 2, Plan()).pages()
     for ours, theirs in zip(replayed.features, served, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
 

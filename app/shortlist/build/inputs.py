@@ -13,7 +13,6 @@ import pyarrow.parquet
 
 from shortlist.config import Config, read_config
 from shortlist.journal.journal import take_snapshot
-from shortlist.release import live_release
 from shortlist_index.errors import InputError
 from shortlist_index.store.location import open_store
 from shortlist_models.data.dataset import Dataset
@@ -62,6 +61,7 @@ def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, Rea
     if not (store.promoted() or snapshot.position):
         return Known(config.events), options
     from shortlist.build.merge import known_types  # These load the search libraries.
+    from shortlist.release import live_release
 
     live = live_release(store)
     types = known_types(live, snapshot)
