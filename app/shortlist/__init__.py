@@ -6,14 +6,8 @@ Each name is imported on first use, so a program that needs only `Client` loads 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shortlist_index.errors import (
-    AccessError,
-    InputError,
-    NotFoundError,
-    ReleaseError,
-    ShortlistError,
-    UnavailableError,
-)
+from shortlist.api.errors import AccessError, NotFoundError
+from shortlist_index.errors import InputError, ReleaseError, ShortlistError, UnavailableError
 
 if TYPE_CHECKING:
     from shortlist.api.schema import Answer, Item

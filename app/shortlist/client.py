@@ -25,6 +25,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from shortlist.api.errors import NotFoundError, error_type
 from shortlist.api.reports import ExperimentReports, Status
 from shortlist.api.schema import (
     GENERATED_ID_PREFIX,
@@ -37,23 +38,11 @@ from shortlist.api.schema import (
     UserRecord,
 )
 from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
-from shortlist_index.errors import (
-    AccessError,
-    InputError,
-    NotFoundError,
-    ShortlistError,
-    UnavailableError,
-)
+from shortlist_index.errors import InputError, ShortlistError, UnavailableError
 
 Result = TypeVar("Result")
 
 _FIRST_PAUSE_SECONDS = 0.05
-_ERRORS: dict[int, type[ShortlistError]] = {
-    **dict.fromkeys(range(400, 500), InputError),
-    **dict.fromkeys((401, 403), AccessError),
-    404: NotFoundError,
-    **dict.fromkeys((408, 429, 502, 503, 504), UnavailableError),
-}
 
 
 @dataclass(slots=True)
@@ -124,7 +113,7 @@ class Exchange(Generic[Result]):
 
 def _error_of(response: httpx.Response) -> ShortlistError:
     status = response.status_code
-    kind = _ERRORS.get(status, ShortlistError)
+    kind = error_type(status)
     try:
         problem = msgspec.json.decode(response.content, type=Problem)
     except msgspec.DecodeError:  # A proxy's page, or another server's.

@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
+from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
-from shortlist_index.errors import NotFoundError, ShortlistError
+from shortlist_index.errors import ShortlistError
 from tests.shops import fan, ids, import_release, post
 
 ITEMS = [{"id": id, "in_stock": id != "c"} for id in "abcd"]

@@ -18,8 +18,9 @@ from fastapi import FastAPI
 import shortlist
 from shortlist import AsyncClient, Client, Engine, arguments, create_app
 from shortlist.api import schema
+from shortlist.api.errors import NotFoundError
 from shortlist.client import Calls, Operation
-from shortlist_index.errors import DeviceError, InputError, NotFoundError, ShortlistError
+from shortlist_index.errors import DeviceError, InputError, ShortlistError
 from shortlist_index.store.releases import ReleaseStore
 from tests.servers import demo_home, serving
 from tests.shops import fan, ids, import_release

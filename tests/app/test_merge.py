@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from shortlist import Client
+from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
 from shortlist_index import times
-from shortlist_index.errors import InputError, NotFoundError
+from shortlist_index.errors import InputError
 from tests.conftest import run_cli
 from tests.servers import serving
 from tests.shops import fan, ids, post, put_items, put_users

@@ -14,11 +14,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from shortlist.api.errors import NotFoundError
 from shortlist.build import inputs
 from shortlist.engine import Engine
 from shortlist.release import Release
 from shortlist.server.supervisor import RebuildScheduler
-from shortlist_index.errors import InputError, NotFoundError
+from shortlist_index.errors import InputError
 from shortlist_index.store.releases import ReleaseStore
 from tests.conftest import run_cli
 from tests.servers import FULL, demo_home, eventually, serving

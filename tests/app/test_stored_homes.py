@@ -7,10 +7,11 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
 from shortlist.journal.database import marks
 from shortlist.journal.location import connect
-from shortlist_index.errors import InputError, NotFoundError
+from shortlist_index.errors import InputError
 from tests.shops import ids, put_items, put_users
 from tests.stored_home import CURRENT, FIXTURES
 

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shortlist.api import schema
+from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
 from shortlist.journal.changes import RECENT_EVENTS
-from shortlist_index.errors import InputError, NotFoundError
+from shortlist_index.errors import InputError
 from tests import generated, oracle
 from tests.conftest import run_cli
 from tests.servers import demo_home

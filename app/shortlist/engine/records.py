@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shortlist.api.errors import NotFoundError
 from shortlist.api.reports import IndexStatus, JournalStatus, Latency, Status
 from shortlist.api.schema import MAX_LIST, ItemRecord, PastEvent, UserRecord
 from shortlist.state.view import View
-from shortlist_index.errors import NotFoundError
 from shortlist_index.times import DAY, to_datetime
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from shortlist.api.errors import NotFoundError
 from shortlist.api.schema import ItemRecord
 from shortlist.engine.engine import Engine
 from shortlist_index.catalogue.filters import FieldKind
-from shortlist_index.errors import NotFoundError
 
 ENOUGH = 8
 SCAN_SECONDS = 0.2

@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shortlist.api.errors import OverloadError
 from shortlist.api.request_ids import new_request_id
 from shortlist.engine import Engine
 from shortlist.server import logs
@@ -21,7 +22,7 @@ from shortlist.server.routes import docs, retrieve
 from shortlist.server.routes.console import console_routes
 from shortlist.server.routes.status import reporting_routes
 from shortlist.server.routes.writes import writing_routes
-from shortlist_index.errors import InputError, OverloadError, ShortlistError
+from shortlist_index.errors import InputError, ShortlistError
 
 
 class App(FastAPI):

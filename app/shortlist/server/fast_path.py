@@ -20,11 +20,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from shortlist.api.errors import OverloadError
 from shortlist.server.app import App
 from shortlist.server.bodies import check_encoding
 from shortlist.server.problems import problem
 from shortlist.server.routes.retrieve import ARRIVED, CHEAP_BYTES, PATH, PREVIEW
-from shortlist_index.errors import OverloadError
 
 MAX_HEAD_BYTES = 65_000
 MAX_CONNECTIONS = 10_000

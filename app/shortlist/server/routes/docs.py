@@ -9,8 +9,8 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
 from shortlist.api import reports, schema
+from shortlist.api.errors import OverloadError
 from shortlist.server.problems import PROBLEM_JSON
-from shortlist_index.errors import OverloadError
 
 _REFERENCE = "#/components/schemas/{name}"
 _BASES = msgspec.Struct, schema.Returned

@@ -11,6 +11,7 @@ from time import perf_counter
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from shortlist.api.errors import OverloadError
 from shortlist.engine import Engine, Job
 from shortlist.engine.executor import Answered
 from shortlist.retrieval.pipeline import Stopwatch
@@ -18,7 +19,7 @@ from shortlist.server.batcher import COSTLY_WORK, Batcher, work_of
 from shortlist.server.bodies import check_no_body, read_body, request_from_body, request_from_query
 from shortlist.server.metrics import Telemetry
 from shortlist.server.problems import NO_STORE
-from shortlist_index.errors import InputError, OverloadError
+from shortlist_index.errors import InputError
 
 PATH = "/v1/retrieve"
 ARRIVED = "shortlist.arrived"
