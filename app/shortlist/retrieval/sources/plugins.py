@@ -61,6 +61,10 @@ class GuardedSource(Source):
         self.score_scale = "count" if source.score_scale == "count" else "similarity"
 
     def propose(self, queries: Sequence[Query]) -> list[Proposal]:
+        for query in queries:  # The later stages trust these arrays.
+            for array in (query.history, query.seeds, query.vector):
+                if array is not None:
+                    array.flags.writeable = False
         try:
             proposals = self._source.propose([*queries])
             return [self._checked(*pair) for pair in zip(queries, proposals, strict=True)]
