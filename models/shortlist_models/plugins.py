@@ -34,13 +34,15 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not _is_library(frame.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error).removesuffix('.')}{place}."
+    first_paragraph = " ".join(str(error).partition("\n\n")[0].split())
+    return f"{type(error).__name__}: {first_paragraph.removesuffix('.')}{place}."
 
 
 def _is_library(file: str) -> bool:
     parents = Path(file).parts[:-1]
-    packages = {"site-packages", "shortlist", "shortlist_models", "shortlist_index"}
-    return file.startswith(("<", sys.base_prefix + "/lib")) or not packages.isdisjoint(parents[-4:])
+    packages = {"shortlist", "shortlist_models", "shortlist_index"}
+    is_installed = file.startswith(("<", sys.base_prefix + "/lib")) or "site-packages" in parents
+    return is_installed or not packages.isdisjoint(parents[-4:])
 
 
 def _run_file(file: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""All that training needs in order to go on: weights, optimisers, estimator and the items' keys.
+"""The checkpoint that a warm start loads: weights, optimisers, estimator and the items' keys.
 
 It is plain arrays and JSON, so opening one runs no code.
 """
@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from shortlist_index.arrays import Offsets
 from shortlist_models.two_tower.examples import WEEK_US, WEEKS
@@ -21,7 +22,7 @@ from shortlist_models.two_tower.model import Layout, TwoTowers
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_checkpoint(model: TwoTowers, folder: Path) -> None:
@@ -30,10 +31,11 @@ def save_checkpoint(model: TwoTowers, folder: Path) -> None:
         for name, table in model.tables.items()
         for part, values in table.state().items()
     }
+    tensors |= model.dense.state_dict()
     for name, parameter in model.dense.named_parameters():
-        tensors[name] = parameter.detach()
-        tensors |= {f"{name}.{it}": model.optimiser.state[parameter][it] for it in _ADAM_STATE}
-    arrays: dict[str, Any] = {name: it.cpu().numpy() for name, it in tensors.items()}
+        state = model.optimiser.state[parameter]  # Empty for one that has had no gradient.
+        tensors |= {f"{name}.{part}": values for part, values in state.items()}
+    arrays: dict[str, Any] = {name: values.cpu().numpy() for name, values in tensors.items()}
     arrays |= {f"frequency.{name}": values for name, values in vars(model.frequency).items()}
     np.savez(folder / CHECKPOINT_FILE, keys=model.keys, has_events=model.items.has_events, **arrays)
     (folder / LAYOUT_FILE).write_bytes(msgspec.json.encode(model.layout))
@@ -44,23 +46,28 @@ def saved_layout(folder: Path) -> Layout:
 
 
 @torch.no_grad()
-def restore(model: TwoTowers, before: Layout, folder: Path) -> None:
-    """Put what was learned into a model whose items and vocabularies may have changed."""
+def restore(model: TwoTowers, before: Layout, folder: Path) -> bool:
+    """Load a checkpoint into a model whose items, vocabularies and user tower may have changed.
+
+    Returns whether the user tower was restored. One of another name or shape is left as it is.
+    """
     with np.load(folder / CHECKPOINT_FILE) as saved:
         _restore_ids(model, saved)
         for name, old, new in [
             ("tokens", before.items, model.layout.items),
-            ("told", before.circumstances, model.layout.circumstances),
+            ("told", before.context, model.layout.context),
         ]:
             model.tables[name].weights.zero_()  # A new value must not move its items at random.
             places = old.places_in(new)
             _copy_rows(model, saved, name, np.arange(len(places)), places)
-        _restore_dense(model, saved, before.week_end)
+        is_same_tower = before.tower == model.layout.tower and _has_same_shapes(model, saved)
+        _restore_dense(model, saved, before.week_end, is_same_tower)
         frequency = FrequencyEstimator(
-            *(saved[f"frequency.{it.name}"] for it in fields(FrequencyEstimator))
+            *(saved[f"frequency.{field.name}"] for field in fields(FrequencyEstimator))
         )
     if 2 * frequency.gap.size >= model.frequency.gap.size:  # Or else the catalogue outgrew it.
         model.frequency = frequency
+    return is_same_tower
 
 
 def _restore_ids(model: TwoTowers, saved: Arrays) -> None:
@@ -79,14 +86,26 @@ def _copy_rows(model: TwoTowers, saved: Arrays, table: str, old: Offsets, new: O
         values[torch.as_tensor(new)] = torch.as_tensor(saved[f"{table}.{part}"][old])
 
 
-def _restore_dense(model: TwoTowers, saved: Arrays, week_end: int | None) -> None:
+def _restore_dense(model: TwoTowers, saved: Arrays, week_end: int | None, with_tower: bool) -> None:
     weeks = np.arange(WEEKS + 1)
     if week_end is not None and model.layout.week_end is not None:
         # Each week has grown older, and the new ones start as the newest was.
         weeks = np.clip(weeks - (model.layout.week_end - week_end) // WEEK_US, 0, WEEKS)
-    for name, parameter in model.dense.named_parameters():
-        rows = weeks if parameter is model.trend.shifts else slice(None)
-        parameter.copy_(torch.as_tensor(saved[name][rows]))
-        step, *moments = (saved[f"{name}.{it}"] for it in _ADAM_STATE)
-        state = map(torch.as_tensor, [step, *(it[rows] for it in moments)])
-        model.optimiser.state[parameter] = dict(zip(_ADAM_STATE, state, strict=True))
+    modules = model.dense if with_tower else nn.ModuleDict({"trend": model.trend})
+    for name, values in modules.state_dict(keep_vars=True).items():
+        rows = weeks if values is model.trend.shifts else ...
+        values.copy_(torch.as_tensor(saved[name][rows]))
+        if f"{name}.step" in saved:
+            moments = {part: torch.as_tensor(saved[f"{name}.{part}"][rows]) for part in _MOMENTS}
+            step = torch.as_tensor(saved[f"{name}.step"])
+            model.optimiser.state[values] = {"step": step, **moments}
+
+
+def _has_same_shapes(model: TwoTowers, saved: Arrays) -> bool:
+    """Whether the saved user tower has exactly the parameters and buffers of this one."""
+    shapes = {f"users.{name}": values.shape for name, values in model.users.state_dict().items()}
+    return shapes == {
+        name: saved[name].shape
+        for name in saved
+        if name.startswith("users.") and name.rpartition(".")[0] not in saved  # Not Adam's state.
+    }

@@ -1,5 +1,6 @@
 """Fits the two towers to a log."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -24,25 +25,21 @@ def fit(
     options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)
-    known = (
-        saved_layout(job.warm_start.folder)
-        if job.warm_start
-        else Layout(options.dim, options.layers)
-    )
-    _check_shape(known, options)
+    known = initial_layout(job)
     with _on_device(options.device), ranks.in_step(options.device) as team:
         model = TwoTowers(job.dataset, known, options, recipe, job.held)
         if team.own:  # All ranks start from the same weights, but draw their own dropout.
             torch.manual_seed(options.seed + team.own)
         run = _Run(model, options, recipe, progress, team)
-        if job.warm_start:
-            restore(model, known, job.warm_start.folder)
+        if job.warm_start and restore(model, known, job.warm_start.folder):
             run.go_on(job.warm_start, job.dataset.events.time)
         elif job.held is not None and options.epochs is None:
             run.from_scratch(EarlyStopping(job.dataset, job.held, recipe))
         else:
+            if job.warm_start and not team.own:
+                logging.warning("The user tower has changed, so it is trained on the whole log.")
             run.from_scratch(None)
-        model.prepare_to_serve()
+    model.users.eval()
     return model
 
 
@@ -104,6 +101,11 @@ class _Run:
             loss = model.loss(batch, uniform.astype(np.int32), self._team)
         loss.backward()
         self._team.add_up([loss := loss.detach(), *model.gradients()])
+        if not loss.isfinite():
+            raise InputError(
+                f"Training stopped because the loss became {loss.item()}. If you passed --tower, "
+                "look there for a division by zero or for values that grow without bound."
+            )
         model.descend(pace)
         return loss.item()
 
@@ -125,7 +127,17 @@ class _Run:
             yield from self._batches(self._random.permutation(chosen))
 
 
-def _check_shape(known: Layout, options: TrainOptions) -> None:
+def initial_layout(job: TrainingJob) -> Layout:
+    """An empty layout, or that of the warm start's checkpoint if the options agree with it."""
+    options = job.options
+    if not job.warm_start:
+        return Layout(options.dim, options.layers)
+    known = saved_layout(job.warm_start.folder)
+    if known.tower and not options.tower:
+        raise InputError(
+            f"The live release was trained with the user tower {known.tower}, whose code it does "
+            f"not hold. Pass --tower FILE.py:{known.tower}, or drop --incremental."
+        )
     for name in ("dim", "layers"):
         asked, kept = getattr(options, name), getattr(known, name)
         if asked not in (kept, getattr(TrainOptions, name)):
@@ -133,6 +145,7 @@ def _check_shape(known: Layout, options: TrainOptions) -> None:
                 f"--{name} is {asked}, but the live release was trained with {kept}. "
                 f"Drop --{name}, or drop --incremental."
             )
+    return known
 
 
 @contextmanager

@@ -18,23 +18,34 @@ from shortlist_models.two_tower.frequency import FrequencyEstimator
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from shortlist_models.two_tower.ranks import Team
 from shortlist_models.two_tower.table import SparseTable
-from shortlist_models.two_tower.towers import ItemTower, Trend, UserTower
+from shortlist_models.two_tower.towers import (
+    CustomTower,
+    ItemTower,
+    PoolingTower,
+    Trend,
+    UserTower,
+    as_query,
+    tower_name,
+)
 
-LENGTH_GROUPS = 4
 MOST_SLOTS = 1 << 22
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """What a model's numbers stand for."""
+    """A model's sizes and vocabularies, which a checkpoint stores beside the weights."""
 
     dim: int
     layers: tuple[int, ...]
     items: Vocabulary = Vocabulary()
-    circumstances: Vocabulary = Vocabulary()
+    context: Vocabulary = msgspec.field(default=Vocabulary(), name="circumstances")
     week_end: int | None = None
+    tower: str | None = None
+    """The class name of a user's own tower, or None for the built-in one."""
 
 
 class TwoTowers:
+    """The item tower, the user tower and their optimisers."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -48,25 +59,42 @@ class TwoTowers:
         dim, item_count = known.dim, len(dataset.items)
         attributes = dataset.items.drop_columns("id")
         vocabulary = known.items.grown(attributes)
-        self.circumstances = ContextFeatures(dataset, known.circumstances)
-        told = self.circumstances.vocabulary
+        self.context = ContextFeatures(dataset, known.context)
+        context = self.context.vocabulary
         events = dataset.events
         if held is not None:  # They keep their places in the log, but are no positives.
             events = replace(events, weight=events.weight * ~held)
-        self.examples = Examples(events, item_count, bool(told.columns), known.week_end)
-        self.layout = Layout(dim, known.layers, vocabulary, told, self.examples.week_end)
+        self.examples = Examples(events, item_count, bool(context.columns), known.week_end)
+        self.layout = Layout(
+            dim,
+            known.layers,
+            vocabulary,
+            context,
+            self.examples.week_end,
+            tower_name(options.tower),
+        )
 
         bags, token_count = vocabulary.encode(dataset.items), vocabulary.starts()[-1]
         self.items = ItemTower(bags, token_count, self.examples.has_events, dim, recipe)
-        self.users = UserTower(dim, known.layers, recipe)
+        self.history_length = recipe.history_length
+        self.users: UserTower = (
+            CustomTower(options.tower, dim, recipe.history_length)
+            if options.tower
+            else PoolingTower(dim, known.layers, recipe)
+        )
         self.trend = Trend(self.examples.weekly_users, dim)
-        self.told = SparseTable(torch.zeros(told.starts()[-1], dim))
+        self.context_table = SparseTable(torch.zeros(context.starts()[-1], dim))
         self.dense = nn.ModuleDict({"users": self.users, "trend": self.trend})
-        self.tables = {"ids": self.items.ids, "tokens": self.items.tokens, "told": self.told}
+        self.tables = {
+            "ids": self.items.ids,
+            "tokens": self.items.tokens,
+            "told": self.context_table,
+        }
+        """By the names that checkpoints store them under."""
         self.optimiser = torch.optim.AdamW(
             self.dense.parameters(), weight_decay=recipe.weight_decay, fused=True
         )
-        ids = (it.encode() for it in dataset.items["id"].to_pylist())
+        ids = (id.encode() for id in dataset.items["id"].to_pylist())
         self.keys = np.fromiter(map(xxhash.xxh3_64_intdigest, ids), np.uint64, item_count)
         """Hashes of the items' ids. Unlike rows, they hold from one build to the next."""
         self.frequency = FrequencyEstimator.empty(min(4 * item_count, MOST_SLOTS))
@@ -102,15 +130,16 @@ class TwoTowers:
         rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
         vectors = self.items.vectors(rows, self._recipe.id_dropout * self.users.training)
         places = places[mine]
-        queries = self._queries(vectors, places[:, :-1], batch, mine)
+        encoded = self.users.encode(vectors, places[:, :-1], self._embed_context(batch, mine))
+        queries = as_query(encoded, self.trend(torch.as_tensor(batch.weeks_ago[mine])))
         logits = (queries / self._recipe.temperature) @ vectors[: len(candidates)].T
         return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))
 
     def gradients(self) -> list[Tensor]:
         """What `loss` has left: of the tables, only the rows that the batch used."""
-        found = [it.grad for it in self.dense.parameters()]
-        found += [it for table in self.tables.values() for it in table.gradients()]
-        return [it for it in found if it is not None]
+        found = [parameter.grad for parameter in self.dense.parameters()]
+        found += [gradient for table in self.tables.values() for gradient in table.gradients()]
+        return [gradient for gradient in found if gradient is not None]
 
     def descend(self, pace: float) -> None:
         self.optimiser.param_groups[0]["lr"] = pace * self._recipe.learning_rate
@@ -119,31 +148,16 @@ class TwoTowers:
         for table in self.tables.values():
             table.step(pace * self._recipe.table_learning_rate, self._recipe.weight_decay)
 
-    def prepare_to_serve(self) -> None:
-        self.users.current_trend.copy_(self.trend(torch.tensor(0)).detach())
-        self.users.eval()
-
-    def _queries(self, vectors: Tensor, history: Offsets, batch: Batch, mine: slice) -> Tensor:
-        pools = []
-        # Histories come sorted by length, so each group can skip most of its padding.
-        for group in np.array_split(history, min(LENGTH_GROUPS, len(history))):
-            width = max(int((group[-1] != PADDING).sum()), 1)
-            places = torch.as_tensor(group[:, -width:])
-            gathered = vectors.index_select(0, places.clamp(min=0).flatten())
-            pools.append(self.users.pool(gathered.view(*places.shape, -1), places != PADDING))
-        trend = self.trend(torch.as_tensor(batch.weeks_ago[mine]))
-        return self.users.mix(torch.cat(pools), self._told(batch, mine), trend)
-
-    def _told(self, batch: Batch, mine: slice) -> Tensor | None:
-        if not self.layout.circumstances.columns:
+    def _embed_context(self, batch: Batch, mine: slice) -> Tensor | None:
+        if not self.layout.context.columns:
             return None
-        bags = self.circumstances.bags(batch.event)
+        bags = self.context.bags(batch.event)
         if self.users.training:  # A request may lack any of them.
             draws = torch.rand(len(bags.weights), device="cpu").numpy()
             bags = bags._replace(
                 weights=bags.weights * (draws >= self._recipe.circumstance_dropout)
             )
-        return self.told.embed(bags)[mine]
+        return self.context_table.embed(bags)[mine]
 
 
 def _number_rows(candidates: Rows, own: Rows) -> tuple[Rows, Offsets]:

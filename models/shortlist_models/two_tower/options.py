@@ -14,7 +14,7 @@ class TrainOptions:
     dim: int = 128
     """The width of the item and query vectors."""
     layers: tuple[int, ...] = (256,)
-    """The user tower's hidden layers."""
+    """The built-in user tower's hidden layers."""
     uniform_negatives: int = 512
     batch_size: int = 512
     """The most examples in a step, over all ranks."""
@@ -33,6 +33,8 @@ class TrainOptions:
             raise InputError("`seed` and `uniform_negatives` cannot be negative.")
         if self.batch_size < 1 or (self.epochs is not None and self.epochs < 1):
             raise InputError("`batch_size` and `epochs` take 1 or more.")
+        if self.tower and self.layers != TrainOptions.layers:
+            raise InputError("`layers` shapes the built-in user tower, so `tower` excludes it.")
 
 
 MIN_STEPS = 30

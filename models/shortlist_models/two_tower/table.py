@@ -49,7 +49,8 @@ class SparseTable:
     def step(self, rate: float, weight_decay: float) -> None:
         while self._lent:
             rows, values = self._lent.pop()
-            assert values.grad is not None
+            if values.grad is None:  # A user's tower may ignore the context.
+                continue
             square = values.grad.square().mean(dim=1)
             self._mean_square[rows] = mean_square = square.lerp(
                 self._mean_square[rows], SQUARE_DECAY

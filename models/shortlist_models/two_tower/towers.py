@@ -1,7 +1,10 @@
 """The two towers. The user tower reads the item tower's vectors, so they share embeddings."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,11 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shortlist_index.arrays import Floats, Mask, Offsets, Rows
+from shortlist_index.errors import InputError
+from shortlist_models.plugins import describe, load_class
 from shortlist_models.tokens import Bags
+from shortlist_models.two_tower.examples import PADDING
 from shortlist_models.two_tower.options import Hyperparameters
 from shortlist_models.two_tower.table import SparseTable
 
 ITEMS_PER_CHUNK = 65_536
+LENGTH_GROUPS = 4
 USERS_FOR_HALF_TRUST = 100
 
 
@@ -22,7 +29,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 class ItemTower:
-    """normalise(content + id embedding). An item with no events has only its content."""
+    """The item tower: normalise(content + id embedding). An item with no events has no id part."""
 
     def __init__(
         self, bags: Bags, token_count: int, has_events: Mask, dim: int, recipe: Hyperparameters
@@ -52,12 +59,37 @@ class ItemTower:
         return vectors
 
 
+def gather(vectors: Tensor, history: Offsets) -> tuple[Tensor, Tensor]:
+    """The vectors [batch, length, dim] and the mask of histories that index into `vectors`."""
+    places = torch.as_tensor(history)
+    gathered = vectors.index_select(0, places.clamp(min=0).flatten())
+    return gathered.view(*places.shape, -1), places != PADDING
+
+
 class UserTower(nn.Module):
-    """Sums the history at several rates of forgetting, and mixes the sums in a residual MLP."""
+    """A model that turns each user's history into one vector. Its protocol is `forward`."""
+
+    def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
+        """One vector [batch, dim] for each user, of any length.
+
+        `history` [batch, length, dim] holds unit item vectors, oldest first, padded on the left
+        with zeros. `mask` [batch, length] is 1.0 for an item and 0.0 for padding. `context`
+        [batch, dim] embeds the user's attributes and the request's context, if training has any.
+        """
+        raise NotImplementedError
+
+    def encode(self, vectors: Tensor, history: Offsets, context: Tensor | None) -> Tensor:
+        """`forward` on a training batch, whose histories index into `vectors`, shortest first."""
+        gathered, mask = gather(vectors, history)
+        encoded: Tensor = self(gathered * mask[..., None], mask.float(), context)
+        return encoded
+
+
+class PoolingTower(UserTower):
+    """The built-in user tower: sums of the history at several decay rates, and a residual MLP."""
 
     def __init__(self, dim: int, layers: tuple[int, ...], recipe: Hyperparameters) -> None:
         super().__init__()
-        self.history_length = recipe.history_length
         steps_back = torch.arange(recipe.history_length).flip(0)
         spans = torch.logspace(math.log10(0.5), math.log10(recipe.history_length), recipe.pools)
         self.log_weights = nn.Parameter(-steps_back / spans[:, None])
@@ -67,28 +99,80 @@ class UserTower(nn.Module):
         for before, after in pairwise(widths):
             self.mlp.extend([nn.Linear(before, after), nn.ReLU(), Dropout(recipe.hidden_dropout)])
         self.mlp.append(nn.Linear(widths[-1], dim, bias=False))
-        self.current_trend = nn.Buffer(torch.zeros(dim))
         with torch.no_grad():  # Start from the history's own direction.
             self.direct.weight.copy_(torch.eye(dim).repeat(1, recipe.pools) / recipe.pools)
 
-    def forward(self, vectors: Tensor, mask: Tensor, circumstances: Tensor | None = None) -> Tensor:
-        """Unit queries [batch, dim] from [batch, length, dim], [batch, length] and [batch, dim]."""
-        return self.mix(self.pool(vectors, mask), circumstances, self.current_trend)
+    def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
+        return self._mix(self._pool(history, mask), context)
 
-    def pool(self, vectors: Tensor, mask: Tensor) -> Tensor:
+    def encode(self, vectors: Tensor, history: Offsets, context: Tensor | None) -> Tensor:
+        """The same result, faster: each group of similar lengths skips most of its padding."""
+        pools = []
+        for group in np.array_split(history, min(LENGTH_GROUPS, len(history))):
+            width = max(int((group[-1] != PADDING).sum()), 1)
+            pools.append(self._pool(*gather(vectors, group[:, -width:])))
+        return self._mix(torch.cat(pools), context)
+
+    def _pool(self, history: Tensor, mask: Tensor) -> Tensor:
         """Unit sums [batch, pools, dim]. Padding that all rows share may be left off."""
         weights = self.log_weights.clamp(min=-20).exp()  # Smaller ones become slow subnormals.
-        return unit((weights[:, -mask.shape[1] :] * mask[:, None]) @ vectors)
+        return unit((weights[:, -mask.shape[1] :] * mask[:, None]) @ history)
 
-    def mix(self, pools: Tensor, circumstances: Tensor | None, trend: Tensor) -> Tensor:
-        if circumstances is not None:
-            pools = pools + circumstances[:, None]
+    def _mix(self, pools: Tensor, context: Tensor | None) -> Tensor:
+        if context is not None:
+            pools = pools + context[:, None]
         summary = self.dropout(pools.flatten(1))
-        return unit(unit(self.direct(summary) + self.mlp(summary)) + trend)
+        mixed: Tensor = self.direct(summary) + self.mlp(summary)
+        return mixed
+
+
+class CustomTower(UserTower):
+    """A user's own `nn.Module` with the same `forward`. Its failures become InputErrors."""
+
+    def __init__(self, path: str, dim: int, history_length: int) -> None:
+        super().__init__()
+        self.name, self._dim = tower_name(path), dim
+        with self.blamed("cannot be loaded"):
+            kind = load_class(path, Path(), nn.Module)
+        with self.blamed(f"cannot be created as {self.name}(dim, length)"):
+            self.module = kind(dim, history_length)
+
+    def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
+        with self.blamed("failed in forward(history, mask, context)"):
+            output = self.module(history, mask, context)
+        expected = [history.shape[0], self._dim]
+        found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        if found != expected:
+            raise self.error(f"returned {found}, but must return [batch, dim], here {expected}.")
+        vectors: Tensor = output.float()
+        return vectors
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"The user tower {self.name} {problem}")
+
+    @contextmanager
+    def blamed(self, problem: str) -> Iterator[None]:
+        """Report an exception inside the block as this tower's fault."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A user's code can raise anything.
+            raise self.error(f"{problem}: {describe(error)}") from error
+
+
+def tower_name(path: str | None) -> str | None:
+    """The bare class name: a label that a release can store, since it names nothing to import."""
+    return path and path.rpartition(":")[2]
+
+
+def as_query(encoded: Tensor, trend: Tensor) -> Tensor:
+    """The unit query vectors for a user tower's output."""
+    return unit(unit(encoded) + trend)
 
 
 class Trend(nn.Module):
-    """What everyone leaned towards in each week, as a shift of the query.
+    """A learned shift of the query for each week, which all users share.
 
     It keeps seasons and fashions apart from tastes, and the newest week's shift is served.
     """
@@ -105,7 +189,7 @@ class Trend(nn.Module):
 
 
 class Dropout(nn.Dropout):
-    """Faster on a CPU than the built-in, whose Bernoulli draws are slow."""
+    """Dropout by uniform draws, which on a CPU are faster than PyTorch's Bernoulli draws."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training:

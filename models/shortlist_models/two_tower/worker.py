@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING
 
 from shortlist_index.arrays import Floats
 from shortlist_index.errors import ShortlistError
+from shortlist_models.two_tower.context import ContextFeatures
 from shortlist_models.two_tower.launch import RANKS_FLAG, Step, TrainingJob, own_rank, send
 from shortlist_models.two_tower.options import Hyperparameters
 
@@ -63,10 +64,16 @@ def _train(
     job: TrainingJob, folder: Path, ranks: "Ranks", replies: IO[bytes]
 ) -> Floats | ShortlistError:
     from shortlist_models.two_tower.checkpoint import save_checkpoint
-    from shortlist_models.two_tower.export import export_towers
-    from shortlist_models.two_tower.loop import fit
+    from shortlist_models.two_tower.export import check_custom_tower, export_towers
+    from shortlist_models.two_tower.loop import fit, initial_layout
 
     try:
+        # A warm start that is not in time order is the final pass of a tower that was checked.
+        if job.options.tower and (not job.warm_start or job.warm_start.in_time_order):
+            known = initial_layout(job)
+            has_context = bool(ContextFeatures(job.dataset, known.context).vocabulary.columns)
+            length = Hyperparameters.history_length
+            check_custom_tower(job.options.tower, known.dim, length, has_context)
         ranks.hand_out(job)
         model = fit(job, lambda *step: send(Step(*step), replies), Hyperparameters(), ranks)
         save_checkpoint(model, folder)

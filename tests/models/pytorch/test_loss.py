@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from shortlist_models.two_tower import loss
+from shortlist_models.two_tower.export import ServedTower
 from shortlist_models.two_tower.frequency import FrequencyEstimator
 from shortlist_models.two_tower.model import Layout, TwoTowers
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
@@ -15,7 +16,7 @@ def model_and_batch(events, item_count):
     model = TwoTowers(
         dataset, Layout(8, (16, 4)), TrainOptions(), Hyperparameters(history_length=5)
     )
-    model.prepare_to_serve()
+    model.users.eval()
     batch = model.examples.batch(np.arange(len(model.examples))[:32], 5)
     model.frequency = FrequencyEstimator.empty(4096)
     model.frequency.observe(model.keys[batch.target])
@@ -52,7 +53,7 @@ def test_loss_is_a_corrected_softmax_over_the_served_scores(seed):
     uniform = random.integers(60, size=10, dtype=np.int32)
 
     vectors, mask = torch.from_numpy(model.items.all_vectors()), torch.tensor(batch.history >= 0)
-    queries = model.users(vectors[batch.history] * mask[:, :, None], mask.float())
+    queries = ServedTower.of(model)(vectors[batch.history] * mask[:, :, None], mask.float())
     weights = (queries @ vectors.T / Hyperparameters().temperature).exp().detach().numpy()
     share = np.bincount(batch.target, minlength=60) / len(batch.target)
     q = 1 - (1 - share) ** len(batch.target) * (1 - 1 / 60) ** 10

@@ -13,7 +13,7 @@ from shortlist_models.onnx.feeds import TOWER_FILE
 from shortlist_models.onnx.item_tower import ItemTower
 from shortlist_models.two_tower.checkpoint import save_checkpoint
 from shortlist_models.two_tower.examples import WEEK_US
-from shortlist_models.two_tower.export import check_export, export_towers
+from shortlist_models.two_tower.export import ServedTower, check_export, export_towers
 from shortlist_models.two_tower.launch import TrainingJob, WarmStart
 from shortlist_models.two_tower.loop import fit
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
@@ -29,9 +29,8 @@ def fit_quickly(dataset, seed=0, epochs=3):
 
 def scores_after(model, item):
     vectors = model.items.all_vectors()
-    with torch.no_grad():
-        query = model.users(torch.from_numpy(vectors[[[item] * 4]]), torch.tensor([[0.0, 0, 0, 1]]))
-    return vectors @ query[0].numpy()
+    mask = np.array([[0, 0, 0, 1]], np.float32)
+    return vectors @ ServedTower.of(model).queries(vectors[[[item] * 4]], mask)[0]
 
 
 def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK, **options):
