@@ -1,4 +1,4 @@
-"""The HTTP API from Python. It needs only httpx and msgspec, so it imports at once."""
+"""The Python clients of the HTTP API. They need only httpx and msgspec, so they import quickly."""
 
 import asyncio
 import functools
@@ -47,6 +47,8 @@ _FIRST_PAUSE_SECONDS = 0.05
 
 @dataclass(slots=True)
 class Call(Generic[Result]):
+    """One HTTP call, and the type that its answer decodes to."""
+
     method: str
     path: str
     result: type[Result]
@@ -56,7 +58,7 @@ class Call(Generic[Result]):
 
 
 class Endpoint(NamedTuple):
-    """Where calls go, and how hard they try."""
+    """A server's address, with the headers, timeout and retries of every call to it."""
 
     url: str
     headers: dict[str, str]
@@ -64,29 +66,31 @@ class Endpoint(NamedTuple):
     retries: int
 
 
-class Exchange(Generic[Result]):
-    def __init__(self, server: Endpoint, call: Call[Result]) -> None:
-        self._server, self._call = server, call
-        self._deadline = monotonic() + server.timeout
+class Attempts(Generic[Result]):
+    """The attempts at one call: its deadline, retries and backoff. Both clients use it."""
+
+    def __init__(self, endpoint: Endpoint, call: Call[Result]) -> None:
+        self._endpoint, self._call = endpoint, call
+        self._deadline = monotonic() + endpoint.timeout
         self._failures = 0
-        self._asked_pause = 0.0
+        self._retry_after = 0.0
 
     def request(self) -> httpx.Request:
         """The next attempt, which has the time that is left."""
-        server, call = self._server, self._call
+        endpoint, call = self._endpoint, self._call
         left = httpx.Timeout(max(self._deadline - monotonic(), 0.001))
         return httpx.Request(
             call.method,
-            server.url + call.path,
-            headers=server.headers,
+            endpoint.url + call.path,
+            headers=endpoint.headers,
             content=call.body,
             extensions={"timeout": left.as_dict()},
         )
 
     def result(self, response: httpx.Response) -> Result:
         if not response.is_success:
-            asked = response.headers.get("retry-after", "")
-            self._asked_pause = float(asked) if asked.isdecimal() else 0
+            retry_after = response.headers.get("retry-after", "")
+            self._retry_after = float(retry_after) if retry_after.isdecimal() else 0
             raise _error_of(response)
         try:
             return msgspec.json.decode(response.content, type=self._call.result)
@@ -99,15 +103,15 @@ class Exchange(Generic[Result]):
         """The seconds to wait before the next attempt. Raises if there is to be none."""
         # With jitter, so that the callers who were refused together do not return together.
         backoff = _FIRST_PAUSE_SECONDS * 2**self._failures * random.uniform(0.5, 1.5)
-        pause, self._asked_pause = self._asked_pause + backoff, 0
+        pause, self._retry_after = self._retry_after + backoff, 0
         self._failures += 1
         is_safe = self._call.is_repeatable or isinstance(failure, httpx.ConnectError)
         has_time = monotonic() + pause < self._deadline
-        if is_safe and has_time and self._failures <= self._server.retries:
+        if is_safe and has_time and self._failures <= self._endpoint.retries:
             return pause
         if isinstance(failure, UnavailableError):
             raise failure
-        place = httpx.URL(self._server.url).netloc.decode()  # Without any password.
+        place = httpx.URL(self._endpoint.url).netloc.decode()  # Without any password.
         raise UnavailableError(f"Shortlist at {place} did not answer: {failure!r}.") from failure
 
 
@@ -125,32 +129,37 @@ def _error_of(response: httpx.Response) -> ShortlistError:
     return error
 
 
-Given = ParamSpec("Given")
+Params = ParamSpec("Params")
 
 
-class Operation(Generic[Given, Result]):
-    """Makes a description a method: one that blocks on `Client`, and is awaited on the other."""
+class Operation(Generic[Params, Result]):
+    """A decorator that turns a function which returns a Call into a method that sends it.
 
-    def __init__(self, describe: Callable[Concatenate[Any, Given], Call[Result]]) -> None:
+    The method blocks on `Client`, and is awaited on `AsyncClient`.
+    """
+
+    def __init__(self, describe: Callable[Concatenate[Any, Params], Call[Result]]) -> None:
         @functools.wraps(describe)
-        def perform(client: Any, /, *args: Given.args, **kwargs: Given.kwargs) -> Any:
+        def perform(client: Any, /, *args: Params.args, **kwargs: Params.kwargs) -> Any:
             return client._perform(describe(client, *args, **kwargs))
 
         self._perform = perform
 
     @overload
-    def __get__(self, client: None, owner: type) -> Callable[Concatenate[Self, Given], Any]: ...
+    def __get__(self, client: None, owner: type) -> Callable[Concatenate[Self, Params], Any]: ...
     @overload
-    def __get__(self, client: "Client", owner: type) -> Callable[Given, Result]: ...
+    def __get__(self, client: "Client", owner: type) -> Callable[Params, Result]: ...
     @overload
     def __get__(
         self, client: "AsyncClient", owner: type
-    ) -> Callable[Given, Coroutine[Any, Any, Result]]: ...
+    ) -> Callable[Params, Coroutine[Any, Any, Result]]: ...
     def __get__(self, client: object, owner: type) -> Callable[..., Any]:
         return self._perform if client is None else MethodType(self._perform, client)
 
 
 class Calls:
+    """The methods of the API, written once for both clients."""
+
     @Operation
     def retrieve(self, **request: Unpack[Request]) -> Call[Answer]:
         """The best k items. It takes the fields of POST /v1/retrieve."""
@@ -216,7 +225,7 @@ def _generated_id() -> str:
 
 
 def _segment(given: Id) -> str:
-    """Dots too, or the ids `.` and `..` would be taken for steps in the path."""
+    """Percent-encode an id, dots included, so that `.` and `..` are not read as path steps."""
     return quote(str(given), safe="").replace(".", "%2E")
 
 
@@ -226,7 +235,7 @@ _POOL = httpx.Limits(max_connections=100, max_keepalive_connections=100, keepali
 
 
 class Client(Calls):
-    """Keeps its connections open, and is safe to share between threads.
+    """A blocking client. It keeps its connections open, and is safe to share between threads.
 
     `timeout` is in seconds, for a call with all its retries. A `transport` of your own can add
     a proxy or a certificate; the environment's proxy is not used.
@@ -241,7 +250,7 @@ class Client(Calls):
         retries: int = 2,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        self._server = _server(url, key, timeout, retries)
+        self._endpoint = _endpoint(url, key, timeout, retries)
         self._http = httpx.Client(transport=transport or httpx.HTTPTransport(limits=_POOL))
 
     def close(self) -> None:
@@ -254,12 +263,12 @@ class Client(Calls):
         self.close()
 
     def _perform(self, call: Call[Result]) -> Result:
-        exchange = Exchange(self._server, call)
+        attempts = Attempts(self._endpoint, call)
         while True:
             try:
-                return exchange.result(self._http.send(exchange.request()))
+                return attempts.result(self._http.send(attempts.request()))
             except (httpx.RequestError, UnavailableError) as failure:
-                time.sleep(exchange.pause_after(failure))
+                time.sleep(attempts.pause_after(failure))
 
 
 class AsyncClient(Calls):
@@ -274,7 +283,7 @@ class AsyncClient(Calls):
         retries: int = 2,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._server = _server(url, key, timeout, retries)
+        self._endpoint = _endpoint(url, key, timeout, retries)
         self._http = httpx.AsyncClient(
             transport=transport or httpx.AsyncHTTPTransport(limits=_POOL)
         )
@@ -289,15 +298,15 @@ class AsyncClient(Calls):
         await self.aclose()
 
     async def _perform(self, call: Call[Result]) -> Result:
-        exchange = Exchange(self._server, call)
+        attempts = Attempts(self._endpoint, call)
         while True:
             try:
-                return exchange.result(await self._http.send(exchange.request()))
+                return attempts.result(await self._http.send(attempts.request()))
             except (httpx.RequestError, UnavailableError) as failure:
-                await asyncio.sleep(exchange.pause_after(failure))
+                await asyncio.sleep(attempts.pause_after(failure))
 
 
-def _server(url: str, key: str | None, timeout: float, retries: int) -> Endpoint:
+def _endpoint(url: str, key: str | None, timeout: float, retries: int) -> Endpoint:
     if not url.startswith(("http://", "https://")):
         raise InputError(f"The URL must start with http:// or https://, as in {_LOCAL}.")
     headers = {"Content-Type": "application/json"}

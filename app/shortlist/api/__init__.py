@@ -1,1 +1,1 @@
-"""What callers send and get back."""
+"""The API's types: requests, answers, reports and errors."""

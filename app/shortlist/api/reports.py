@@ -7,6 +7,8 @@ from shortlist.api.schema import Returned, described
 
 
 class JournalStatus(Returned):
+    """How far the journal has got, and how much of it the release holds."""
+
     position: int
     absorbed: int
     """How much of it the release was built from."""
@@ -14,13 +16,15 @@ class JournalStatus(Returned):
 
 
 class Percentiles(Returned):
+    """A count of answers, with their median and 99th-percentile times."""
+
     count: int
     p50_ms: float | None
     p99_ms: float | None
 
 
 class Latency(Percentiles):
-    """Over the last minute, and all workers."""
+    """Latency and load over the last minute, for all workers."""
 
     budget_ms: Annotated[float, described("For a request that names no budget and no scenario.")]
     within_budget: Annotated[bool, described("Whether 99% of answers kept their own budgets.")]
@@ -36,6 +40,8 @@ class Latency(Percentiles):
 
 
 class IndexStatus(Returned):
+    """The release's vector index, and its measured recall."""
+
     kind: str
     recall_target: float
     recall: dict[int, float]
@@ -43,7 +49,7 @@ class IndexStatus(Returned):
 
 
 class Quality(Returned):
-    """Measured through the serving path, on events that the model had not learned from."""
+    """A release's scores through the serving path, on events that it had not learned from."""
 
     split: str
     cases: int
@@ -53,6 +59,8 @@ class Quality(Returned):
 
 
 class ReleaseSummary(Returned):
+    """One line of the list of releases."""
+
     id: str
     state: Annotated[str, described("live, previous, or empty.")]
     created: datetime | None = None
@@ -72,6 +80,8 @@ class Placement(Returned, omit_defaults=True):
 
 
 class Status(Returned):
+    """What is being served, and how fast."""
+
     release: str
     created: datetime
     age_seconds: int
@@ -88,7 +98,7 @@ class Status(Returned):
 
 
 class Estimate(Returned):
-    """With its 95% interval."""
+    """A measured value, with its 95% confidence interval."""
 
     value: float
     low: float
@@ -100,7 +110,7 @@ Guardrail = Literal["held", "breached", "not yet known"]
 
 
 class VariantReport(Returned):
-    """The fields from `finding` on compare it with the control, and are null for that one."""
+    """One variant's results. The fields from `finding` on compare it with the control."""
 
     name: str
     share: float
@@ -122,6 +132,8 @@ class VariantReport(Returned):
 
 
 class ExperimentReport(Returned):
+    """The results of one A/B test so far."""
+
     name: str
     scenario: str | None
     goal: str
@@ -139,4 +151,6 @@ class ExperimentReport(Returned):
 
 
 class ExperimentReports(Returned):
+    """The results of every A/B test in shortlist.toml."""
+
     experiments: list[ExperimentReport]

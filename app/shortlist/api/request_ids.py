@@ -27,5 +27,5 @@ def scenario_of(request_id: str | None, unknown: str | None) -> str | None:
 
 @cache
 def _prefix(process: int) -> str:
-    """One for each, since a backend's workers may be forks of one process."""
+    """A random prefix for each process, since a backend's workers may be forks of one parent."""
     return secrets.token_hex(8)

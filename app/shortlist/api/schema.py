@@ -1,4 +1,4 @@
-"""What callers send and get back. Limits are stated here, and checked once, on the way in."""
+"""The API's request and response bodies. Their limits are checked once, as they are decoded."""
 
 import json
 from codecs import BOM_UTF8
@@ -84,7 +84,7 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
 
 
 class Returned(Struct):
-    """What a backend's own FastAPI route may return as it is, with or without an annotation."""
+    """The base of response bodies. A backend's own FastAPI route can return one as it is."""
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         """So `dict(answer)` is its JSON form, which is how FastAPI reads an unknown class."""
@@ -104,6 +104,8 @@ class Returned(Struct):
 
 
 class Item(Returned, omit_defaults=True, gc=False):
+    """One item of an answer, with its score and the sources that proposed it."""
+
     id: str
     score: float
     _sources: tuple[str, ...] = msgspec.field(name="sources")
@@ -128,6 +130,8 @@ class Plan(Struct):
 
 
 class Explanation(Struct):
+    """The timings and the search plan that `explain` adds to an answer."""
+
     stages_ms: dict[str, float]
     """For the whole batch that this request ran in."""
     batch_size: int
@@ -156,6 +160,8 @@ Fields = Annotated[
 
 
 class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """One thing that a user did to an item."""
+
     user: Id
     item: Id
     type: Annotated[str, Meta(min_length=1, max_length=64)] = "event"
@@ -177,21 +183,29 @@ class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
 
 
 class Events(Struct, forbid_unknown_fields=True):
+    """A batch of events to record."""
+
     events: Annotated[list[Event], Meta(max_length=MAX_LIST)]
 
 
 class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """A new item, or a change to the fields or the vector of one."""
+
     id: Id
     fields: Fields = {}
     vector: Annotated[list[float] | None, described("In the live release's space.")] = None
 
 
 class ItemChanges(Struct, forbid_unknown_fields=True):
+    """A batch of changes to items."""
+
     items: Annotated[list[ItemChange], Meta(max_length=MAX_LIST)]
     create: Annotated[bool, described("If false, an unknown item refuses the batch.")] = True
 
 
 class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """A change to a user's fields, follows and aliases."""
+
     id: Id
     fields: Fields = {}
     follow: Ids = []
@@ -200,17 +214,19 @@ class UserChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=Fals
 
 
 class UserChanges(Struct, forbid_unknown_fields=True):
+    """A batch of changes to users."""
+
     users: Annotated[list[UserChange], Meta(max_length=MAX_LIST)]
 
 
 class Accepted(Returned):
-    """The write is on disk, and the next request to any worker reflects it."""
+    """The receipt of a write. It is on disk, and the next request to any worker reflects it."""
 
     accepted: int
 
 
 class AcceptedEvents(Accepted):
-    """The two counts add up to the size of the batch."""
+    """The receipt of a batch of events. The two counts add up to the size of the batch."""
 
     duplicates: Annotated[
         int, described("Retries, and events from before their user's erasure.")
@@ -218,18 +234,24 @@ class AcceptedEvents(Accepted):
 
 
 class ItemRecord(Returned):
+    """An item's current fields."""
+
     id: str
     fields: dict[str, Any]
     has_vector: bool
 
 
 class PastEvent(Struct):
+    """One event of a user's history."""
+
     item: str
     type: str
     time: datetime | None
 
 
 class UserRecord(Returned):
+    """A user's current fields, follows, aliases and history."""
+
     id: str
     fields: dict[str, Any]
     follows: list[str]
@@ -238,7 +260,7 @@ class UserRecord(Returned):
 
 
 class Sample(Returned):
-    """Ids of the live release, picked at random: something to ask about."""
+    """Random ids from the live release, to try requests with."""
 
     users: list[str]
     items: list[str]
@@ -278,7 +300,7 @@ def parse(text: bytes, kind: type[Body]) -> Body:
 
 
 def invalid(error: msgspec.ValidationError, kind: type[Struct]) -> InputError:
-    """msgspec's message, with the choices where it leaves them out."""
+    """An InputError with msgspec's message, and the valid fields if one was unknown."""
     cause = str(error).replace("`$.", "`")
     if "unknown field" in cause and " - at " not in cause:
         cause += f". The fields are: {', '.join(kind.__struct_fields__)}"

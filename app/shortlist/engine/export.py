@@ -1,4 +1,4 @@
-"""Every user's answer, streamed to a Parquet or CSV file."""
+"""Batch export: every user's answer, streamed to a Parquet or CSV file."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,13 +21,13 @@ from shortlist_index.errors import InputError
 
 _USERS_AT_ONCE = 32
 _ROWS_AT_ONCE = 200_000
-_USERS_A_TABLE = 10_000
+_USERS_PER_TABLE = 10_000
 
 
 def export_all(
     engine: Engine, request: Request, path: Path, progress: Callable[[int, int], None]
 ) -> int:
-    """Write `request`'s answer for each user, a row an item. Return the number of rows."""
+    """Write each user's answer to `request`, with a row for each item. Returns the row count."""
     is_csv = path.suffix.lower() == ".csv"
     if not is_csv and path.suffix.lower() != ".parquet":
         raise InputError(f"--output {path} must end in .parquet or .csv.")
@@ -60,25 +60,31 @@ def export_all(
 
 
 def _users(view: View, journal: Journal) -> Iterator[list[str]]:
-    """The release's and then the journal's, some at a time, without any that were erased."""
+    """Lists of user ids: the release's, and then the journal's. Erased users are left out."""
     released = view.users.ids
-    for start in range(0, len(released), _USERS_A_TABLE):
-        some = released.ids(range(start, min(start + _USERS_A_TABLE, len(released))))
+    for start in range(0, len(released), _USERS_PER_TABLE):
+        some = released.ids(range(start, min(start + _USERS_PER_TABLE, len(released))))
         yield journal.not_erased(some, view.absorbed)
     active = journal.active_users(view.absorbed)
-    yield [it for it, row in zip(active, released.rows(active).tolist(), strict=True) if row < 0]
+    yield [
+        user for user, row in zip(active, released.rows(active).tolist(), strict=True) if row < 0
+    ]
 
 
 def _tables(
     pipeline: Pipeline, journal: Journal, request: Request, progress: Callable[[int, int], None]
 ) -> Iterator[pa.Table]:
     view, decode = pipeline.view, pipeline.decoder.decode
-    step, done = max(min(_USERS_A_TABLE, _ROWS_AT_ONCE // (request.k or 1)), 1), 0
-    groups = (it[at : at + step] for it in _users(view, journal) for at in range(0, len(it), step))
+    step, done = max(min(_USERS_PER_TABLE, _ROWS_AT_ONCE // (request.k or 1)), 1), 0
+    groups = (
+        user_ids[start : start + step]
+        for user_ids in _users(view, journal)
+        for start in range(0, len(user_ids), step)
+    )
     for users in groups:
         answers = []
-        for at in range(0, len(users), _USERS_AT_ONCE):
-            batch = users[at : at + _USERS_AT_ONCE]
+        for start in range(0, len(users), _USERS_AT_ONCE):
+            batch = users[start : start + _USERS_AT_ONCE]
             view.catch_up(journal, batch)
             queries = [decode(msgspec.structs.replace(request, user=user)) for user in batch]
             answers += [retrieval.ranked for retrieval in pipeline.retrieve(queries)]
@@ -86,14 +92,16 @@ def _tables(
             progress(done, max(done, len(view.users.ids)))
         counts = [len(answer.rows) for answer in answers]
         rows = np.concatenate([answer.rows for answer in answers])
-        owners = np.repeat(np.arange(len(users)), counts)
+        user_of_row = np.repeat(np.arange(len(users)), counts)
         columns = {
-            "user": pa.array(users).take(owners),
+            "user": pa.array(users).take(user_of_row),
             "rank": np.concatenate([np.arange(1, count + 1, dtype=np.int32) for count in counts]),
             "item": view.items.attributes.take("id", rows),
             "score": np.concatenate([answer.scores for answer in answers]),
-            "sources": _joined(np.concatenate([answer.origins for answer in answers]), pipeline),
-            "flags": pa.array(["|".join(answer.flags) for answer in answers]).take(owners),
+            "sources": _source_names(
+                np.concatenate([answer.origins for answer in answers]), pipeline
+            ),
+            "flags": pa.array(["|".join(answer.flags) for answer in answers]).take(user_of_row),
         }
         for name in dict.fromkeys(request.fields or []):
             title = f"item_{name}" if name in columns else name
@@ -101,7 +109,7 @@ def _tables(
         yield pa.table(columns)
 
 
-def _joined(origins: Origins, pipeline: Pipeline) -> pa.Array:
+def _source_names(origins: Origins, pipeline: Pipeline) -> pa.Array:
     distinct, codes = np.unique(origins, return_inverse=True)
     texts = ["|".join(names_in(bits, pipeline.encoder.origin_names)) for bits in distinct.tolist()]
     return pa.array(texts, pa.string()).take(codes)
@@ -110,12 +118,12 @@ def _joined(origins: Origins, pipeline: Pipeline) -> pa.Array:
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
 
-    def defused(column: pa.Array) -> pa.Array:
+    def escaped(column: pa.Array) -> pa.Array:
         if pa.types.is_list(column.type):
             column = pc.binary_join(column, "|")
         if column.type not in (pa.string(), pa.large_string()):
             return column
         return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n'])", r"'\1")
 
-    names = defused(pa.array(table.column_names)).to_pylist()
-    return pa.table([defused(column) for column in table.columns], names=names)
+    names = escaped(pa.array(table.column_names)).to_pylist()
+    return pa.table([escaped(column) for column in table.columns], names=names)

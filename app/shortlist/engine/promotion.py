@@ -1,11 +1,11 @@
-"""Only a release that can be served goes live, whether by a build, a promotion or a rollback."""
+"""Promotion and rollback, with the check that a release can be served before it goes live."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from shortlist.config import CONFIG_FILE, Config, read_config
 from shortlist.engine.executor import Executor
-from shortlist.engine.watcher import misfit
+from shortlist.engine.watcher import config_mismatch
 from shortlist.journal.journal import Journal
 from shortlist.journal.location import journal_exists
 from shortlist.release import Release
@@ -16,7 +16,7 @@ from shortlist_index.store.releases import ReleaseStore
 
 
 def promote(store: ReleaseStore, release_id: str) -> None:
-    """Raises ReleaseError unless it can be served. Its data and quality are not judged."""
+    """Make a release live, or raise ReleaseError if it cannot be served. Quality is not judged."""
     store.verify(release_id)
     with store.using_reserve():
         _require_servable(store, release_id)
@@ -33,11 +33,11 @@ def rollback(store: ReleaseStore, expected: str | None = None) -> str:
 
 
 def why_unservable(store: ReleaseStore, release: Release) -> str | None:
-    """By the home's config, and with all that has been written since the release was built."""
+    """Why a release cannot be served with the home's config and latest writes, or None."""
     config = read_config(store.home)
     view = _view(store.home, release, config)
     try:
-        why = misfit(Executor(Pipeline(view), {}))
+        why = config_mismatch(Executor(Pipeline(view), {}))
     except InputError as error:  # One of the user's sources cannot be loaded.
         why = f"for release {release.id}: {error}"
     if not why:
@@ -47,10 +47,10 @@ def why_unservable(store: ReleaseStore, release: Release) -> str | None:
     except ReleaseError:
         return f"In {CONFIG_FILE}, {why}"
     with suppress(InputError):
-        if not misfit(Executor(Pipeline(live), {})):
+        if not config_mismatch(Executor(Pipeline(live), {})):
             return f"In {CONFIG_FILE}, {why}"
-    # A bad edit must not block a release. Servers keep their last good config meanwhile, and
-    # that needs the fields that the file names and the live release has.
+    # The config does not suit the live release either, and a bad edit must not block a release.
+    # Servers keep their last good config, so the release must keep the fields that it may name.
     fields = view.items.attributes.fields
     for name, kind in live.items.attributes.fields.items():
         if fields.get(name) != kind and config.mentions(name):

@@ -1,4 +1,4 @@
-"""Live recall: now and then, a search that was served is done again exactly, on a slow thread."""
+"""The audit of live recall: a sample of served searches is repeated exactly, on a thread."""
 
 import time
 from concurrent.futures import Future
@@ -14,19 +14,19 @@ from shortlist_index.kernels.dot import dot_rows
 from shortlist_index.kernels.top_k import best
 from shortlist_index.search.planner import Search
 
-_ROWS_A_SLICE = 8192
+_ROWS_PER_SLICE = 8192
 _REST_SECONDS = 0.1
-"""After each slice, so that far fewer than one request in a hundred meets one."""
+"""The pause after each slice, so that far fewer than 1% of requests compete with an audit."""
 
 
 class RecallAuditor:
-    """Runs one audit at a time."""
+    """The runner of recall audits, one at a time."""
 
     def __init__(self) -> None:
         self._running: Future[float] | None = None
 
-    def exchange(self, view: View, retrieval: Retrieval) -> float | None:
-        """Return the recall of an audit that has ended, if any. If idle, start on this query."""
+    def poll(self, view: View, retrieval: Retrieval) -> float | None:
+        """Return the recall of a finished audit, if any. When idle, start one on this request."""
         if self._running:
             if not self._running.done():
                 return None
@@ -47,12 +47,12 @@ class RecallAuditor:
 
 def _recall(vectors: Matrix, search: Search, served: np.ndarray) -> float:
     query, k, eligible = search
-    leaders = NO_HITS
-    for start in range(0, len(vectors), _ROWS_A_SLICE):
-        rows = np.arange(start, min(start + _ROWS_A_SLICE, len(vectors)), dtype=np.int32)
+    exact = NO_HITS
+    for start in range(0, len(vectors), _ROWS_PER_SLICE):
+        rows = np.arange(start, min(start + _ROWS_PER_SLICE, len(vectors)), dtype=np.int32)
         rows = eligible.first(Hits(rows, np.empty(len(rows), np.float32)), len(rows)).rows
-        scores = np.append(leaders.scores, dot_rows(vectors, rows, query))
-        leaders = best(Hits(np.append(leaders.rows, rows), scores), k)
+        scores = np.append(exact.scores, dot_rows(vectors, rows, query))
+        exact = best(Hits(np.append(exact.rows, rows), scores), k)
         time.sleep(_REST_SECONDS)
-    threshold = leaders.scores[-1] if len(leaders.rows) == k else -np.inf
+    threshold = exact.scores[-1] if len(exact.rows) == k else -np.inf
     return float(np.mean(served >= threshold))

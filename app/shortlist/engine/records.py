@@ -1,4 +1,4 @@
-"""What a View knows of one item, of one user, and of itself."""
+"""The API's records of one item, one user and the status, as read from a View."""
 
 import random
 from collections.abc import Mapping
@@ -49,8 +49,10 @@ def user_record(view: View, user_id: str) -> UserRecord:
 
 
 def _fields(values: Mapping[str, object]) -> dict[str, Any]:
-    """As JSON has them, so that a time is the same text in process as over HTTP."""
-    return msgspec.to_builtins({n: it for n, it in values.items() if n != "id" and it is not None})
+    """The values in their JSON form, so that a time is the same text in process as over HTTP."""
+    return msgspec.to_builtins(
+        {name: value for name, value in values.items() if name != "id" and value is not None}
+    )
 
 
 def some_rows(size: int, count: int) -> list[int]:
@@ -58,6 +60,7 @@ def some_rows(size: int, count: int) -> list[int]:
 
 
 def unmeasured(budget_ms: float) -> Latency:
+    """The latency of an Engine that no server is measuring."""
     return Latency(0, None, None, budget_ms, True, None, 0, 0, None, {}, {}, {})
 
 

@@ -1,4 +1,4 @@
-"""Finding items by the words of their titles. It scans, so a release needs no text index."""
+"""The console's search for items by title. It scans, so a release needs no text index."""
 
 from collections.abc import Mapping, Sequence
 from time import monotonic
@@ -13,7 +13,7 @@ from shortlist.api.schema import ItemRecord
 from shortlist.engine.engine import Engine
 from shortlist_index.catalogue.filters import FieldKind
 
-ENOUGH = 8
+PAGE_SIZE = 8
 SCAN_SECONDS = 0.2
 ROWS_AT_ONCE = 4096
 """The View is held only while this many are copied, so requests are answered in between."""
@@ -22,16 +22,18 @@ _TITLE_WORDS = ("title", "headline", "name", "description")
 
 
 class Matches(Struct):
+    """One page of search results."""
+
     items: list[ItemRecord]
     next: int
-    """The `start` that goes on from here. It equals `rows` once all have been read."""
+    """The `start` of the next page. It equals `rows` once every row has been scanned."""
     rows: int
 
 
 def title_field(fields: Mapping[str, FieldKind]) -> str:
     """The text attribute whose name is most like a title's. Failing that, the id."""
     texts = sorted((name for name, kind in fields.items() if kind == "text"), key=len)
-    return next((it for word in _TITLE_WORDS for it in texts if word in it.lower()), "id")
+    return next((name for word in _TITLE_WORDS for name in texts if word in name.lower()), "id")
 
 
 def find_items(engine: Engine, text: str, start: int) -> Matches:
@@ -45,22 +47,22 @@ def find_items(engine: Engine, text: str, start: int) -> Matches:
             rows = rows[view.items.filters.present.holds(rows)]
             ids = attributes.take("id", rows)
             titles = attributes.take(title_field(attributes.fields), rows)
-        for place in _holding(words, ids, titles):
-            if (item_id := ids[place.as_py()].as_py()) != text:
+        for index in _matching(words, ids, titles):
+            if (item_id := ids[index.as_py()].as_py()) != text:
                 found += _record(engine, item_id)
-            if len(found) == ENOUGH:
-                return Matches(found, int(rows[place.as_py()]) + 1, size)
+            if len(found) == PAGE_SIZE:
+                return Matches(found, int(rows[index.as_py()]) + 1, size)
         start += ROWS_AT_ONCE
         if start >= size or monotonic() > deadline:
             return Matches(found, min(start, size), size)
 
 
-def _holding(words: Sequence[str], ids: pa.Array, titles: pa.Array) -> pa.Array:
-    """The places where each word is in one or the other."""
-    texts = [pc.utf8_lower(it) for it in (ids, titles)]
+def _matching(words: Sequence[str], ids: pa.Array, titles: pa.Array) -> pa.Array:
+    """The indices of the items that have every word in their id or their title."""
+    texts = [pc.utf8_lower(column) for column in (ids, titles)]
     holds = pc.is_valid(ids)
     for word in pc.utf8_lower(pa.array(words, pa.string())).to_pylist():
-        holds = pc.and_(holds, pc.or_kleene(*(pc.match_substring(it, word) for it in texts)))
+        holds = pc.and_(holds, pc.or_kleene(*(pc.match_substring(text, word) for text in texts)))
     return pc.indices_nonzero(holds)
 
 

@@ -21,11 +21,11 @@ _RETRY_SECONDS = 5
 
 
 class ReleaseWatcher:
-    """Prepares a warm Executor for the Engine to swap in."""
+    """The loader of new releases and configs. It prepares a warm Executor to swap in."""
 
     def __init__(self, home: Path, device: Device | None) -> None:
         self._home, self._device, self._store = home, device, open_store(home)
-        self._seen, self._retry_at = self._stamp(), math.inf
+        self._seen, self._retry_at = self._revision(), math.inf
         self._field_count = 0
         self.error: str | None = None
         """Why what is served is behind the home folder, if it is."""
@@ -35,49 +35,49 @@ class ReleaseWatcher:
         return self._open(release, read_config(self._home), [])
 
     def next(self, current: Executor) -> Executor | None:
-        """None if nothing has changed. What fails to load is left as it was."""
-        stamp, view = self._stamp(), current.view
+        """A new Executor, or None if nothing has changed. A part that fails to load stays as is."""
+        revision, view = self._revision(), current.view
         # A config that was refused for naming an unknown field may suit once an item has it.
         field_count = len(view.items.attributes.fields)
         may_suit_now = self.error is not None and field_count != self._field_count
-        if stamp == self._seen and not may_suit_now and time.monotonic() < self._retry_at:
+        if revision == self._seen and not may_suit_now and time.monotonic() < self._retry_at:
             return None
-        self._seen, self._field_count = stamp, field_count
+        self._seen, self._field_count = revision, field_count
         release, config = view.release, view.config
-        held = [release, *(variant.view.release for variant in current.variants.values())]
+        loaded = [release, *(variant.view.release for variant in current.variants.values())]
         errors: dict[str, bool] = {}
-        with _noting(errors):
-            release = _opened(self._store.live_folder(), held)
-        with _noting(errors):
+        with _collecting(errors):
+            release = _opened(self._store.live_folder(), loaded)
+        with _collecting(errors):
             config = read_config(self._home)
         executor = None
         # A bad edit must not hold back a good release.
         for choice in (config, view.config):
             if executor is None and (release is not view.release or choice != view.config):
-                with _noting(errors):
-                    executor = self._open(release, choice, held)
+                with _collecting(errors):
+                    executor = self._open(release, choice, loaded)
         self.error = " ".join(errors) or None
         self._retry_at = time.monotonic() + _RETRY_SECONDS if any(errors.values()) else math.inf
         return executor
 
-    def _stamp(self) -> object:
+    def _revision(self) -> object:
         """Promoting a release again, once it has been repaired, counts as a change."""
         config = self._home / CONFIG_FILE
         return self._store.revision(), config.exists() and config.read_bytes()
 
-    def _open(self, release: Release, config: Config, held: Sequence[Release]) -> Executor:
+    def _open(self, release: Release, config: Config, loaded: Sequence[Release]) -> Executor:
         with Journal(self._home) as journal:
             pipeline, variants = self._pipeline(release, config, journal), dict[str, Pipeline]()
             for key, variant in config.variants().items():
                 name = variant.release or release.id
                 if name != release.id and name not in variants:
-                    other = self._variant_release(key, name, held)
+                    other = self._variant_release(key, name, loaded)
                     variants[name] = self._pipeline(other, config.for_variants(), journal)
             executor = Executor(pipeline, variants)
-            if why := misfit(executor):
+            if why := config_mismatch(executor):
                 raise InputError(f"{self._home / CONFIG_FILE}: {why}")
-            for each in (*variants.values(), pipeline):
-                _warm_up(each, journal)
+            for opened in (*variants.values(), pipeline):
+                _warm_up(opened, journal)
         return executor
 
     def _pipeline(self, release: Release, config: Config, journal: Journal) -> Pipeline:
@@ -86,17 +86,17 @@ class ReleaseWatcher:
         view.catch_up(journal)
         return Pipeline(view)
 
-    def _variant_release(self, key: str, name: str, held: Sequence[Release]) -> Release:
+    def _variant_release(self, key: str, name: str, loaded: Sequence[Release]) -> Release:
         try:
-            return _opened(self._store.folder(name), held)
+            return _opened(self._store.folder(name), loaded)
         except ReleaseError as error:  # It may still be building, so this is tried again.
             raise UnavailableError(
                 f"{self._home / CONFIG_FILE}: `{key}.release`: {error}"
             ) from None
 
 
-def misfit(executor: Executor) -> str | None:
-    """Why its config cannot be served from its releases, if it cannot."""
+def config_mismatch(executor: Executor) -> str | None:
+    """Why the executor's config does not suit its releases, or None if it does."""
     live, config = executor.pipeline, executor.view.config
     tables = [("defaults", config.defaults, live)]
     tables += [(f"scenarios.{name}", request, live) for name, request in config.scenarios.items()]
@@ -117,13 +117,16 @@ def misfit(executor: Executor) -> str | None:
     return None
 
 
-def _opened(folder: Path, held: Sequence[Release]) -> Release:
-    return {release.folder: release for release in held}.get(folder) or Release.open(folder)
+def _opened(folder: Path, loaded: Sequence[Release]) -> Release:
+    return {release.folder: release for release in loaded}.get(folder) or Release.open(folder)
 
 
 @contextmanager
-def _noting(errors: dict[str, bool]) -> Iterator[None]:
-    """Each message, and whether its cause may pass. A kept exception would keep the old View."""
+def _collecting(errors: dict[str, bool]) -> Iterator[None]:
+    """Catch any error, and record its message and whether a retry may succeed.
+
+    The exception itself is dropped, since its traceback would keep the old View in memory.
+    """
     try:
         yield
     except Exception as error:  # Whatever a library raises, the old View must go on serving.
@@ -132,7 +135,7 @@ def _noting(errors: dict[str, bool]) -> Iterator[None]:
 
 
 def _warm_up(pipeline: Pipeline, journal: Journal) -> None:
-    """Take each path once, since libraries set much up on first use."""
+    """Run each kind of request once, since libraries do much of their set-up on first use."""
     view = pipeline.view
     items, users = ([*ids.ids(range(min(len(ids), 1)))] for ids in (view.items.ids, view.users.ids))
     fields = [*view.items.attributes.fields]

@@ -1,4 +1,4 @@
-"""Checking writes against the View, and turning them into the journal's entries."""
+"""The validation of writes, which turns request bodies into the journal's records."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -20,17 +20,17 @@ _EARLIEST = times.parse_time("1970-01-02")
 def checked_events(events: Sequence[schema.Event], now: int) -> list[Event]:
     return [
         Event(
-            stored_id(it.user),
-            stored_id(it.item),
-            _type_name(it.type),
-            now if it.time is None else _event_time(it.time, at, now),
-            it.weight,
-            None if it.id is None else stored_id(it.id),
-            it.request_id and stored_id(it.request_id),
-            it.position,
-            it.propensity,
+            stored_id(event.user),
+            stored_id(event.item),
+            _type_name(event.type),
+            now if event.time is None else _event_time(event.time, index, now),
+            event.weight,
+            None if event.id is None else stored_id(event.id),
+            event.request_id and stored_id(event.request_id),
+            event.position,
+            event.propensity,
         )
-        for at, it in enumerate(events)
+        for index, event in enumerate(events)
     ]
 
 
@@ -38,16 +38,16 @@ def checked_items(
     changes: schema.ItemChanges, metadata: ReleaseMetadata, width: int
 ) -> list[ItemWrite]:
     writes = []
-    for at, change in enumerate(changes.items):
+    for index, change in enumerate(changes.items):
         vector = None
         if change.vector is not None:
             try:
                 values = as_vector(change.vector, width)
             except InputError as error:
-                raise InputError(f"In `items[{at}]`, {error}") from None
+                raise InputError(f"In `items[{index}]`, {error}") from None
             values = unit_length(values) if metadata.metric == "cosine" else values
             vector = Vector(values.tobytes(), metadata.space)
-        fields = _checked_names(change.fields, f"items[{at}]")
+        fields = _checked_names(change.fields, f"items[{index}]")
         writes.append(ItemWrite(stored_id(change.id), changes.create or None, fields, vector))
     return writes
 
@@ -67,11 +67,11 @@ def check_items_exist(writes: Sequence[ItemWrite], view: View) -> None:
 def checked_users(changes: Sequence[schema.UserChange]) -> list[UserWrite]:
     return [
         UserWrite(
-            stored_id(it.id),
-            _checked_names(it.fields, f"users[{at}]"),
-            *([*map(stored_id, ids)] for ids in (it.follow, it.unfollow, it.aliases)),
+            stored_id(change.id),
+            _checked_names(change.fields, f"users[{index}]"),
+            *([*map(stored_id, ids)] for ids in (change.follow, change.unfollow, change.aliases)),
         )
-        for at, it in enumerate(changes)
+        for index, change in enumerate(changes)
     ]
 
 
@@ -92,24 +92,26 @@ def _checked_names(fields: dict[str, Any], place: str) -> dict[str, Any]:
 
 @lru_cache(256)
 def _type_name(given: str) -> str:
-    """As the file reader spells it."""
+    """An event type, normalised as the file reader does it."""
     name = unicodedata.normalize("NFKC", given).strip().lower()
     if not name or "\0" in name:
         raise InputError(f"The `type` {given!r} is blank, or holds a NUL character.")
     return name
 
 
-def _event_time(given: str | float, at: int, now: int) -> int:
+def _event_time(given: str | float, index: int, now: int) -> int:
     try:
         if isinstance(given, str):
             time = times.parse_time(given)
         else:  # Seconds, or else the first finer unit that gives a time before the year 5000.
-            time = next(round(given * it) for it in (10**6, 10**3, 1, 1e-3) if given * it < 1e17)
+            time = next(
+                round(given * scale) for scale in (10**6, 10**3, 1, 1e-3) if given * scale < 1e17
+            )
     except (ValueError, OverflowError, StopIteration):
         time = 0
     if not _EARLIEST <= time <= now + times.DAY:
         raise InputError(
-            f"`events[{at}].time` is {given!r:.60}. It takes ISO 8601 or an epoch number, "
+            f"`events[{index}].time` is {given!r:.60}. It takes ISO 8601 or an epoch number, "
             "from 1970 to a day ahead."
         )
     return time

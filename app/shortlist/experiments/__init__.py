@@ -1,1 +1,1 @@
-"""A/B tests: who gets which variant, the log of that, and what came of it."""
+"""A/B tests: the assignment of variants, the log of exposures, and the reports."""

@@ -1,4 +1,4 @@
-"""Which variant a user gets: the same on every worker, and before and after a login."""
+"""The assignment of users to variants. It is the same on every worker, and across a login."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,44 +12,55 @@ from shortlist.state.view import View
 
 
 class Enrolment(NamedTuple):
+    """One user's place in an experiment."""
+
     experiment: Experiment
     variant: Variant
     unit: str
     """The id that was hashed: the user's own, or an alias."""
     erased_position: int
-    """Of that id's latest erasure, or 0."""
+    """The journal position of that id's latest erasure, or 0."""
 
 
 def variant_of(experiment: Experiment, unit: str) -> Variant:
-    """Variants lie along a line in the file's order, so the last keeps its users as it widens."""
+    """Hash the id to a point in [0, 1), which the variants share out in the file's order.
+
+    The last variant therefore keeps its users when its share grows.
+    """
     point = xxh3_64_intdigest(f"{experiment.name}\0{unit}".encode()) / 2**64
     for variant in experiment.variants:
         if (point := point - variant.share) < 0:
             return variant
-    return max(experiment.variants, key=lambda it: it.share)  # The shares' sum was rounded down.
+    return max(
+        experiment.variants, key=lambda variant: variant.share
+    )  # The shares' sum was rounded down.
 
 
 def enrol(
     view: View, journal: Journal, requests: Mapping[int, ResolvedRequest]
 ) -> dict[int, Enrolment]:
-    """For those requests of the View's latest batch that have a user and an experiment.
+    """Assign a variant to each request that has a user and a running experiment.
 
-    Of a user's ids, the one that the experiment met first is hashed. If the log holds none, that
-    is a visitor's: they may have been answered a moment ago, by a worker that has yet to log it.
+    For a user with aliases, the id that was exposed first is hashed. If none has been logged, an
+    alias is hashed, since another worker may have just answered that visitor and not yet logged it.
     """
     running = view.config.running
-    asking = {
-        at: (running[request.scenario], view.users.identities(str(request.user)))
-        for at, request in requests.items()
+    eligible = {
+        index: (running[request.scenario], view.users.identities(str(request.user)))
+        for index, request in requests.items()
         if request.user is not None and request.scenario in running
     }
-    joined = {it for _, ids in asking.values() if len(ids) > 1 for it in ids}
-    met = first_exposed(journal, joined) if joined else {}
+    joined = {user_id for _, ids in eligible.values() if len(ids) > 1 for user_id in ids}
+    exposed = first_exposed(journal, joined) if joined else {}
     enrolments = {}
-    for at, (experiment, ids) in asking.items():
+    for index, (experiment, ids) in eligible.items():
         unit = [*ids][-1]
         if len(ids) > 1:
-            logged = [(met[experiment.name, it], it) for it in ids if (experiment.name, it) in met]
+            logged = [
+                (exposed[experiment.name, user_id], user_id)
+                for user_id in ids
+                if (experiment.name, user_id) in exposed
+            ]
             unit = min(logged)[1] if logged else unit
-        enrolments[at] = Enrolment(experiment, variant_of(experiment, unit), unit, ids[unit])
+        enrolments[index] = Enrolment(experiment, variant_of(experiment, unit), unit, ids[unit])
     return enrolments

@@ -1,4 +1,4 @@
-"""First exposures: noted in memory as requests are answered, and written by another thread."""
+"""The exposure log: each user's first answer in an experiment."""
 
 import threading
 from collections import deque
@@ -14,15 +14,17 @@ from shortlist_index import times
 from shortlist_index.arrays import Rows
 
 MOST_WAITING = 20_000
-"""Past this, a user is noted at their next request."""
+"""The size of the buffer. When it is full, a user's exposure is logged at their next request."""
 MOST_REMEMBERED = 100_000
-"""Past twice this, some are noted again, and the journal keeps the first."""
+"""The size of each of two sets of logged users. The journal ignores a user who is logged again."""
 
 _HEAD_ITEMS = 10
-_ROWS_A_COMMIT = 2000
+_ROWS_PER_COMMIT = 2000
 
 
-class _Noted(NamedTuple):
+class _Pending(NamedTuple):
+    """An exposure that has not been written yet. Its rows become ids only when it is."""
+
     enrolment: Enrolment
     position: int
     time: int
@@ -33,9 +35,11 @@ class _Noted(NamedTuple):
 
 
 class ExposureLog:
+    """A buffer of first exposures. Requests add to it, and another thread writes it out."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal, self._flushing = journal, threading.Lock()
-        self._waiting: deque[_Noted] = deque()
+        self._waiting: deque[_Pending] = deque()
         self._recent, self._earlier = set[int](), set[int]()
 
     def note(
@@ -48,23 +52,25 @@ class ExposureLog:
             self._recent, self._earlier = set(), self._recent
         self._recent.add(key)
         head = view.items.ids, rows[:_HEAD_ITEMS].tolist()
-        self._waiting.append(_Noted(enrolment, view.position, times.now(), took_ms, is_slow, *head))
+        self._waiting.append(
+            _Pending(enrolment, view.position, times.now(), took_ms, is_slow, *head)
+        )
 
     def flush(self) -> None:
         """If it raises JournalError, nothing is lost."""
         with self._flushing:
             left = len(self._waiting)
-            while count := min(left, _ROWS_A_COMMIT):
+            while count := min(left, _ROWS_PER_COMMIT):
                 self._journal.append_exposures(
-                    [_as_entry(it) for it in islice(self._waiting.copy(), count)]
+                    [_as_entry(pending) for pending in islice(self._waiting.copy(), count)]
                 )
                 for _ in range(count):
                     self._waiting.popleft()
                 left -= count
 
 
-def _as_entry(noted: _Noted) -> tuple[Exposure, int]:
-    (experiment, variant, unit, erased), position, time, took_ms, is_slow, ids, head = noted
+def _as_entry(pending: _Pending) -> tuple[Exposure, int]:
+    (experiment, variant, unit, erased), position, time, took_ms, is_slow, ids, head = pending
     names = experiment.name, experiment.design, variant.name
     return Exposure(
         unit, *names, position, time, took_ms, int(is_slow), pack(ids.ids(head))

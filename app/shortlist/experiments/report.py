@@ -1,4 +1,4 @@
-"""What an experiment has shown so far: from the journal, to numbers for each user, to a report."""
+"""Experiment reports. `gather` reads each user's outcomes, and `judge` compares the variants."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 
 from shortlist.api.reports import Estimate, ExperimentReport, Finding, Guardrail, VariantReport
 from shortlist.api.request_ids import scenario_of
-from shortlist.config import Experiment, Variant
+from shortlist.config import Experiment
 from shortlist.experiments.statistics import (
     Values,
     difference,
@@ -18,18 +18,24 @@ from shortlist.experiments.statistics import (
     z_for,
 )
 from shortlist.journal import exposures
-from shortlist.journal.database import Row
+from shortlist.journal.exposures import FirstAnswer
 from shortlist.journal.journal import Journal
 from shortlist_index.times import SECOND, to_datetime
 from shortlist_models.data.dataset import IMPRESSION
 
-MOST_FOR_COVERAGE = 2000
+MISMATCH_BELOW_P = 0.001
+MIN_EXPECTED = 5
+"""Conversions, and failures to convert, that the smaller side must expect for a finding."""
+MIN_GUARDRAIL_USERS = 100
+MIN_COVERAGE = 0.8
+"""The distinct items that a variant must show, as a share of those that the control shows."""
+MAX_COVERAGE_USERS = 2000
 _CLOCK_SLACK = 60 * SECOND
 """An event written after an exposure counts even if its sender's clock was this far behind."""
 
 
 class Outcomes(NamedTuple):
-    """Of one variant's users."""
+    """One variant's results. Each array has an entry for each user."""
 
     goals: Values
     clicks: Values
@@ -40,9 +46,11 @@ class Outcomes(NamedTuple):
 
 
 class Gathered(NamedTuple):
+    """The data of one experiment, before any statistics."""
+
     variants: list[Outcomes]
     coverage_users: int = 0
-    """How many users of each variant `items_shown` is over: more would always show more."""
+    """The users of each variant that `items_shown` counts. Equal numbers keep it comparable."""
     crossed: int = 0
     started: int | None = None
 
@@ -50,39 +58,52 @@ class Gathered(NamedTuple):
 def gather(journal: Journal, experiment: Experiment) -> Gathered:
     joined = exposures.ids_of_joined_users(journal)
     firsts, crossed = _first_of_each_user(
-        [*exposures.exposures_to(journal, experiment.design)], joined
+        exposures.exposures_to(journal, experiment.design), joined
     )
-    members = [[row for row in firsts if row[1] == it.name] for it in experiment.variants]
-    sampled = min([MOST_FOR_COVERAGE, *filter(None, map(len, members))]) if firsts else 0
+    members = [
+        [first for first in firsts if first.variant == variant.name]
+        for variant in experiment.variants
+    ]
+    coverage_users = min([MAX_COVERAGE_USERS, *filter(None, map(len, members))]) if firsts else 0
     variants = []
     for rows in members:
-        spread = [rows[at * len(rows) // sampled][0] for at in range(sampled if rows else 0)]
-        took_ms, is_slow = np.array([row[4:] for row in rows], np.float64).reshape(-1, 2).T
-        shown = exposures.items_first_shown(journal, experiment.design, spread)
+        steps = range(coverage_users if rows else 0)
+        sample = [rows[step * len(rows) // coverage_users].user for step in steps]
+        took_ms = np.array([row.took_ms for row in rows], np.float64)
+        is_slow = np.array([row.is_slow for row in rows], np.float64)
+        shown = exposures.items_first_shown(journal, experiment.design, sample)
         goals, clicks, impressions = _counts(journal, experiment, rows, joined)
         variants.append(Outcomes(goals, clicks, impressions, took_ms, is_slow, len(shown)))
-    return Gathered(variants, sampled, crossed, firsts[0][3] if firsts else None)
+    return Gathered(variants, coverage_users, crossed, firsts[0].time if firsts else None)
 
 
-def _first_of_each_user(rows: list[Row], joined: dict[str, list[str]]) -> tuple[list[Row], int]:
-    """Oldest first. Also how many users met two variants, under ids that a login later joined."""
-    firsts, crossed = dict[str, Row](), set()
-    for row in sorted(rows, key=lambda it: it[3]):
-        user = joined[row[0]][0] if row[0] in joined else row[0]
-        if firsts.setdefault(user, row)[1] != row[1]:
+def _first_of_each_user(
+    rows: list[FirstAnswer], joined: dict[str, list[str]]
+) -> tuple[list[FirstAnswer], int]:
+    """Each user's first exposure, oldest first, and the number of users who saw two variants.
+
+    That happens when a login joins two ids that were assigned differently.
+    """
+    firsts, crossed = dict[str, FirstAnswer](), set()
+    for row in sorted(rows, key=lambda exposure: exposure.time):
+        user = joined[row.user][0] if row.user in joined else row.user
+        if firsts.setdefault(user, row).variant != row.variant:
             crossed.add(user)
     return [*firsts.values()], len(crossed)
 
 
 def _counts(
-    journal: Journal, experiment: Experiment, rows: Sequence[Row], joined: dict[str, list[str]]
+    journal: Journal,
+    experiment: Experiment,
+    rows: Sequence[FirstAnswer],
+    joined: dict[str, list[str]],
 ) -> tuple[Values, ...]:
     """A goal counts wherever it was reached. Clicks and impressions are the scenario's own."""
     goals, clicks, impressions = np.zeros((3, len(rows)))
     since = [
-        (at, user_id, position, time - _CLOCK_SLACK)
-        for at, (unit, _, position, time, *_) in enumerate(rows)
-        for user_id in joined.get(unit, [unit])
+        (index, user_id, row.position, row.time - _CLOCK_SLACK)
+        for index, row in enumerate(rows)
+        for user_id in joined.get(row.user, [row.user])
     ]
     for member, kind, request_id, count in exposures.count_events(journal, since):
         if kind == experiment.goal:
@@ -95,28 +116,20 @@ def _counts(
     return goals, clicks, impressions
 
 
-MISMATCH_BELOW_P = 0.001
-FEWEST_EXPECTED = 5
-"""Conversions, and failures to convert, that the smaller side must expect for a finding."""
-FEWEST_FOR_GUARDRAILS = 100
-LEAST_COVERAGE = 0.8
-"""As a share of the control's."""
-
-
 def reports(home: Path, experiments: Iterable[Experiment]) -> list[ExperimentReport]:
     with Journal(home) as journal:
-        return [judge(it, gather(journal, it)) for it in experiments]
+        return [judge(experiment, gather(journal, experiment)) for experiment in experiments]
 
 
 def judge(experiment: Experiment, gathered: Gathered) -> ExperimentReport:
-    users = [len(it.goals) for it in gathered.variants]
-    p = sample_ratio_p(users, [it.share for it in experiment.variants])
-    withheld: Finding | None = None
+    users = [len(outcomes.goals) for outcomes in gathered.variants]
+    p = sample_ratio_p(users, [variant.share for variant in experiment.variants])
+    overriding: Finding | None = None  # It replaces the finding of every variant.
     if p < MISMATCH_BELOW_P:
-        withheld = "invalid"
+        overriding = "invalid"
     elif sum(users) < experiment.users:
-        withheld = "not yet known"
-    variants = [_variant(experiment, gathered, at, withheld) for at in range(len(users))]
+        overriding = "not yet known"
+    variants = [_variant(experiment, gathered, index, overriding) for index in range(len(users))]
     return ExperimentReport(
         name=experiment.name,
         scenario=experiment.scenario,
@@ -131,15 +144,15 @@ def judge(experiment: Experiment, gathered: Gathered) -> ExperimentReport:
         sample_ratio_ok=p >= MISMATCH_BELOW_P,
         control=experiment.control.name,
         variants=variants,
-        summary=_summary(experiment, variants, withheld),
+        summary=_summary(experiment, variants, overriding),
     )
 
 
 def _variant(
-    experiment: Experiment, gathered: Gathered, at: int, withheld: Finding | None
+    experiment: Experiment, gathered: Gathered, index: int, overriding: Finding | None
 ) -> VariantReport:
-    variant: Variant = experiment.variants[at]
-    own, z = gathered.variants[at], z_for(1)
+    variant = experiment.variants[index]
+    own, z = gathered.variants[index], z_for(1)
     report = VariantReport(
         name=variant.name,
         share=variant.share,
@@ -155,15 +168,17 @@ def _variant(
     if variant is experiment.control:
         return report
     control = gathered.variants[experiment.variants.index(experiment.control)]
-    z = z_for(max(sum(it.share > 0 for it in experiment.variants) - 1, 1))
+    z = z_for(max(sum(other.share > 0 for other in experiment.variants) - 1, 1))
     sides = own, control
-    report.conversion_change = difference(*(proportion(it.goals, z) for it in sides))
-    report.click_rate_change = difference(*(ratio(it.clicks, it.impressions, z) for it in sides))
-    report.finding = withheld or _finding(report.conversion_change, own, control)
-    slower = difference(*(proportion(it.is_slow, z) for it in sides))
+    report.conversion_change = difference(*(proportion(side.goals, z) for side in sides))
+    report.click_rate_change = difference(
+        *(ratio(side.clicks, side.impressions, z) for side in sides)
+    )
+    report.finding = overriding or _finding(report.conversion_change, own, control)
+    slower = difference(*(proportion(side.is_slow, z) for side in sides))
     fewest = min(len(own.goals), len(control.goals))
     report.latency = _guardrail(fewest, slower is not None and slower.low > 0)
-    is_narrow = own.items_shown < LEAST_COVERAGE * control.items_shown
+    is_narrow = own.items_shown < MIN_COVERAGE * control.items_shown
     report.coverage = _guardrail(min(fewest, gathered.coverage_users), is_narrow)
     return report
 
@@ -172,13 +187,13 @@ def _finding(change: Estimate | None, own: Outcomes, control: Outcomes) -> Findi
     if change is None:
         return "not yet known"
     pooled = np.mean(np.concatenate([own.goals, control.goals]) > 0)
-    if min(len(own.goals), len(control.goals)) * min(pooled, 1 - pooled) < FEWEST_EXPECTED:
+    if min(len(own.goals), len(control.goals)) * min(pooled, 1 - pooled) < MIN_EXPECTED:
         return "not yet known"
     return "better" if change.low > 0 else "worse" if change.high < 0 else "not yet known"
 
 
 def _guardrail(users: int, is_breached: bool) -> Guardrail:
-    if users < FEWEST_FOR_GUARDRAILS:
+    if users < MIN_GUARDRAIL_USERS:
         return "not yet known"
     return "breached" if is_breached else "held"
 
@@ -188,29 +203,29 @@ def _percentile(outcomes: Outcomes, percent: int) -> float | None:
     return round(float(np.percentile(took_ms, percent)), 3) if len(took_ms) else None
 
 
-def _summary(experiment: Experiment, variants: list[VariantReport], withheld: str | None) -> str:
-    users, control = sum(it.users for it in variants), experiment.control.name
-    if withheld == "invalid":
+def _summary(experiment: Experiment, variants: list[VariantReport], overriding: str | None) -> str:
+    users, control = sum(variant.users for variant in variants), experiment.control.name
+    if overriding == "invalid":
         return (
             "Invalid: users are split too far from the shares for chance. Look for requests that "
             "fail in one variant, or for servers with another shortlist.toml."
         )
-    if withheld:
+    if overriding:
         lines = [f"The result is not yet known: {users:,} of {experiment.users:,} users so far."]
-    elif not any(it.conversion and it.conversion.value for it in variants):
+    elif not any(variant.conversion and variant.conversion.value for variant in variants):
         lines = [f"The result is not yet known: no exposed user has a `{experiment.goal}` event."]
     else:
         lines = [
-            f"Whether `{it.name}` differs from `{control}` is not yet known."
-            if it.finding == "not yet known"
-            else f"`{it.name}` converts {it.finding} than `{control}`."
-            for it in variants
-            if it.finding
+            f"Whether `{variant.name}` differs from `{control}` is not yet known."
+            if variant.finding == "not yet known"
+            else f"`{variant.name}` converts {variant.finding} than `{control}`."
+            for variant in variants
+            if variant.finding
         ]
     lines += [
-        f"`{it.name}` breaches the {name} guardrail."
-        for it in variants
-        for name, state in (("latency", it.latency), ("coverage", it.coverage))
+        f"`{variant.name}` breaches the {name} guardrail."
+        for variant in variants
+        for name, state in (("latency", variant.latency), ("coverage", variant.coverage))
         if state == "breached"
     ]
     return " ".join(lines)

@@ -1,4 +1,4 @@
-"""Intervals and tests. Each counts users, since one user's events are not independent."""
+"""Confidence intervals and tests. The unit is the user, as one user's events are correlated."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Values = NDArray[np.float64]
 
 
 def z_for(comparisons: int) -> float:
-    """So that all of them together are wrong at most 5% of the time (Bonferroni)."""
+    """The critical value at which all the comparisons together err at most 5% (Bonferroni)."""
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 
@@ -21,14 +21,16 @@ def proportion(happened: Values, z: float) -> Estimate | None:
     """Wilson's interval for the share of values above zero."""
     if not (count := len(happened)):
         return None
-    share, pull = int(np.count_nonzero(happened)) / count, z * z / count
-    centre = (share + pull / 2) / (1 + pull)
-    margin = math.sqrt(pull * share * (1 - share) + pull * pull / 4) / (1 + pull)
+    share, correction = int(np.count_nonzero(happened)) / count, z * z / count
+    centre = (share + correction / 2) / (1 + correction)
+    margin = math.sqrt(correction * share * (1 - share) + correction * correction / 4) / (
+        1 + correction
+    )
     return Estimate(share, max(centre - margin, 0), min(centre + margin, 1))
 
 
 def ratio(numerators: Values, denominators: Values, z: float) -> Estimate | None:
-    """Of two sums over users, by the delta method. It takes a few users on each side."""
+    """The ratio of two sums over users, by the delta method. Each sum needs at least five users."""
     if min(np.count_nonzero(numerators), np.count_nonzero(denominators)) < 5:
         return None
     total, count = float(denominators.sum()), len(numerators)
@@ -51,11 +53,11 @@ def difference(one: Estimate | None, other: Estimate | None) -> Estimate | None:
 def sample_ratio_p(counts: Sequence[int], shares: Sequence[float]) -> float:
     """How often chance splits users at least this far from the shares: Pearson's chi-squared."""
     expected = [
-        (it, share * sum(counts)) for it, share in zip(counts, shares, strict=True) if share
+        (count, share * sum(counts)) for count, share in zip(counts, shares, strict=True) if share
     ]
     if len(expected) < 2 or min(mean for _, mean in expected) < 5:
         return 1.0
-    half = sum((it - mean) ** 2 / mean for it, mean in expected) / 2
+    half = sum((count - mean) ** 2 / mean for count, mean in expected) / 2
     # The upper tail, by its recurrence over every second degree of freedom.
     freedom = len(expected) - 1
     tail = math.erfc(math.sqrt(half)) if freedom % 2 else 0.0

@@ -1,4 +1,4 @@
-"""One release on the GPU, and the one thread that may touch it."""
+"""The GPU executor, which runs one release's searches and tower, and the choice of a device."""
 
 import logging
 import statistics
@@ -20,11 +20,17 @@ from shortlist_index.search.batched_exact import SearchRequest
 from shortlist_models.onnx.feeds import TOWER_FILE
 from shortlist_models.onnx.session import Inputs, Session, open_cuda_session, open_session
 
+logger = logging.getLogger(__name__)
+
+DeviceName = Literal["auto", "cpu", "cuda"]
+
 _TRIP_SECONDS = 1e-4
-"""What a tower gains on the GPU must also pay for the trip between processes."""
+"""The cost of a call between processes, which is added to the tower's time on the GPU."""
 
 
-class TowerPlace(NamedTuple):
+class TowerPlacement(NamedTuple):
+    """The device that a user tower runs on, and the reason for it."""
+
     device: str
     reason: str
 
@@ -34,7 +40,7 @@ class DeviceRelease(Accelerator, Session, Protocol):
 
     name: str
 
-    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlace:
+    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlacement:
         """Choose where the tower runs, by timing it on a typical batch."""
 
 
@@ -43,13 +49,16 @@ Device = Callable[[Path], DeviceRelease]
 
 
 class GpuExecutor:
-    """Safe to call from any thread. Searches that wait at the same time share one pass."""
+    """One release on the GPU, with the only thread that may touch it.
+
+    Any thread may call it. Searches that wait at the same time share one pass.
+    """
 
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.name, self._folder = backend.name, folder
         self._thread = ThreadPoolExecutor(1)  # Faiss's GPU indexes are not safe even to search.
         self._waiting: deque[tuple[Sequence[SearchRequest], Future[list[Rows]]]] = deque()
-        self._place: TowerPlace | None = None
+        self._placement: TowerPlacement | None = None
         release = Release.draft(folder)
         loading = self._thread.submit(
             load_accelerator, folder, release.vectors, release.index, backend
@@ -60,13 +69,13 @@ class GpuExecutor:
             raise DeviceError(f"The GPU ran out of memory for {folder.name}: {error}") from None
         self.exact = self._accelerator.exact
 
-    def candidates(self, asks: Sequence[SearchRequest]) -> list[Rows]:
+    def candidates(self, searches: Sequence[SearchRequest]) -> list[Rows]:
         answer: Future[list[Rows]] = Future()
-        self._waiting.append((asks, answer))
+        self._waiting.append((searches, answer))
         self._thread.submit(self._search_all)
         return answer.result()
 
-    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlace:
+    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlacement:
         return self._thread.submit(self._place_tower, outputs, inputs).result()
 
     def run(self, outputs: list[str], inputs: Inputs) -> list[Any]:
@@ -75,27 +84,31 @@ class GpuExecutor:
     def _search_all(self) -> None:
         batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
         try:
-            found = iter(self._accelerator.candidates([it for asks, _ in batch for it in asks]))
+            found = iter(
+                self._accelerator.candidates(
+                    [search for searches, _ in batch for search in searches]
+                )
+            )
         except Exception as error:  # Raised again in each caller.
             for _, answer in batch:
                 answer.set_exception(DeviceError(f"The search failed on the GPU: {error}"))
         else:
-            for asks, answer in batch:
-                answer.set_result([next(found) for _ in asks])
+            for searches, answer in batch:
+                answer.set_result([next(found) for _ in searches])
 
-    def _place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlace:
-        if self._place is None:  # The first worker's timing holds for all.
+    def _place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlacement:
+        if self._placement is None:  # The first worker's timing holds for all.
             path = self._folder / TOWER_FILE
             try:
                 self._tower = open_cuda_session(path)
             except DeviceError as error:
-                self._place = TowerPlace("cpu", str(error))
+                self._placement = TowerPlacement("cpu", str(error))
             else:
                 on_gpu = _seconds(self._tower, outputs, inputs) + _TRIP_SECONDS
                 on_cpu = _seconds(open_session(path), outputs, inputs)
                 timing = f"A batch takes {1e3 * on_gpu:.2f} ms there, {1e3 * on_cpu:.2f} on a CPU."
-                self._place = TowerPlace(self.name if on_gpu < on_cpu else "cpu", timing)
-        return self._place
+                self._placement = TowerPlacement(self.name if on_gpu < on_cpu else "cpu", timing)
+        return self._placement
 
 
 def _seconds(session: Session, outputs: list[str], inputs: Inputs) -> float:
@@ -107,13 +120,8 @@ def _seconds(session: Session, outputs: list[str], inputs: Inputs) -> float:
     return statistics.median(times)
 
 
-logger = logging.getLogger(__name__)
-
-DeviceName = Literal["auto", "cpu", "cuda"]
-
-
 def named_device(name: DeviceName) -> Device | None:
-    """None is the CPU."""
+    """The device that a `device` option names. None is the CPU."""
     if name not in ("auto", "cpu", "cuda"):
         raise InputError(f"`device` takes auto, cpu or cuda, not {name!r}.")
     if name == "cpu" or (name == "auto" and not find_spec("cupy")):

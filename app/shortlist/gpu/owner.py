@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import xxhash
 from cachetools import LRUCache
 
-from shortlist.gpu.executor import GpuExecutor, TowerPlace
+from shortlist.gpu.executor import GpuExecutor, TowerPlacement
 from shortlist_index.arrays import Floats, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.errors import DeviceError
@@ -22,91 +22,99 @@ from shortlist_models.onnx.session import Inputs
 _FILTER_BYTES = 512 << 20
 
 
-class _NamedAsk(NamedTuple):
-    """A bitmap of 10M rows is over a megabyte, so it travels once, and its digest after that."""
+class _SearchByDigest(NamedTuple):
+    """A search that names its filter by a digest.
+
+    A bitmap of 10M rows is over a megabyte, so each is sent to the owner only once.
+    """
 
     query: Floats
     depth: int
     digest: bytes
 
 
-class Owner:
-    """A release stays on the GPU while any worker is connected to it.
+class GpuOwner:
+    """The server through which all workers share one GPU.
 
-    The socket must be in a folder that only this user can enter, since messages are pickled.
+    A release stays on the GPU while any worker is connected to it. The socket must be in a folder
+    that only this user can enter, since messages are pickled.
     """
 
     def __init__(self, backend: Backend, socket: Path) -> None:
         self._backend = backend
         self._listener = Listener(str(socket), backlog=256)
-        self._lanes: WeakValueDictionary[Path, GpuExecutor] = WeakValueDictionary()
+        self._executors: WeakValueDictionary[Path, GpuExecutor] = WeakValueDictionary()
         self._filters: LRUCache[bytes, Bitmap] = LRUCache(
-            _FILTER_BYTES, lambda it: it.bits.nbytes + 1000
+            _FILTER_BYTES, lambda bitmap: bitmap.bits.nbytes + 1000
         )
         self._loading, self._filtering = threading.Lock(), threading.Lock()
 
     def serve_forever(self) -> None:
         while True:
             connection = self._listener.accept()
-            threading.Thread(target=self._attend, args=[connection], daemon=True).start()
+            threading.Thread(target=self._serve, args=[connection], daemon=True).start()
 
-    def _attend(self, connection: Connection) -> None:
-        lane = None
+    def _serve(self, connection: Connection) -> None:
+        executor = None
         with connection, suppress(EOFError, ConnectionError):
             while True:
                 call, *arguments = connection.recv()
                 try:
-                    if lane is None:
-                        lane = self._lane(*arguments)
-                        answer: Any = lane.name, lane.exact
+                    if executor is None:
+                        executor = self._executor_for(*arguments)
+                        answer: Any = executor.name, executor.exact
                     elif call == "candidates":
-                        answer = self._candidates(lane, *arguments)
+                        answer = self._candidates(executor, *arguments)
                     else:
-                        answer = getattr(lane, call)(*arguments)
+                        answer = getattr(executor, call)(*arguments)
                 except Exception as error:  # Raised again in the worker.
                     answer = DeviceError(str(error))
                 connection.send(answer)
 
-    def _lane(self, folder: Path) -> GpuExecutor:
+    def _executor_for(self, folder: Path) -> GpuExecutor:
         with self._loading:
-            lane = self._lanes[folder] = self._lanes.get(folder) or GpuExecutor(
-                self._backend, folder
-            )
-        return lane
+            executor = self._executors.get(folder) or GpuExecutor(self._backend, folder)
+            self._executors[folder] = executor
+        return executor
 
     def _candidates(
-        self, lane: GpuExecutor, asks: list[_NamedAsk], bitmaps: dict[bytes, Bitmap]
+        self, executor: GpuExecutor, searches: list[_SearchByDigest], bitmaps: dict[bytes, Bitmap]
     ) -> list[Rows] | set[bytes]:
         """The candidates, or else the digests of the bitmaps to send."""
-        digests = {ask.digest for ask in asks}
+        digests = {search.digest for search in searches}
         with self._filtering:
-            held = {it: self._filters[it] for it in digests if it in self._filters}
-            self._filters.update({it: bitmaps[it] for it in bitmaps.keys() - held.keys()})
-        bitmaps |= held
+            cached = {key: self._filters[key] for key in digests if key in self._filters}
+            self._filters.update({key: bitmaps[key] for key in bitmaps.keys() - cached.keys()})
+        bitmaps |= cached
         if digests - bitmaps.keys():
             return digests - bitmaps.keys()
-        return lane.candidates(
-            [SearchRequest(it.query, it.depth, bitmaps[it.digest]) for it in asks]
+        return executor.candidates(
+            [SearchRequest(query, depth, bitmaps[digest]) for query, depth, digest in searches]
         )
 
 
 class RemoteGpuExecutor:
-    """Stands in for a `GpuExecutor` of the owner's. For one thread at a time."""
+    """A worker's proxy for a `GpuExecutor` in the owner's process. For one thread at a time."""
 
     def __init__(self, socket: Path, folder: Path) -> None:
         self._connection = Client(str(socket))
         self._digests: WeakKeyDictionary[Bitmap, bytes] = WeakKeyDictionary()
         self.name, self.exact = self._call("open", folder.resolve())
 
-    def candidates(self, asks: Sequence[SearchRequest]) -> list[Rows]:
-        named = [_NamedAsk(it.query, it.count, self._digest(it.allowed)) for it in asks]
+    def candidates(self, searches: Sequence[SearchRequest]) -> list[Rows]:
+        named = [
+            _SearchByDigest(search.query, search.count, self._digest(search.allowed))
+            for search in searches
+        ]
         bitmaps: dict[bytes, Bitmap] = {}
         while isinstance(answer := self._call("candidates", named, bitmaps), set):
-            pairs = zip(named, asks, strict=True)
-            bitmaps |= {it.digest: ask.allowed for it, ask in pairs if it.digest in answer}
+            pairs = zip(named, searches, strict=True)
+            bitmaps |= {
+                sent.digest: search.allowed for sent, search in pairs if sent.digest in answer
+            }
         return answer
 
-    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlace:
+    def place_tower(self, outputs: list[str], inputs: Inputs) -> TowerPlacement:
         return self._call("place_tower", outputs, inputs)
 
     def run(self, outputs: list[str], inputs: Inputs) -> list[Any]:

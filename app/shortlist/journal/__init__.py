@@ -1,1 +1,1 @@
-"""What users write through the API. It is the only mutable store, and it holds ids, never rows."""
+"""The journal: the log of writes. It is the only mutable store, and holds ids, never rows."""

@@ -1,4 +1,4 @@
-"""What the journal needs of a database, and its tables. The SQL is the same on every engine."""
+"""The journal's tables, and the interface to a database. SQLite and PostgreSQL share all SQL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from shortlist_index.errors import UnavailableError
 FORMAT = 2
 HEAD = "SELECT position, item_position, person_position FROM head"
 
-_ROWS_A_STATEMENT = 500
+_ROWS_PER_STATEMENT = 500
 Entry = TypeVar("Entry")
 Row = tuple[Any, ...]
 Statement = tuple[str, Sequence[Any]]
@@ -27,7 +27,7 @@ TABLES = (
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
         event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION,
         fingerprint BIGINT)""",
-    # It holds all that a request reads, so a history is a page or two, and not a page an event.
+    # A covering index, so that a user's history is read from a page or two.
     """CREATE INDEX IF NOT EXISTS events_by_user
         ON events (user_id, position, item_id, type, time, weight)""",
     # By a hash of the id, user, item and type. An index of all four would slow writes by a tenth.
@@ -54,7 +54,7 @@ TABLES = (
         digest TEXT PRIMARY KEY, owner TEXT NOT NULL, purging TEXT, state {bytes} NOT NULL)""",
     "CREATE INDEX IF NOT EXISTS people_by_owner ON people (owner)",
     "CREATE INDEX IF NOT EXISTS people_purging ON people (digest) WHERE purging IS NOT NULL",
-    # It takes no position of its own: no View needs to hear of it.
+    # An exposure takes no position, since no View reads it.
     """CREATE TABLE IF NOT EXISTS exposures (
         user_id TEXT NOT NULL, experiment TEXT NOT NULL, design TEXT NOT NULL,
         variant TEXT NOT NULL, position BIGINT NOT NULL, time BIGINT NOT NULL,
@@ -82,7 +82,7 @@ class JournalError(UnavailableError):
 
 
 class Database(Protocol):
-    """One connection, for one thread at a time. Each method raises JournalError."""
+    """A connection to a database, for one thread at a time. Each method may raise JournalError."""
 
     column_types: dict[str, str]
     tuning: tuple[str, ...]
@@ -120,22 +120,37 @@ def create_tables(db: Database) -> None:
 
 
 def in_slices(db: Database, query: str, *parameters: Any, after: Any = "") -> Iterator[Row]:
-    """Run a limited query again and again, each time after the last row's first column.
+    """Page through a query by its first column, which the last parameter must bound.
 
-    Each slice is a read of its own, so that none blocks a checkpoint.
+    Each page is a read of its own, so that none blocks a checkpoint.
     """
     while rows := db.run(query, (*parameters, after)):
         yield from rows
         after = rows[-1][0]
 
 
+def select_in(db: Database, query: str, keys: Sequence[Any], *parameters: Any) -> Iterator[Row]:
+    """Run a query whose {} stands for a list of keys. Other parameters come before that list."""
+    for chunk in chunks(keys):
+        yield from db.run(query.format(marks(len(chunk))), [*parameters, *chunk])
+
+
+def insert(db: Database, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    """Insert many rows with each statement, since each gives up the GIL and must win it back."""
+    clause = on_conflict and f"ON CONFLICT {on_conflict}"
+    for chunk in chunks(rows):
+        values = [value for row in chunk for value in row]
+        db.run(f"INSERT INTO {table} VALUES {marks(len(chunk), len(chunk[0]))} {clause}", values)
+
+
 def marks(count: int, width: int = 0) -> str:
-    """`?,?` for a list, or `(?,?),(?,?)` for rows of that width."""
+    """SQL placeholders: `?,?` for a list, or `(?,?),(?,?)` for rows of that width."""
     return ",".join([f"({marks(width)})" if width else "?"] * count)
 
 
 def chunks(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    """As many as suit one statement."""
+    """Split a list into parts that each fit one statement."""
     return (
-        entries[at : at + _ROWS_A_STATEMENT] for at in range(0, len(entries), _ROWS_A_STATEMENT)
+        entries[start : start + _ROWS_PER_STATEMENT]
+        for start in range(0, len(entries), _ROWS_PER_STATEMENT)
     )

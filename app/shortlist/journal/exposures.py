@@ -1,11 +1,12 @@
-"""Reading who was exposed to an experiment, and what they did next."""
+"""The journal's queries for experiments: who was exposed, and what they did next."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from shortlist.journal.database import Row, chunks, in_slices, marks
+from shortlist.journal.database import Row, chunks, in_slices, marks, select_in
 from shortlist.journal.journal import Journal
 from shortlist.journal.records import unpack_user
 
@@ -18,30 +19,45 @@ _SOME_JOINED = """SELECT digest, state FROM people WHERE digest > ?
 _unpack_ids = msgspec.msgpack.Decoder(list[str]).decode
 
 
+class FirstAnswer(NamedTuple):
+    """The columns of an Exposure that a report reads for every user."""
+
+    user: str
+    variant: str
+    position: int
+    time: int
+    took_ms: float
+    is_slow: int
+
+
 def first_exposed(journal: Journal, user_ids: Collection[str]) -> dict[tuple[str, str], int]:
     """The time of each id's first exposure, by experiment and id."""
     query = """SELECT experiment, user_id, min(time) FROM exposures WHERE user_id IN ({})
         GROUP BY experiment, user_id"""
-    results = journal.db.read([(query.format(marks(len(it))), it) for it in chunks([*user_ids])])
+    results = journal.db.read(
+        [(query.format(marks(len(chunk))), chunk) for chunk in chunks([*user_ids])]
+    )
     return {(name, user_id): time for rows in results for name, user_id, time in rows}
 
 
-def exposures_to(journal: Journal, design: str) -> Iterator[Row]:
-    """user, variant, position, time, took_ms, is_slow"""
-    return in_slices(journal.db, _SOME_EXPOSURES, design)
+def exposures_to(journal: Journal, design: str) -> list[FirstAnswer]:
+    return [*map(FirstAnswer._make, in_slices(journal.db, _SOME_EXPOSURES, design))]
 
 
 def ids_of_joined_users(journal: Journal) -> dict[str, list[str]]:
     """For each id of a user who has aliases, all that user's ids."""
     by_owner = defaultdict(list)
     for _, state in in_slices(journal.db, _SOME_JOINED):
-        if (person := unpack_user(state)).id:
-            by_owner[person.owner].append(person.id)
-    return {it: ids for ids in by_owner.values() for it in ids}
+        if (user := unpack_user(state)).id:
+            by_owner[user.owner].append(user.id)
+    return {user_id: ids for ids in by_owner.values() for user_id in ids}
 
 
 def count_events(journal: Journal, since: Sequence[tuple[int, str, int, int]]) -> Iterator[Row]:
-    """From (key, user, position, time): key, type, request id, and their count after both."""
+    """Count users' events after an exposure, by type and request id.
+
+    It takes rows of (key, user, position, time), and gives rows of (key, type, request id, count).
+    """
     for chunk in chunks(since):
         query = f"""WITH since (number, user_id, position, time) AS (VALUES {marks(len(chunk), 4)})
             SELECT number, type, request_id, count(*) FROM since
@@ -53,9 +69,5 @@ def count_events(journal: Journal, since: Sequence[tuple[int, str, int, int]]) -
 
 def items_first_shown(journal: Journal, design: str, user_ids: Sequence[str]) -> set[str]:
     query = "SELECT head FROM exposures WHERE design = ? AND user_id IN ({})"
-    return {
-        item
-        for chunk in chunks(user_ids)
-        for (head,) in journal.db.run(query.format(marks(len(chunk))), [design, *chunk])
-        for item in _unpack_ids(head)
-    }
+    rows = select_in(journal.db, query, user_ids, design)
+    return {item for (head,) in rows for item in _unpack_ids(head)}

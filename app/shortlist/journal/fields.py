@@ -31,7 +31,7 @@ _EXPECTED: Mapping[FieldType, str] = {
 
 
 class ReleaseSchema(NamedTuple):
-    """What the live release and the config have settled. Writes may add to it."""
+    """The field types and event types that the live release and the config define."""
 
     position: int
     """How much of the journal the release holds."""
@@ -58,7 +58,7 @@ def read_written_types(db: Database) -> list[WrittenType]:
 def current_types(
     subject: Subject, released: ReleaseSchema, written: Iterable[WrittenType]
 ) -> dict[str, FieldType]:
-    """A release decides the kind of each field that it has, since only a build may change one."""
+    """The release's types, as later writes widened them. Only a build changes a field's kind."""
     types = dict(released.field_types[subject])
     for field in written:
         if field.subject == subject:

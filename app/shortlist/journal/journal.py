@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shortlist.api.schema import ERASED_PREFIX
-from shortlist.journal.changes import Changes, JournalPosition, read_changes
-from shortlist.journal.database import JournalError, marks, read_head
+from shortlist.journal.changes import Changes, JournalPosition, read_changes, read_tombstones
+from shortlist.journal.database import JournalError, read_head
 from shortlist.journal.fields import ReleaseSchema
-from shortlist.journal.location import BUILD_PATIENCE_SECONDS, journal_exists, open_database
+from shortlist.journal.location import BUILD_TIMEOUT_SECONDS, journal_exists, open_database
 from shortlist.journal.records import (
     Event,
     Exposure,
     Head,
     ItemWrite,
     UserWrite,
-    unpack_user,
-    user_digest,
 )
 from shortlist.journal.snapshot import Snapshot, read_snapshot
 from shortlist.journal.transaction import Transaction
@@ -29,8 +27,8 @@ READ_PATIENCE_SECONDS = 0.5
 WRITE_PATIENCE_SECONDS = 5
 """How long a request waits for a remote database that is silent. A write also waits its turn."""
 
-_LONGEST_ECHO = 90 * times.DAY
-"""No export is expected to be staler than this."""
+_KEEP_SUPERSEDED = 90 * times.DAY
+"""How long superseded values are remembered. No export is expected to be older than this."""
 
 Result = TypeVar("Result")
 _PendingWrite = tuple[Callable[[Transaction], Any], Future[Any]]
@@ -44,8 +42,8 @@ class Journal:
     a time, so a server reads and writes through separate Journals.
     """
 
-    def __init__(self, home: Path, patience: float = BUILD_PATIENCE_SECONDS) -> None:
-        self.db = open_database(home, patience)
+    def __init__(self, home: Path, timeout: float = BUILD_TIMEOUT_SECONDS) -> None:
+        self.db = open_database(home, timeout)
         ((self.identity,),) = self.db.run("SELECT identity FROM head")
         self.is_remote = self.db.is_remote
         self._pending: deque[_PendingWrite] = deque()
@@ -64,7 +62,7 @@ class Journal:
     # Writing
 
     def append_events(self, events: Sequence[Event], received: int, schema: ReleaseSchema) -> int:
-        """Returns how many were stored. Those with the time `received` came with none."""
+        """Returns how many were stored. `received` is the time given to events without one."""
         return self.write(lambda transaction: transaction.add_events(events, received, schema))
 
     def put_items(self, items: Sequence[ItemWrite], schema: ReleaseSchema) -> None:
@@ -81,7 +79,7 @@ class Journal:
         self.purge()
 
     def write(self, change: Callable[[Transaction], Result]) -> Result:
-        """Whichever thread gets the connection commits every change that is waiting."""
+        """Apply a change by group commit: one thread commits every change that is waiting."""
         done: Future[Result] = Future()
         self._pending.append((change, done))
         with self._committing:
@@ -118,38 +116,35 @@ class Journal:
         return read_snapshot(self.db, self.identity, with_history)
 
     def active_users(self, since: int) -> list[str]:
-        """Those with events after that position."""
+        """The users who have events after that position."""
         query = "SELECT DISTINCT user_id FROM events WHERE position > ? ORDER BY user_id"
         return [user_id for (user_id,) in self.db.run(query, (since,))]
 
     def not_erased(self, user_ids: Sequence[str], since: int) -> list[str]:
-        """Those with no tombstone after that position."""
+        """Leave out the users who were erased after that position."""
         user_ids = [user_id for user_id in user_ids if not user_id.startswith(ERASED_PREFIX)]
         if not user_ids or self.head().person_position <= since:
-            return [*user_ids]
-        by_digest = {user_digest(self.identity, user_id): user_id for user_id in user_ids}
-        query = f"SELECT state FROM people WHERE digest IN ({marks(len(by_digest))})"
-        for (state,) in self.db.run(query, [*by_digest]):
-            if (user := unpack_user(state)).erased_position > since:
-                del by_digest[user.digest]
-        return [*by_digest.values()]
+            return user_ids
+        erased = read_tombstones(self.db, self.identity, user_ids)
+        hidden = {user_id for user_id, user in erased.items() if user.erased_position > since}
+        return [user_id for user_id in user_ids if user_id not in hidden]
 
     # Maintenance
 
     def skip_to(self, position: int) -> None:
-        """For a journal that was restored from a backup older than the live release."""
+        """Move the head forward, as after a restore from a backup older than the live release."""
         if self.head().position < position:
             self.write(lambda transaction: transaction.skip_to(position))
 
     def purge(self, thoroughly: bool = False) -> None:
-        """Delete what tombstones hide, a slice to a commit so that other writes go on meanwhile."""
+        """Delete erased users' events, in many small commits so that other writes can go on."""
         while self.write(Transaction.purge):
             pass
         with self._committing:
             self.db.scrub(thoroughly)
 
     def purge_if_unfinished(self) -> None:
-        """A process may have died between a tombstone and the end of its purge."""
+        """Finish the purge of a process that died after it wrote a tombstone."""
         with self._committing:
             is_unfinished = self.db.run("SELECT 1 FROM people WHERE purging IS NOT NULL")
         if is_unfinished:
@@ -162,7 +157,9 @@ class Journal:
 
     def compact(self) -> None:
         """Forget old superseded values, and wipe what deletions left in the files' free space."""
-        self.write(lambda transaction: transaction.forget_superseded(times.now() - _LONGEST_ECHO))
+        self.write(
+            lambda transaction: transaction.forget_superseded(times.now() - _KEEP_SUPERSEDED)
+        )
         # A wipe rewrites the whole file while writers wait, so it is done only when it is owed.
         ((owed,),) = self.db.run("SELECT unwiped FROM head")
         if owed:
@@ -171,7 +168,7 @@ class Journal:
 
 
 def take_snapshot(home: Path, with_history: bool = True) -> Snapshot:
-    """For a build, which makes no journal for a home that has none."""
+    """A snapshot for a build. If the home has no journal it is empty, and none is created."""
     if not journal_exists(home):
         return Snapshot()
     with Journal(home) as journal:

@@ -1,6 +1,11 @@
-"""One PostgreSQL connection: any number of statements in a round trip, and no endless wait.
+"""A PostgreSQL connection that drives libpq directly, in its pipeline mode.
 
-It drives libpq itself, as psycopg's cursors cannot give up on a server that has gone silent.
+psycopg's cursors cannot give up on a server that has gone silent. With these timeouts, a frozen
+server costs a read 0.52 s and a write 5.02 s before its 503 (docs/scaling.md). The pipeline also
+sends all the statements of a batch in one round trip.
+
+The plain version is sqlite.py, which runs the same SQL through the standard driver. The tests of
+writes and of experiments run on both, and tests/app/test_postgres.py compares their tables.
 """
 
 import select
@@ -16,53 +21,58 @@ from psycopg.pq.abc import PGresult
 from shortlist.journal.database import Row, Statement
 
 _TYPES = {type(None): 0, bytes: 17, int: 20, str: 25, float: 701}
-_MOST_PREPARED = 300
+_MAX_PREPARED = 300
 
 
 class Pipeline:
-    """After any error it must be closed. Raises psycopg.Error, or TimeoutError for silence."""
+    """A connection that sends many statements in one round trip, with a timeout on each wait.
+
+    It raises psycopg.Error or TimeoutError, and must be closed after either.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._connection = psycopg.connect(**settings)
-        self._wire, self._loader = self._connection.pgconn, Transformer(self._connection)
-        self._wire.enter_pipeline_mode()
+        self._libpq, self._loader = self._connection.pgconn, Transformer(self._connection)
+        self._libpq.enter_pipeline_mode()
         self._prepared: dict[str, bytes] = {}
 
     def exchange(
-        self, statements: Sequence[Statement], patience: float, prepare: bool = False
+        self, statements: Sequence[Statement], timeout: float, prepare: bool = False
     ) -> list[list[Row]]:
-        """Outside a transaction they make up one. `patience` is for each wait, in seconds."""
+        """Run the statements and return each one's rows. Outside a transaction, they form one."""
         is_wanted = []
         for sql, parameters in statements:
             values = [*map(_as_text, parameters)]
             name = self._prepared.get(sql)
             if name is None:
-                types = [_TYPES[type(it)] for it in parameters]
-                if prepare and len(self._prepared) < _MOST_PREPARED:
+                types = [_TYPES[type(parameter)] for parameter in parameters]
+                if prepare and len(self._prepared) < _MAX_PREPARED:
                     name = self._prepared[sql] = b"s%d" % len(self._prepared)
-                    self._wire.send_prepare(name, _numbered(sql), types)
+                    self._libpq.send_prepare(name, _numbered(sql), types)
                     is_wanted.append(False)
                 else:
-                    self._wire.send_query_params(_numbered(sql), values, types, None, 1)
+                    self._libpq.send_query_params(_numbered(sql), values, types, None, 1)
             if name:
-                self._wire.send_query_prepared(name, values, None, 1)
+                self._libpq.send_query_prepared(name, values, None, 1)
             is_wanted.append(True)
-        self._wire.pipeline_sync()
-        while self._wire.flush():
-            self._wait(select.POLLIN | select.POLLOUT, patience)
-        results = self._results(patience)
-        return [self._rows(it) for it, wanted in zip(results, is_wanted, strict=True) if wanted]
+        self._libpq.pipeline_sync()
+        while self._libpq.flush():
+            self._wait(select.POLLIN | select.POLLOUT, timeout)
+        results = self._results(timeout)
+        return [
+            self._rows(result) for result, wanted in zip(results, is_wanted, strict=True) if wanted
+        ]
 
     def close(self) -> None:
         self._connection.close()
 
-    def _results(self, patience: float) -> list[PGresult]:
+    def _results(self, timeout: float) -> list[PGresult]:
         results: list[PGresult] = []
         while True:
-            while self._wire.is_busy():
-                self._wait(select.POLLIN, patience)
-            if (result := self._wire.get_result()) is None:  # It ends each statement.
-                if self._wire.status != pq.ConnStatus.OK:
+            while self._libpq.is_busy():
+                self._wait(select.POLLIN, timeout)
+            if (result := self._libpq.get_result()) is None:  # It ends each statement.
+                if self._libpq.status != pq.ConnStatus.OK:
                     raise psycopg.OperationalError("the connection was lost")
             elif result.status == pq.ExecStatus.PIPELINE_SYNC:
                 return results
@@ -71,12 +81,12 @@ class Pipeline:
             else:
                 results.append(result)
 
-    def _wait(self, events: int, patience: float) -> None:
+    def _wait(self, events: int, timeout: float) -> None:
         poll = select.poll()
-        poll.register(self._wire.socket, events)
-        if not poll.poll(1000 * patience):
-            raise TimeoutError(f"no answer in {patience:g} s")
-        self._wire.consume_input()
+        poll.register(self._libpq.socket, events)
+        if not poll.poll(1000 * timeout):
+            raise TimeoutError(f"no answer in {timeout:g} s")
+        self._libpq.consume_input()
 
     def _rows(self, result: PGresult) -> list[Row]:
         if not result.ntuples:
@@ -97,4 +107,4 @@ def _as_text(value: Any) -> bytes | None:
 @lru_cache(256)
 def _numbered(sql: str) -> bytes:
     first, *rest = sql.split("?")
-    return "".join([first, *(f"${at}{part}" for at, part in enumerate(rest, 1))]).encode()
+    return "".join([first, *(f"${number}{part}" for number, part in enumerate(rest, 1))]).encode()

@@ -1,4 +1,4 @@
-"""Where a home's journal is: in a file of the home or on PostgreSQL, or lost."""
+"""The location of a home's journal: a local file or PostgreSQL. A lost journal is an error."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from shortlist.journal.sqlite import JOURNAL_FILE, SMALLEST_BYTES, Sqlite, creat
 from shortlist_index.errors import InputError
 
 JOURNAL_URL = "SHORTLIST_JOURNAL"
-BUILD_PATIENCE_SECONDS = 60
+BUILD_TIMEOUT_SECONDS = 60
 _MIGRATION_SECONDS = 86_400
 
 _MARKER = ".journal"
@@ -25,12 +25,12 @@ def journal_exists(home: Path) -> bool:
     return bool(_shared_url() or _marked(home)) or (home / JOURNAL_FILE).exists()
 
 
-def open_database(home: Path, patience: float) -> Database:
+def open_database(home: Path, timeout: float) -> Database:
     """Connect to the home's journal, which is made or migrated if need be."""
     if cause := _cause_of_loss(home):
         raise _lost(cause)
     url = _shared_url()
-    db = connect(url, patience) if url else _open_file(home)
+    db = connect(url, timeout) if url else _open_file(home)
     if not db.is_set_up():
         _check_may_start_on_postgres(home)
         _set_up(db)
@@ -41,20 +41,20 @@ def open_database(home: Path, patience: float) -> Database:
             f"{FORMAT}. Upgrade Shortlist."
         )
     if found < FORMAT:
-        with closing(connect(url, _MIGRATION_SECONDS) if url else _open_file(home)) as patient:
-            migrate(patient)
+        with closing(connect(url, _MIGRATION_SECONDS) if url else _open_file(home)) as migrating:
+            migrate(migrating)
     _mark(home, _POSTGRES if url else _SQLITE)
     return db
 
 
-def connect(url: str, patience: float = BUILD_PATIENCE_SECONDS) -> Database:
+def connect(url: str, timeout: float = BUILD_TIMEOUT_SECONDS) -> Database:
     if not url.startswith(("postgresql://", "postgres://")):
         raise InputError(f"The journal's URL, as in {JOURNAL_URL}, must start with postgresql://.")
     if not find_spec("psycopg"):
         raise InputError("A journal on PostgreSQL needs psycopg: pip install '.[postgres]'.")
     from shortlist.journal.postgres import Postgres
 
-    return Postgres(url, patience)
+    return Postgres(url, timeout)
 
 
 def reset_journal(home: Path) -> None:
@@ -66,7 +66,7 @@ def reset_journal(home: Path) -> None:
         is_lost = _cause_of_loss(home) is not None
     if not is_lost:
         raise InputError(f"The journal of {home} is not lost, so it was left as it is.")
-    if not url:  # What remains of it may yet be worth something.
+    if not url:  # Keep what remains, since some of it may be recoverable.
         suffix = secrets.token_hex(4)
         for name in (JOURNAL_FILE, f"{JOURNAL_FILE}-wal", f"{JOURNAL_FILE}-shm"):
             with suppress(FileNotFoundError):
@@ -79,7 +79,7 @@ def _shared_url() -> str:
 
 
 def _open_file(home: Path) -> Database:
-    """A new file appears with its tables, so one without them can only be damaged."""
+    """A new file is created with its tables, so a file without them must be damaged."""
     file = home / JOURNAL_FILE
     if not file.exists():
         create_atomically(file, _set_up)
@@ -104,7 +104,7 @@ def _mark(home: Path, database: str) -> None:
 
 
 def _cause_of_loss(home: Path) -> str | None:
-    """Why this home cannot go on with a journal in its own folder, if it is meant to."""
+    """Why the home's local journal counts as lost, or None if it does not."""
     file = home / JOURNAL_FILE
     if _shared_url():
         return None

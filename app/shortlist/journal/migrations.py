@@ -1,4 +1,4 @@
-"""Bringing a journal of an earlier format up to date. Each step runs inside one transaction."""
+"""Migrations of a journal from earlier formats. They all run in one transaction."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -22,7 +22,7 @@ def migrate(db: Database) -> None:
 
 
 def _to_format_2(db: Database) -> None:
-    """A retry is known by more than its id, and the journal keeps the types of fields."""
+    """Add the fingerprints that recognise retried events, and the table of field types."""
     db.run("DROP INDEX events_by_id")
     db.run("ALTER TABLE event_types ADD COLUMN position BIGINT NOT NULL DEFAULT 0")
     db.run("ALTER TABLE events ADD COLUMN fingerprint BIGINT")
@@ -42,7 +42,7 @@ def _to_format_2(db: Database) -> None:
 
 
 def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], WrittenValue]]:
-    """Those that have a value, since clearing a field says nothing of its type."""
+    """Every written field that has a value. A cleared field says nothing of its type."""
     items = in_slices(db, "SELECT id, state FROM items WHERE id > ? ORDER BY id LIMIT 5000")
     users = "SELECT digest, state FROM people WHERE digest > ? ORDER BY digest LIMIT 5000"
     subjects: dict[Subject, Iterator[dict[str, WrittenValue]]] = {

@@ -37,32 +37,34 @@ _BEGIN_WRITING = (
 
 
 class Postgres:
+    """The Database on PostgreSQL. It reconnects by itself after a failure."""
+
     is_remote = True
-    # Or while a few users hold most events, the planner seeks everyone's by scanning the table.
+    # Without this, the planner scans the whole table whenever a few users hold most events.
     tuning: tuple[str, ...] = ("ALTER TABLE events ALTER user_id SET (n_distinct = -0.1)",)
 
-    def __init__(self, url: str, patience: float) -> None:
-        """A call fails once the server has been silent for `patience` seconds."""
+    def __init__(self, url: str, timeout: float) -> None:
+        """A call fails once the server has been silent for `timeout` seconds."""
         self.column_types = {"position_key": "BIGINT PRIMARY KEY", "bytes": "BYTEA"}
-        self._settings, self._patience = _settings(url), patience
+        self._settings, self._timeout = _settings(url), timeout
         self._pipeline: Pipeline | None = None
         self._attempt: Future[Pipeline] | None = None
         self._in_transaction = False
-        self._dial(wait=3 * _CONNECT_SECONDS)
+        self._start_connecting(wait=3 * _CONNECT_SECONDS)
 
     def is_set_up(self) -> bool:
         query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'head'"
         return bool(self.run(query))
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return self._exchange([(sql, parameters)], self._patience)[0]
+        return self._exchange([(sql, parameters)], self._timeout)[0]
 
     def read(self, statements: Sequence[Statement]) -> list[list[Row]]:
-        return self._exchange(statements, self._patience, prepare=True)
+        return self._exchange(statements, self._timeout, prepare=True)
 
     @contextmanager
     def reading(self, begin: Sequence[str] = ("BEGIN",)) -> Iterator[None]:
-        self._exchange([(it, ()) for it in begin], self._patience)
+        self._exchange([(sql, ()) for sql in begin], self._timeout)
         self._in_transaction = True
         try:
             yield
@@ -90,21 +92,23 @@ class Postgres:
         self._pipeline = self._attempt = None
 
     def _exchange(
-        self, statements: Sequence[Statement], patience: float, prepare: bool = False
+        self, statements: Sequence[Statement], timeout: float, prepare: bool = False
     ) -> list[list[Row]]:
-        # Outside a transaction nothing is written, so a connection that died idle costs no call.
+        # Nothing is written outside a transaction, so a call on a dead connection can be repeated.
         may_repeat = self._pipeline is not None and not self._in_transaction
         pipeline = self._pipeline or self._reconnected()
         try:
-            return pipeline.exchange(statements, patience, prepare)
+            return pipeline.exchange(statements, timeout, prepare)
         except BaseException as error:
             self.close()
             if isinstance(error, TimeoutError):
-                self._dial(wait=0)  # The calls that queued behind this one have waited enough.
+                self._start_connecting(
+                    wait=0
+                )  # The calls that queued behind this one have waited enough.
             elif not isinstance(error, psycopg.Error):
                 raise
             elif may_repeat:
-                return self._exchange(statements, patience, prepare)
+                return self._exchange(statements, timeout, prepare)
             raise _failed(error) from None
 
     def _reconnected(self) -> Pipeline:
@@ -112,39 +116,39 @@ class Postgres:
             raise _failed(ConnectionError("the connection was lost"))
         attempt = self._attempt
         has_failed = attempt and attempt.done() and attempt.exception()
-        if not attempt or (has_failed and monotonic() > self._dialled + _RETRY_SECONDS):
-            attempt = self._dial(wait=self._patience)
+        if not attempt or (has_failed and monotonic() > self._attempted + _RETRY_SECONDS):
+            attempt = self._start_connecting(wait=self._timeout)
         try:
             self._pipeline = attempt.result(max(0, self._wait_until - monotonic()))
         except (psycopg.Error, TimeoutError) as error:
             raise _failed(error) from None
         return self._pipeline
 
-    def _dial(self, wait: float) -> Future[Pipeline]:
-        """On a thread, since a name look-up or a handshake can outlast any caller's patience."""
+    def _start_connecting(self, wait: float) -> Future[Pipeline]:
+        """Connect on a thread, since a name look-up or a handshake can outlast any timeout."""
         attempt: Future[Pipeline] = Future()
 
         def connect() -> None:
             try:
                 pipeline = Pipeline(self._settings)
-                pipeline.exchange([(it, ()) for it in _SESSION], _CONNECT_SECONDS)
+                pipeline.exchange([(sql, ()) for sql in _SESSION], _CONNECT_SECONDS)
                 attempt.set_result(pipeline)
             except Exception as error:  # Raised again in the caller.
                 attempt.set_exception(error)
 
         self._attempt = attempt
-        self._dialled, self._wait_until = monotonic(), monotonic() + wait
+        self._attempted, self._wait_until = monotonic(), monotonic() + wait
         threading.Thread(target=connect, daemon=True).start()
         return attempt
 
 
 def _settings(url: str) -> dict[str, Any]:
-    """libpq quotes a URL that it cannot parse, and takes parts of such a password for a host."""
+    """Parse the URL. Our error replaces libpq's, which could quote the password."""
     try:
         given = conninfo_to_dict(url)
     except psycopg.Error:
         given = None
-    if given is None or any("@" in str(given.get(it)) for it in ("host", "port", "dbname")):
+    if given is None or any("@" in str(given.get(key)) for key in ("host", "port", "dbname")):
         raise InputError(
             "The journal's URL must look like postgresql://user:password@host:5432/database. "
             "Percent-encode any @, / or % in the password, or give it in PGPASSWORD."

@@ -1,4 +1,4 @@
-"""The journal's records. Items and people are stored as MessagePack arrays: only add at the end."""
+"""The journal's records. Items and users are MessagePack arrays, so add new fields last."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from shortlist_index.times import SECOND
 
 
 class Head(NamedTuple):
+    """The positions of the journal's latest writes: of any kind, to an item, and to a user."""
+
     position: int
-    """Of the latest write of any kind."""
     item_position: int
     person_position: int
 
 
 class Event(NamedTuple):
+    """One thing that a user did to an item. Its fields follow the columns of `events`."""
+
     user: str
     item: str
     type: str
@@ -40,7 +43,7 @@ class Exposure(NamedTuple):
     design: str
     variant: str
     position: int
-    """Of the journal's head, just then."""
+    """The journal's position when the user was answered."""
     time: int
     took_ms: float
     is_slow: int
@@ -60,15 +63,17 @@ class WrittenValue(Struct, array_like=True, gc=False):
 
 
 class Vector(Struct, array_like=True, gc=False):
+    """A vector that was written with an item."""
+
     values: bytes
     """float32."""
     space: str
-    """Of the release that was live. In another space its numbers mean nothing."""
+    """The embedding space of the release that was live. The vector is not used in any other."""
     position: int = 0
 
 
 class StoredItem(Struct, array_like=True, gc=False):
-    """The sum of all writes to one item."""
+    """The state of one item, after all the writes to it."""
 
     id: str
     created: int
@@ -79,6 +84,8 @@ class StoredItem(Struct, array_like=True, gc=False):
 
 
 class ItemWrite(NamedTuple):
+    """A put of an item if `present` is True, a deletion if False, and an update if None."""
+
     id: str
     present: bool | None
     fields: dict[str, Any]
@@ -101,6 +108,8 @@ class StoredUser(Struct, array_like=True, gc=False):
 
 
 class UserWrite(NamedTuple):
+    """A change to a user's fields, follows and aliases."""
+
     id: str
     fields: dict[str, Any]
     follow: list[str]
@@ -114,7 +123,7 @@ unpack_user = msgspec.msgpack.Decoder(StoredUser).decode
 
 
 def user_digest(identity: str, user_id: str) -> str:
-    """What a journal of that identity keys a user by, so that a tombstone need not hold the id."""
+    """A user's key in the journal. It is a keyed hash, so that a tombstone need not hold the id."""
     return hashlib.blake2s(user_id.encode(), digest_size=16, key=identity.encode()).hexdigest()
 
 
@@ -124,7 +133,7 @@ def fingerprint(*parts: Any) -> int:
 
 
 def value_fingerprint(owner: str, name: str, value: Any, kind: FieldKind) -> int:
-    """The same for a written value and for that value as it comes back from an export."""
+    """A hash that is equal for a written value and for that value read back from an export."""
     value = converted(value, kind)
     if isinstance(value, str):
         value = value.strip() or None

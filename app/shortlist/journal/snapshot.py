@@ -31,6 +31,8 @@ _SOME_SUPERSEDED = """SELECT position, fingerprints FROM superseded
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Everything in the journal up to `position`. By default it is empty."""
+
     identity: str | None = None
     position: int = 0
     events: pa.Table = field(default_factory=EVENTS.empty_table)

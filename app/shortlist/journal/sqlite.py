@@ -20,6 +20,8 @@ _BUSY_SECONDS = 10
 
 
 class Sqlite:
+    """The Database on SQLite, in WAL mode, with every commit synced to disk."""
+
     is_remote = False
     tuning: tuple[str, ...] = ()
 
@@ -37,7 +39,7 @@ class Sqlite:
         except (OSError, sqlite3.Error) as error:
             raise _cannot_open(path, error) from None
         if self.run("PRAGMA journal_mode") != [("wal",)]:
-            with self._alone():
+            with self._exclusive():
                 self.run("PRAGMA journal_mode = WAL")
         self.run("PRAGMA synchronous = FULL")  # Anything less can lose a commit with the power.
         self.run("PRAGMA fullfsync = ON")  # A plain fsync on macOS stops at the drive's cache.
@@ -72,11 +74,11 @@ class Sqlite:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with self._alone(), self.reading("BEGIN IMMEDIATE"):
+        with self._exclusive(), self.reading("BEGIN IMMEDIATE"):
             yield
 
     def scrub(self, thoroughly: bool) -> None:
-        with self._alone():
+        with self._exclusive():
             if thoroughly:  # A page that was split keeps old copies of its rows in its gaps.
                 self.run("VACUUM")
             # A reader that holds the log back is reported in the result, and not as an error.
@@ -87,13 +89,13 @@ class Sqlite:
             )
 
     def close(self) -> None:
-        with self._alone():  # The last connection to close runs a checkpoint.
+        with self._exclusive():  # The last connection to close runs a checkpoint.
             self._connection.close()
         self._lock.close()
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """SQLite's own lock is polled, with sleeps, and older versions race on checkpoints."""
+    def _exclusive(self) -> Iterator[None]:
+        """Hold a file lock. SQLite's own lock polls, and older versions race on checkpoints."""
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         try:
             yield

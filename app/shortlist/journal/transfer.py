@@ -1,11 +1,11 @@
-"""Moving a journal to another database, whole: releases know it by its identity and positions."""
+"""Copies and backups of a journal. They keep its identity and positions, which releases name."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from shortlist.journal.database import KEYS, Database, Row, chunks, create_tables, marks
+from shortlist.journal.database import KEYS, Database, Row, create_tables, insert, marks
 from shortlist.journal.journal import Journal
 from shortlist.journal.location import JOURNAL_URL, connect, journal_exists
 from shortlist.journal.sqlite import JOURNAL_FILE, create_atomically
@@ -15,11 +15,10 @@ _ROWS_A_READ = 10_000
 
 
 def copy_journal(home: Path, url: str) -> dict[str, int]:
-    """In one transaction. Returns the number of rows in each table."""
+    """Copy the home's journal in one transaction. Returns the number of rows in each table."""
     if not journal_exists(home):
         raise InputError(f"There is no journal in {home}. Name another folder with --home.")
-    source = Journal(home)
-    with closing(source.db), closing(connect(url)) as target:
+    with Journal(home) as source, closing(connect(url)) as target:
         if target.is_set_up():
             raise InputError(
                 "That database holds a journal already. Copy into an empty one, and set "
@@ -57,15 +56,14 @@ def _copy_tables(source: Database, target: Database) -> dict[str, int]:
     counts = dict.fromkeys(KEYS, 0)
     with source.reading():
         for table in KEYS:
-            for rows in (chunk for some in _slices(source, table) for chunk in chunks(some)):
-                values = [value for row in rows for value in row]
-                target.run(f"INSERT INTO {table} VALUES {marks(len(rows), len(rows[0]))}", values)
+            for rows in _slices(source, table):
+                insert(target, table, rows)
                 counts[table] += len(rows)
     return counts
 
 
 def _slices(db: Database, table: str) -> Iterator[list[Row]]:
-    width, key = len(KEYS[table]), ", ".join(f"{table}.{it}" for it in KEYS[table])
+    width, key = len(KEYS[table]), ", ".join(f"{table}.{column}" for column in KEYS[table])
     where, after = "", Row()
     while rows := db.run(
         f"SELECT {key}, * FROM {table} {where} ORDER BY {key} LIMIT {_ROWS_A_READ}", after

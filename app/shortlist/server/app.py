@@ -1,4 +1,4 @@
-"""The FastAPI app."""
+"""The FastAPI app, which joins the routes, the authenticator and the error responses."""
 
 from functools import partial
 from importlib.metadata import version
@@ -15,9 +15,8 @@ from shortlist.api.request_ids import new_request_id
 from shortlist.engine import Engine
 from shortlist.server import logs
 from shortlist.server.auth import Authenticator
-from shortlist.server.bodies import check_no_body, check_once
+from shortlist.server.bodies import NO_STORE, check_no_body, check_once, problem
 from shortlist.server.metrics import Telemetry
-from shortlist.server.problems import NO_STORE, problem
 from shortlist.server.routes import docs, retrieve
 from shortlist.server.routes.console import console_routes
 from shortlist.server.routes.status import reporting_routes
@@ -26,6 +25,8 @@ from shortlist_index.errors import InputError, ShortlistError
 
 
 class App(FastAPI):
+    """The HTTP API of one Engine, as an ASGI app."""
+
     def __init__(self, engine: Engine, shared_folder: Path, is_mounted: bool = False) -> None:
         """All the workers of one server are given the same `shared_folder`."""
         super().__init__(
@@ -35,17 +36,17 @@ class App(FastAPI):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
-            dependencies=[Depends(_refuse_what_would_be_ignored)],
+            dependencies=[Depends(_reject_unused_input)],
             telemetry={"tracing": False, "metrics": False, "logs": False},
             exception_handlers=dict.fromkeys(
                 (HTTPException, ShortlistError, RequestValidationError), self._answer_error
             ),
         )
-        self._measures = Telemetry(shared_folder)
-        self.guard = Authenticator(is_mounted)
-        self.retriever = retrieve.Retriever(engine, self._measures)
-        self.include_router(console_routes(engine, self._measures))
-        self.include_router(reporting_routes(engine, self._measures))
+        self._metrics = Telemetry(shared_folder)
+        self.authenticator = Authenticator(is_mounted)
+        self.retriever = retrieve.Retriever(engine, self._metrics)
+        self.include_router(console_routes(engine, self._metrics))
+        self.include_router(reporting_routes(engine, self._metrics))
         self.include_router(writing_routes(engine))
         self.include_router(docs.router)
 
@@ -54,7 +55,7 @@ class App(FastAPI):
             return await super().__call__(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            self.guard.check(path, scope)
+            self.authenticator.check(path, scope)
             if path == retrieve.PATH:
                 return await self.retriever(scope, receive, send)
             return await super().__call__(scope, receive, partial(_send_uncached, send))
@@ -62,7 +63,7 @@ class App(FastAPI):
             return await self.problem(error)(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Without the outermost layer, which would answer a fault in plain text."""
+        """Leave out Starlette's outermost layer, which would answer a fault in plain text."""
         return super().build_middleware_stack().app  # type: ignore[attr-defined]
 
     def openapi(self) -> dict[str, Any]:
@@ -71,21 +72,25 @@ class App(FastAPI):
     async def _answer_error(self, _: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
             error = InputError(
-                " ".join(f"`{it['loc'][-1]}`: {it['msg']}." for it in error.errors())
+                " ".join(f"`{fault['loc'][-1]}`: {fault['msg']}." for fault in error.errors())
             )
         return self.problem(error)
 
     def problem(self, error: Exception) -> Response:
+        """The response for an error, which is also counted and logged."""
         request_id = new_request_id()
         response = problem(error, request_id)
         if not isinstance(error, OverloadError):  # That is counted where it is decided.
-            self._measures.count("refused" if response.status_code < 500 else "failed")
+            self._metrics.count("refused" if response.status_code < 500 else "failed")
             logs.log_failure(request_id, response.status_code, error)
         return response
 
 
-async def _refuse_what_would_be_ignored(request: Request) -> None:
-    """Probes and pages may bear any parameter, as monitors and browsers add their own."""
+async def _reject_unused_input(request: Request) -> None:
+    """Refuse an unknown query parameter, or a body on a GET or DELETE.
+
+    This holds only under /v1/, since monitors and browsers add parameters to probes and pages.
+    """
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if not path.startswith("/v1/"):
         return
@@ -105,7 +110,7 @@ async def _refuse_what_would_be_ignored(request: Request) -> None:
 
 
 async def _send_uncached(send: Send, message: Message) -> None:
-    """An answer is personal or short-lived, unless its route says how it may be cached."""
+    """Add `Cache-Control: no-store`, unless the route has set that header itself."""
     if message["type"] == "http.response.start" and NO_STORE[0] not in dict(message["headers"]):
         message["headers"] = [*message["headers"], NO_STORE]
     await send(message)

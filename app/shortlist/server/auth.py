@@ -1,4 +1,4 @@
-"""Who may call what. With no key, that is only a program on this machine."""
+"""Authentication by API key. A server with no key serves only programs on its own machine."""
 
 import hmac
 import ipaddress
@@ -18,18 +18,20 @@ _PROBES = frozenset({"/healthz", "/readyz"})
 _STATIC = frozenset(
     {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
 )
-"""The same on every server, and a browser cannot send a key for them."""
+"""Files that need no key: they are the same on every server, and a browser cannot send one."""
 _FORWARDING = frozenset(
     b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-proto x-real-ip".split()
 )
 
 
 def keys() -> dict[str, bytes]:
-    """Those that are set. A secret read from a file often ends in a line break."""
+    """The keys that are set, stripped, since a secret read from a file often ends in a newline."""
     return {name: key for name in KEYS if (key := os.environ.get(name, "").strip().encode())}
 
 
 class Authenticator:
+    """The check of which callers may use which routes."""
+
     def __init__(self, is_mounted: bool = False) -> None:
         """A mounted app is as public as its backend, whatever a request's headers say."""
         self._keys, self._is_mounted = keys(), is_mounted

@@ -1,4 +1,7 @@
-"""Answering together the requests that arrived while the last batch ran. None waits for company."""
+"""Dynamic batching and load shedding.
+
+The requests that arrive while one batch runs form the next. No request waits for a batch to fill.
+"""
 
 import asyncio
 from collections import deque
@@ -19,36 +22,47 @@ COSTLY_WORK = 8000
 """Work is counted in items asked for. This much takes a millisecond or two."""
 
 _BATCH_WORK = 8000
-_WORK_A_REQUEST = 400
+_WORK_PER_REQUEST = 400
 _SHORT_QUEUE = 20
-"""It admits a request however long that has waited, so that a stall at low load refuses nobody."""
+"""A shorter queue ignores how long a request has waited, so a stall at low load sheds nothing."""
 _ADMITTED_SHARE_OF_BUDGET = 0.5
 
 
 def work_of(request: Request, config: Config) -> int:
-    under = config.scenarios.get(request.scenario or "", config.defaults)
-    columns = len(request.fields or under.fields) + 3 * bool(request.explain or under.explain)
-    return _WORK_A_REQUEST + (request.k or max(under.k, 100)) * (1 + 8 * columns) + 2 * under.rank
+    """An estimate of a request's cost, in the units of COSTLY_WORK."""
+    defaults = config.scenarios.get(request.scenario or "", config.defaults)
+    columns = len(request.fields or defaults.fields) + 3 * bool(request.explain or defaults.explain)
+    k = request.k or max(defaults.k, 100)
+    return _WORK_PER_REQUEST + k * (1 + 8 * columns) + 2 * defaults.rank
 
 
-class _Waiting(NamedTuple):
+class _Queued(NamedTuple):
+    """A request that waits for a batch."""
+
     job: Job
     work: int
     future: asyncio.Future[bytes]
 
 
 class _Finished(NamedTuple):
-    batch: list[_Waiting]
+    """A batch that has run, with an outcome for each of its requests."""
+
+    batch: list[_Queued]
     outcomes: Sequence[Outcome | Exception]
     stopwatch: Stopwatch
 
 
 class Batcher:
+    """One worker's queue of retrieve requests, which it answers in batches.
+
+    Batches run on the event loop, or on a thread if the journal is across a network.
+    """
+
     def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
         self._engine, self._telemetry = engine, telemetry
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[_Queued] = deque()
         self._work_waiting = 0
-        self._seconds_a_work = 2e-7
+        self._seconds_per_work = 2e-7
         self._is_behind = False
         self._last_batch = 0.0, 0.0
         """When it started and finished."""
@@ -56,8 +70,8 @@ class Batcher:
         self._is_on_thread = False
 
     def sheds(self, arrived: float) -> bool:
-        """Whether to refuse a request, unread, since the queue would use up the server's budget."""
-        ahead, budget = self._work_waiting * self._seconds_a_work, self._engine.budget_ms / 1000
+        """Whether to refuse a request unparsed, because the queue would use up its budget."""
+        ahead, budget = self._work_waiting * self._seconds_per_work, self._engine.budget_ms / 1000
         if len(self._waiting) < _SHORT_QUEUE and ahead < budget:
             return False
         if perf_counter() - arrived + ahead <= _ADMITTED_SHARE_OF_BUDGET * budget:
@@ -72,10 +86,10 @@ class Batcher:
 
     def submit(self, job: Job, work: int) -> asyncio.Future[bytes]:
         future = asyncio.get_running_loop().create_future()
-        self._enqueue(_Waiting(job, work, future))
+        self._enqueue(_Queued(job, work, future))
         return future
 
-    def _enqueue(self, entry: _Waiting) -> None:
+    def _enqueue(self, entry: _Queued) -> None:
         if not self._waiting and not self._is_on_thread:
             entry.future.get_loop().call_soon(self._run)
         self._waiting.append(entry)
@@ -84,7 +98,7 @@ class Batcher:
     def _run(self) -> None:
         # With a backlog this counts the loop's other work too, which the queue also waits for.
         started = self._last_batch[1] if self._is_behind else perf_counter()
-        batch, work = list[_Waiting](), 0
+        batch, work = list[_Queued](), 0
         while self._waiting and work < _BATCH_WORK:
             batch.append(self._waiting.popleft())
             work += batch[-1].work
@@ -92,7 +106,7 @@ class Batcher:
         if self._thread:
             self._is_on_thread = True
             done = asyncio.get_running_loop().run_in_executor(self._thread, self._answer, batch)
-            done.add_done_callback(lambda it: self._finish(it.result(), started, work))
+            done.add_done_callback(lambda future: self._finish(future.result(), started, work))
         else:
             self._finish(self._answer(batch), started, work)
 
@@ -107,10 +121,10 @@ class Batcher:
 
         finished = perf_counter()
         self._last_batch = started, finished
-        pace = min((finished - started) / work, 3 * self._seconds_a_work)
-        self._seconds_a_work += 0.2 * work / _BATCH_WORK * (pace - self._seconds_a_work)
+        measured = min((finished - started) / work, 3 * self._seconds_per_work)
+        self._seconds_per_work += 0.2 * work / _BATCH_WORK * (measured - self._seconds_per_work)
 
-    def _answer(self, batch: list[_Waiting]) -> list[_Finished]:
+    def _answer(self, batch: list[_Queued]) -> list[_Finished]:
         jobs, stopwatch = [entry.job for entry in batch], Stopwatch()
         try:
             return [_Finished(batch, self._engine.answer(jobs, stopwatch), stopwatch)]
@@ -122,7 +136,7 @@ class Batcher:
         return [part for entry in batch for part in self._answer([entry])]
 
     def _deliver(
-        self, batch: list[_Waiting], outcomes: Sequence[Outcome | Exception], stopwatch: Stopwatch
+        self, batch: list[_Queued], outcomes: Sequence[Outcome | Exception], stopwatch: Stopwatch
     ) -> None:
         answered = []
         for entry, outcome in zip(batch, outcomes, strict=True):

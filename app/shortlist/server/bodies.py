@@ -1,9 +1,10 @@
-"""Reading what a caller sent, and writing JSON back."""
+"""Request and response bodies: reading and decoding the first, and encoding the second."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -12,21 +13,33 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from shortlist.api.schema import MAX_BODY_BYTES, MAX_LIST, Request, encode_json, invalid, parse
+from shortlist.api.errors import status_of
+from shortlist.api.schema import (
+    MAX_BODY_BYTES,
+    MAX_LIST,
+    Problem,
+    Request,
+    encode_json,
+    invalid,
+    parse,
+)
 from shortlist_index.errors import InputError, UnavailableError
+
+PROBLEM_JSON = "application/problem+json"
+NO_STORE = (b"cache-control", b"no-store")
 
 _ID_LISTS = ("history", "seed", "exclude")
 _COMMA_LISTS = ("sources", "fields", "vector", "exclude_seen")
 _OBJECTS = ("filter", "context")
 _OTHER_CHARSET = re.compile(rb'charset\s*=\s*"?(?!utf-?8)([\w.:-]+)')
-_MOST_VALUES = 20 * MAX_LIST
-_MOST_BYTES_ARRIVING = 16 * MAX_BODY_BYTES
+_MAX_VALUES = 20 * MAX_LIST
+_MAX_BYTES_ARRIVING = 16 * MAX_BODY_BYTES
 _bytes_arriving = 0
-"""Of all the unfinished bodies in this process."""
+"""The total size of the bodies that this process is still receiving."""
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
-    """All of it, as it was meant, or else an error."""
+    """Read the whole body. Raises if it is too large, was dropped, or is not plain UTF-8."""
     headers = dict(scope["headers"])
     if (length := int(headers.get(b"content-length", 0))) > MAX_BODY_BYTES:
         raise _too_large()
@@ -80,7 +93,7 @@ async def _receive_all(receive: Receive) -> bytes:
                 raise _too_large()
             if not message.get("more_body"):
                 return b"".join(chunks)
-            if _bytes_arriving > _MOST_BYTES_ARRIVING:
+            if _bytes_arriving > _MAX_BYTES_ARRIVING:
                 raise UnavailableError("Too many large bodies are arriving. Try again shortly.")
     finally:
         _bytes_arriving -= size
@@ -90,9 +103,24 @@ def json_response(body: object) -> Response:
     return Response(encode_json(body), media_type="application/json")
 
 
+def problem(error: Exception, request_id: str | None = None) -> Response:
+    """The response for an error, as RFC 9457 problem details."""
+    status, detail, headers = status_of(error), str(error), None
+    if isinstance(error, HTTPException):
+        status, detail, headers = error.status_code, error.detail, error.headers
+    elif status == 503:
+        headers = {"Retry-After": "1"}
+    elif status == 500:
+        detail = "The server failed. Its log has the cause, by request_id."
+    body = Problem(HTTPStatus(status).phrase, status, detail, request_id)
+    response = Response(encode_json(body), status, headers, PROBLEM_JSON)
+    response.raw_headers.append(NO_STORE)
+    return response
+
+
 def request_from_body(body: bytes, /) -> Request:
     # Decoded, millions of tiny values would take twenty times their size.
-    if len(body) > _MOST_VALUES and sum(map(body.count, b",[{")) > _MOST_VALUES:
+    if len(body) > _MAX_VALUES and sum(map(body.count, b",[{")) > _MAX_VALUES:
         raise InputError(f"The body is past the limit of {MAX_LIST:,} values in a list or filter.")
     request = parse(body or b"{}", Request)
     if request.filter is not None:
@@ -134,7 +162,10 @@ def _field(name: str, values: list[str]) -> Any:
 
 
 def _check_keys(text: bytes, decoded: object) -> None:
-    """A repeated key would drop a filter's clause. Parse again only if a colon has been lost."""
+    """Refuse a repeated JSON key, which would silently drop one of a filter's clauses.
+
+    The slow second parse runs only if the decoded value has fewer colons than the text.
+    """
     try:
         if text.count(b":") > encode_json(decoded).count(b":"):
             json.loads(text, object_pairs_hook=lambda pairs: check_once(key for key, _ in pairs))

@@ -1,9 +1,12 @@
-"""uvicorn's HTTP protocol, with what only the connection can do.
+"""The fast path: subclasses of uvicorn's server and HTTP protocol that use its internals.
 
-It tells when a request's bytes arrived, holds heads and bodies to limits of size and time, and
-passes over offers to upgrade. It also hands an ordinary retrieve request straight to the app's
-`Retriever`: ASGI's task, messages and timers would take a quarter of such a request's time, and
-most of a refusal's.
+An ordinary retrieve request goes straight to the app's `Retriever`. Through ASGI, the task, the
+messages and the timers took about a quarter of a request's time at k = 100. No other module touches
+these internals, and they are why uvicorn's version is pinned.
+
+The plain version is `Retriever.__call__`, the ASGI route that a mounted app uses.
+tests/app/test_real_clients.py sends the same requests both ways, and tests/app/test_interfaces.py
+compares the fast path's answers with the Engine's.
 """
 
 import asyncio
@@ -15,6 +18,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+import uvicorn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -22,17 +26,17 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from shortlist.api.errors import OverloadError
 from shortlist.server.app import App
-from shortlist.server.bodies import check_encoding
-from shortlist.server.problems import problem
+from shortlist.server.bodies import check_encoding, problem
 from shortlist.server.routes.retrieve import ARRIVED, CHEAP_BYTES, PATH, PREVIEW
 
 MAX_HEAD_BYTES = 65_000
 MAX_CONNECTIONS = 10_000
 MAX_PIPELINED = 1000
-"""uvicorn reads on after each answer, so its queue could grow by thousands for each that left."""
-PATIENCE_SECONDS = 10
+"""Requests queued on one connection. uvicorn reads more after each answer, and sets no limit."""
+TIMEOUT_SECONDS = 10
 """For a whole request to arrive, and for a caller to read its answer."""
 
+_ACCEPT_PAUSE_SECONDS = 0.1
 _PATH = PATH.encode()
 _WITH_QUERY = _PATH + b"?"
 _UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
@@ -42,7 +46,7 @@ _TICK_SECONDS = time.clock_getres(_COARSE_CLOCK) if sys.platform == "linux" else
 
 
 def _on_the_wire(response: Response) -> bytes:
-    """From the second line of its head on."""
+    """A response's headers and body as bytes, without the status line."""
     head = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
     return head + b"\r\n" + bytes(response.body)
 
@@ -54,14 +58,20 @@ _ANSWER_HEAD = (
 
 
 class _DirectCycle:
-    """Takes the place of uvicorn's record of a request, so that pipelining and draining work."""
+    """A stand-in for uvicorn's record of a request, so that pipelining and draining still work."""
 
     message_event = asyncio.Event()
     response_complete = response_started = disconnected = False
     keep_alive = True
 
 
-class Protocol(HttpToolsProtocol):
+class FastPathProtocol(HttpToolsProtocol):
+    """One HTTP connection, with a fast path for retrieve requests.
+
+    It also records when a request's bytes arrived, limits the size and the time of heads and
+    bodies, and ignores offers to upgrade the protocol.
+    """
+
     def __init__(self, app: App, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._app, self._batcher = app, app.retriever.batcher
@@ -160,7 +170,7 @@ class Protocol(HttpToolsProtocol):
             is_body = self.url == _PATH
             text = self._direct_body if is_body else self.url[len(_PATH) + 1 :]
             try:
-                self._app.guard.check(PATH, self.scope)  # type: ignore[arg-type]
+                self._app.authenticator.check(PATH, self.scope)  # type: ignore[arg-type]
                 if not text.isascii():
                     check_encoding(dict(self.headers), self._direct_body)
                 is_preview = PREVIEW in self.headers
@@ -217,22 +227,75 @@ class Protocol(HttpToolsProtocol):
     def end_if_slow(self, now: float) -> None:
         if not self.transport.get_write_buffer_size():
             self._last_drained = now
-        if now - self._last_drained > PATIENCE_SECONDS:
+        if now - self._last_drained > TIMEOUT_SECONDS:
             self.transport.abort()
-        elif self._waiting_since and now - self._waiting_since > PATIENCE_SECONDS:
-            detail = f"The request took past the limit of {PATIENCE_SECONDS} s to arrive."
+        elif self._waiting_since and now - self._waiting_since > TIMEOUT_SECONDS:
+            detail = f"The request took past the limit of {TIMEOUT_SECONDS} s to arrive."
             self._end_with(HTTPException(408, detail))
         elif not self.timeout_keep_alive_task and now - self._arrived > self.timeout_keep_alive:
             self.shutdown()  # uvicorn has no timer after a direct answer, or after a blank line.
 
     def _end_with(self, error: Exception) -> None:
-        if self.cycle:  # If it is unanswered, this passes for its answer, so it must not write.
+        if self.cycle:  # An unanswered request gets this error, and must send nothing more.
             self.cycle.disconnected = True
         if self.pipeline:
             return self.transport.abort()
         last = _DirectCycle()
         last.keep_alive = False
         self._refuse(last, problem(error))
+
+
+class WorkerServer(uvicorn.Server):
+    """A uvicorn server that accepts all waiting connections at once.
+
+    A stock server accepts one between two batches. At twice a worker's capacity, that made new
+    callers wait 3 s.
+    """
+
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        self._opening: set[asyncio.Task[object]] = set()
+        listener.setblocking(False)
+        listener.listen(config.backlog)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._watch()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        await super().shutdown([self._listener])
+
+    def end_slow_connections(self) -> None:
+        now = perf_counter()
+        for connection in [*self.server_state.connections]:
+            connection.end_if_slow(now)  # type: ignore[union-attr]
+
+    def _watch(self) -> None:
+        if not self.should_exit:
+            asyncio.get_running_loop().add_reader(self._listener, self._accept_all)
+
+    def _accept_all(self) -> None:
+        loop = asyncio.get_running_loop()
+        protocol = partial(
+            self.config.http_protocol_class,
+            config=self.config,  # type: ignore[call-arg]
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        for _ in range(self.config.backlog):
+            try:
+                connection, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of file descriptors, until some connection closes.
+                loop.remove_reader(self._listener)
+                loop.call_later(_ACCEPT_PAUSE_SECONDS, self._watch)
+                return
+            opening = loop.create_task(loop.connect_accepted_socket(protocol, connection))
+            self._opening.add(opening)
+            opening.add_done_callback(self._opening.discard)
 
 
 def _not_http() -> HTTPException:

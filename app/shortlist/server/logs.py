@@ -13,6 +13,8 @@ logs_requests = False
 
 
 class _JsonLines(logging.Formatter):
+    """A formatter that writes each record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC),
@@ -29,7 +31,7 @@ class _JsonLines(logging.Formatter):
 
 
 def set_up(with_requests: bool) -> None:
-    """For a process that is the server's own."""
+    """Send this process's logs to stderr. A mounted app leaves logging to its host."""
     global logs_requests
     logs_requests = with_requests
     handler = logging.StreamHandler(sys.stderr)

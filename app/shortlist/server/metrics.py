@@ -1,4 +1,4 @@
-"""What a server measures of itself, in the forms of /v1/status and of Prometheus."""
+"""A server's metrics, as /v1/status and Prometheus report them."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,27 +26,30 @@ from shortlist.server.histogram import (
     UPPER_EDGES_SECONDS,
     WINDOW_SECONDS,
     SharedHistogram,
-    Sum,
+    Totals,
     read_seconds,
-    read_tallies,
+    read_totals,
 )
 
-Counter = Literal[
+CounterName = Literal[
     "inside_budget", "degraded", "shed", "refused", "failed", "audits", "audit_recall"
 ]
-COUNTER_AT = {name: at for at, name in enumerate(get_args(Counter))}
-"""In the tally of a scenario, or else in SERVER's."""
+_COUNTER_INDEX = {name: index for index, name in enumerate(get_args(CounterName))}
+"""The first two are counted in a scenario's histogram, and the others in SERVER's."""
 
 ANY_SOURCE = "any"
 SERVER, SOURCE, STAGE, SCENARIO = "server", "source:", "stage:", "scenario:"
 NO_SCENARIO = "default"
 
 _SAMPLED_EVERY_SECONDS = 0.1
-_INSIDE, _DEGRADED = COUNTER_AT["inside_budget"], COUNTER_AT["degraded"]
+_INSIDE, _DEGRADED = _COUNTER_INDEX["inside_budget"], _COUNTER_INDEX["degraded"]
 
 
 class Telemetry:
-    """For the event loop's thread."""
+    """The recorder of one worker's metrics, and the reader of all workers'.
+
+    Only the event loop's thread may record.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -58,35 +61,38 @@ class Telemetry:
         self._auditor = RecallAuditor()
         self._next_sample = 0.0
 
-    def count(self, counter: Counter, amount: float = 1) -> None:
-        self._server.turn_to(int(time.time())).count(COUNTER_AT[counter], amount)
+    def count(self, counter: CounterName, amount: float = 1) -> None:
+        self._server.advance_to(int(time.time())).count(_COUNTER_INDEX[counter], amount)
 
     def record(self, answers: Sequence[Answered], stages: Mapping[str, float]) -> None:
-        """Take a batch that has just been answered, and the seconds of its stages."""
+        """Record a batch that has just been answered, and the seconds that its stages took."""
         finished, second = time.perf_counter(), int(time.time())
         for answered in answers:
             query, _, ranked = answered.retrieval
             name, seconds = query.request.scenario, finished - answered.job.arrived
-            histogram = (self._scenarios.get(name) or self._add_scenario(name)).turn_to(second)
-            histogram.time(seconds)
+            if name not in self._scenarios:
+                title = SCENARIO + (name or NO_SCENARIO)
+                self._scenarios[name] = SharedHistogram(self.folder, title)
+            histogram = self._scenarios[name].advance_to(second)
+            histogram.observe(seconds)
             histogram.count(_INSIDE, 1000 * seconds <= answered.budget_ms)
             if "degraded" in ranked.flags:
                 histogram.count(_DEGRADED)
             if logs.logs_requests:
                 logs.log_answer(answered, seconds)
         for stage, seconds in stages.items():
-            self._stages[stage].turn_to(second).time(seconds, len(answers))
+            self._stages[stage].advance_to(second).observe(seconds, len(answers))
         if answers and finished > self._next_sample:
             self._next_sample = finished + _SAMPLED_EVERY_SECONDS
             self._sample(answers[-1], second)
 
     def latency(self, budget_ms: float, seconds: int = WINDOW_SECONDS) -> Latency:
-        sums = read_tallies(self.folder, seconds)
-        scenarios = named(sums, SCENARIO)
-        total = Sum._make(map(sum, zip(sums[SERVER], *scenarios.values(), strict=True)))
-        counted = {name: float(total.counters[at]) for name, at in COUNTER_AT.items()}
+        by_name = read_totals(self.folder, seconds)
+        scenarios = _with_prefix(by_name, SCENARIO)
+        total = Totals._make(map(sum, zip(by_name[SERVER], *scenarios.values(), strict=True)))
+        counted = {name: float(total.counters[index]) for name, index in _COUNTER_INDEX.items()}
         count, p50_ms, p99_ms = msgspec.structs.astuple(_percentiles(total))
-        by_source = _items_by_source(sums)
+        by_source = _items_by_source(by_name)
         items = by_source.pop(ANY_SOURCE, 0) or 1
         return Latency(
             count=count,
@@ -99,19 +105,13 @@ class Telemetry:
             shed=int(counted["shed"]),
             live_recall=_share(counted["audit_recall"], counted["audits"]),
             sources={name: round(count / items, 4) for name, count in by_source.items() if count},
-            stages={stage: _percentiles(sums[STAGE + stage]) for stage in STAGES},
-            scenarios={name: _percentiles(it) for name, it in scenarios.items()},
+            stages={stage: _percentiles(by_name[STAGE + stage]) for stage in STAGES},
+            scenarios={name: _percentiles(totals) for name, totals in scenarios.items()},
         )
 
     def timeline(self) -> list[Percentiles]:
         """The answers of each second of the last minute, oldest first."""
-        return [_percentiles(it) for it in read_seconds(self.folder, SCENARIO)]
-
-    def _add_scenario(self, name: str | None) -> SharedHistogram:
-        tally = self._scenarios[name] = SharedHistogram(
-            self.folder, SCENARIO + (name or NO_SCENARIO)
-        )
-        return tally
+        return [_percentiles(totals) for totals in read_seconds(self.folder, SCENARIO)]
 
     def _sample(self, answered: Answered, second: int) -> None:
         """Count which sources proposed its items, and perhaps audit its search."""
@@ -122,21 +122,27 @@ class Telemetry:
         for name, count in counts.items():
             if name not in self._sources:
                 self._sources[name] = SharedHistogram(self.folder, SOURCE + name)
-            self._sources[name].turn_to(second).count(0, count)
-        if (recall := self._auditor.exchange(pipeline.view, answered.retrieval)) is not None:
+            self._sources[name].advance_to(second).count(0, count)
+        if (recall := self._auditor.poll(pipeline.view, answered.retrieval)) is not None:
             self.count("audits")
             self.count("audit_recall", recall)
 
 
-def named(sums: Mapping[str, Sum], prefix: str) -> dict[str, Sum]:
-    return {name.removeprefix(prefix): it for name, it in sums.items() if name.startswith(prefix)}
+def _with_prefix(by_name: Mapping[str, Totals], prefix: str) -> dict[str, Totals]:
+    return {
+        name.removeprefix(prefix): totals
+        for name, totals in by_name.items()
+        if name.startswith(prefix)
+    }
 
 
-def _items_by_source(sums: Mapping[str, Sum]) -> dict[str, float]:
-    return {name: float(sampled.counters[0]) for name, sampled in named(sums, SOURCE).items()}
+def _items_by_source(by_name: Mapping[str, Totals]) -> dict[str, float]:
+    return {
+        name: float(sampled.counters[0]) for name, sampled in _with_prefix(by_name, SOURCE).items()
+    }
 
 
-def _percentiles(times: Sum) -> Percentiles:
+def _percentiles(times: Totals) -> Percentiles:
     return Percentiles(
         int(times.buckets.sum()), times.percentile_ms(0.5), times.percentile_ms(0.99)
     )
@@ -159,28 +165,34 @@ _BY_SERVER = {
 
 
 def render(folder: Path, status: Status) -> bytes:
-    return generate_latest(_Collector(read_tallies(folder, None), status))
+    """The metrics of all workers, in Prometheus's text format."""
+    return generate_latest(_Collector(read_totals(folder, None), status))
 
 
 class _Collector(Collector):
-    def __init__(self, sums: Mapping[str, Sum], status: Status) -> None:
-        self._sums, self._status = sums, status
+    """The adapter from our histograms and status to Prometheus metrics."""
+
+    def __init__(self, by_name: Mapping[str, Totals], status: Status) -> None:
+        self._by_name, self._status = by_name, status
 
     def collect(self) -> Iterator[Metric]:
-        sums, scenarios = self._sums, named(self._sums, SCENARIO)
+        by_name, scenarios = self._by_name, _with_prefix(self._by_name, SCENARIO)
         yield _histogram(
             "request", "From a request's arrival to its answer.", "scenario", scenarios
         )
         yield _histogram(
-            "stage", "The stages of each request's batch.", "stage", named(sums, STAGE)
+            "stage", "The stages of each request's batch.", "stage", _with_prefix(by_name, STAGE)
         )
-        for name, meaning in _BY_SCENARIO.items():
-            counts = {scenario: it.counters[COUNTER_AT[name]] for scenario, it in scenarios.items()}
-            yield _counter(name, meaning, "scenario", counts)
-        for name, meaning in _BY_SERVER.items():
-            count = sums[SERVER].counters[COUNTER_AT[name]]
-            yield CounterMetricFamily(f"shortlist_{name}", meaning, count)
-        items = _items_by_source(sums)
+        for name, description in _BY_SCENARIO.items():
+            counts = {
+                scenario: totals.counters[_COUNTER_INDEX[name]]
+                for scenario, totals in scenarios.items()
+            }
+            yield _counter(name, description, "scenario", counts)
+        for name, description in _BY_SERVER.items():
+            count = by_name[SERVER].counters[_COUNTER_INDEX[name]]
+            yield CounterMetricFamily(f"shortlist_{name}", description, count)
+        items = _items_by_source(by_name)
         yield _counter("sampled_items", "Items in a sample of the answers.", "source", items)
         yield from self._gauges()
 
@@ -189,7 +201,7 @@ class _Collector(Collector):
         release = GaugeMetricFamily("shortlist_release", "The live one.", labels=["id", "device"])
         release.add_metric([status.release, status.device], 1)
         yield release
-        for name, meaning, value in [
+        for name, description, value in [
             ("budget_seconds", "The default budget.", status.latency.budget_ms / 1000),
             ("live_recall", "Of the search, over the last minute.", status.latency.live_recall),
             ("release_age_seconds", "Since it was built.", status.age_seconds),
@@ -207,21 +219,24 @@ class _Collector(Collector):
             ),
         ]:
             if value is not None:
-                yield GaugeMetricFamily(f"shortlist_{name}", meaning, value)
+                yield GaugeMetricFamily(f"shortlist_{name}", description, value)
 
 
-def _counter(name: str, meaning: str, label: str, counts: Mapping[str, float]) -> Metric:
-    family = CounterMetricFamily(f"shortlist_{name}", meaning, labels=[label])
+def _counter(name: str, description: str, label: str, counts: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(f"shortlist_{name}", description, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
     return family
 
 
-def _histogram(name: str, meaning: str, label: str, sums: Mapping[str, Sum]) -> Metric:
-    family = HistogramMetricFamily(f"shortlist_{name}_seconds", meaning, labels=[label])
+def _histogram(name: str, description: str, label: str, by_name: Mapping[str, Totals]) -> Metric:
+    family = HistogramMetricFamily(f"shortlist_{name}_seconds", description, labels=[label])
     edges = [f"{edge:.3g}" for edge in UPPER_EDGES_SECONDS[_EVERY_HALF_DOUBLING]]
-    for value, times in sums.items():
-        reached = times.buckets.cumsum()
-        buckets = [*zip(edges, reached[_EVERY_HALF_DOUBLING], strict=True), ("+Inf", reached[-1])]
+    for value, times in by_name.items():
+        cumulative = times.buckets.cumsum()
+        buckets = [
+            *zip(edges, cumulative[_EVERY_HALF_DOUBLING], strict=True),
+            ("+Inf", cumulative[-1]),
+        ]
         family.add_metric([value], buckets, times.seconds)
     return family

@@ -1,4 +1,4 @@
-"""The API inside another ASGI app, which gives it no lifespan and may fork after making it."""
+"""The HTTP API as an ASGI app to mount in a backend."""
 
 import asyncio
 import threading
@@ -12,14 +12,18 @@ from shortlist.config import read_config
 from shortlist.engine import Engine
 from shortlist.gpu.executor import DeviceName
 from shortlist.server.app import App
+from shortlist.server.bodies import problem
 from shortlist.server.logs import logger
-from shortlist.server.problems import problem
 from shortlist_index.errors import ShortlistError, UnavailableError
 from shortlist_index.store.location import open_store
 
 
 class MountedApp:
-    """It opens nothing until it is used, since threads and database locks outlive no fork."""
+    """An ASGI app that opens its Engine at first use.
+
+    A mounted app gets no lifespan events, and its host may fork after making it. Threads and
+    database locks do not survive a fork, so nothing is opened earlier.
+    """
 
     def __init__(self, home: Path, budget_ms: float, device: DeviceName) -> None:
         self._home, self._budget_ms, self._device = home, budget_ms, device
@@ -28,15 +32,15 @@ class MountedApp:
 
     @property
     def engine(self) -> Engine:
-        """The one that it serves from, for the backend's own calls. They need no key."""
+        """The Engine that it serves from, for the backend's own calls. They need no key."""
         return self._open()[0]
 
     def close(self) -> None:
         with self._opening:
             if self._opened:
-                (engine, _, tallies), self._opened = self._opened, None
+                (engine, _, metrics_folder), self._opened = self._opened, None
                 engine.close()
-                tallies.cleanup()
+                metrics_folder.cleanup()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -55,8 +59,12 @@ class MountedApp:
         with self._opening:
             if self._opened is None:
                 engine = Engine.open(self._home, self._budget_ms, self._device)
-                tallies = TemporaryDirectory(prefix="shortlist-")
-                self._opened = engine, App(engine, Path(tallies.name), is_mounted=True), tallies
+                metrics_folder = TemporaryDirectory(prefix="shortlist-")
+                self._opened = (
+                    engine,
+                    App(engine, Path(metrics_folder.name), is_mounted=True),
+                    metrics_folder,
+                )
             return self._opened
 
 

@@ -1,4 +1,4 @@
-"""What the child processes of a server run: the workers, and the owner of the GPU.
+"""The child processes of a server: the workers, and the owner of the GPU.
 
 Each sends its parent None when it is ready, or else its error, and ends when that pipe closes.
 They import the heavy libraries as they start, so that the parent stays small.
@@ -17,60 +17,13 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from time import perf_counter
 from typing import TYPE_CHECKING
-
-import uvicorn
 
 from shortlist_index.errors import ShortlistError
 
-_PAUSE_SECONDS = 0.1
-
-
-class WorkerServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
-        super().__init__(config)
-        self._listener = listener
-        self._opening: set[asyncio.Task[object]] = set()
-        listener.setblocking(False)
-        listener.listen(config.backlog)
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])
-        self._watch()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().remove_reader(self._listener)
-        await super().shutdown([self._listener])
-
-    def _watch(self) -> None:
-        if not self.should_exit:
-            asyncio.get_running_loop().add_reader(self._listener, self._accept_all)
-
-    def _accept_all(self) -> None:
-        loop = asyncio.get_running_loop()
-        protocol = partial(
-            self.config.http_protocol_class,
-            config=self.config,  # type: ignore[call-arg]
-            server_state=self.server_state,
-            app_state=self.lifespan.state,
-        )
-        for _ in range(self.config.backlog):
-            try:
-                connection, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError:  # Out of file descriptors, until some connection closes.
-                loop.remove_reader(self._listener)
-                loop.call_later(_PAUSE_SECONDS, self._watch)
-                return
-            opening = loop.create_task(loop.connect_accepted_socket(protocol, connection))
-            self._opening.add(opening)
-            opening.add_done_callback(self._opening.discard)
-
-
 if TYPE_CHECKING:
     from shortlist.engine import Engine
+    from shortlist.server.fast_path import WorkerServer
     from shortlist_index.search.backend import Backend
 
 DRAIN_SECONDS = 10
@@ -84,6 +37,8 @@ _GPU_SOCKET = "gpu.socket"
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `shortlist serve`."""
+
     home: Path
     host: str
     port: int
@@ -99,7 +54,7 @@ class Settings:
 
 
 def claim(family: int, address: tuple[object, ...]) -> socket.socket:
-    """Hold a port for the workers, and take no connection yet. It fails if a server has it."""
+    """Reserve a port for the workers, without accepting connections. Fails if it is in use."""
     first = _bind(family, address, shared=False)
     if not _BALANCES:
         return first
@@ -122,6 +77,7 @@ def _bind(family: int, address: tuple[object, ...], shared: bool) -> socket.sock
 
 
 def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
+    """The main function of the process that owns the GPU."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     assert settings.open_gpu
     try:
@@ -129,9 +85,11 @@ def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
     except ShortlistError as error:
         parent.send(error)
         return
-    from shortlist.gpu.owner import Owner
+    from shortlist.gpu.owner import GpuOwner
 
-    threading.Thread(target=Owner(backend, shared / _GPU_SOCKET).serve_forever, daemon=True).start()
+    threading.Thread(
+        target=GpuOwner(backend, shared / _GPU_SOCKET).serve_forever, daemon=True
+    ).start()
     gc.freeze()
     parent.send(None)
     wait([parent])
@@ -140,21 +98,24 @@ def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
 def work(
     parent: Connection, settings: Settings, listener: socket.socket, shared: Path, on_gpu: bool
 ) -> None:
+    """The main function of a worker: open an Engine, and serve it until the parent stops."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     family, address = listener.family, listener.getsockname()
     if _BALANCES:
         listener.close()  # Or a worker that outlived its parent would keep the next server out.
+    import uvicorn
+
     from shortlist.engine import Engine
     from shortlist.gpu.owner import RemoteGpuExecutor
     from shortlist.server import logs
     from shortlist.server.app import App
-    from shortlist.server.fast_path import MAX_CONNECTIONS, Protocol
+    from shortlist.server.fast_path import MAX_CONNECTIONS, FastPathProtocol, WorkerServer
 
     logs.set_up(settings.logs_requests)
-    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(files, min(MAX_CONNECTIONS + 200, most_files)), most_files)
+            resource.RLIMIT_NOFILE, (max(files, min(MAX_CONNECTIONS + 200, max_files)), max_files)
         )
 
     device = partial(RemoteGpuExecutor, shared / _GPU_SOCKET) if on_gpu else None
@@ -166,7 +127,7 @@ def work(
     app = App(engine, shared)
     config = uvicorn.Config(
         app,
-        http=partial(Protocol, app),  # type: ignore[arg-type]
+        http=partial(FastPathProtocol, app),  # type: ignore[arg-type]
         log_config=None,
         log_level="error",
         access_log=False,
@@ -196,13 +157,11 @@ def work(
 
 
 async def _each_second(
-    server: uvicorn.Server, engine: "Engine", settings: Settings, shared: Path
+    server: "WorkerServer", engine: "Engine", settings: Settings, shared: Path
 ) -> None:
     while True:
         await asyncio.sleep(1)
-        now = perf_counter()
-        for connection in [*server.server_state.connections]:
-            connection.end_if_slow(now)  # type: ignore[union-attr]
+        server.end_slow_connections()
         if len(engine.view.items.changed) >= settings.reindex_from_items:
             with suppress(OSError):
                 (shared / REINDEX_WANTED).write_text(engine.view.release.id)

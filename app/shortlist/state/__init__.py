@@ -1,1 +1,1 @@
-"""What requests read: a release, and all that is derived from it."""
+"""The state that requests read: a release, with the later writes applied on top of it."""

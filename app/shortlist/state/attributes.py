@@ -27,11 +27,14 @@ from shortlist_index.kernels.compiler import kernel
 
 Hashes = NDArray[np.int64]
 LabelTable = np.ndarray[tuple[int, int], np.dtype[np.int64]]
-"""A line for each row, with a label for each of its values, and then zeros."""
+"""[rows, width]: the labels of each row's values, padded with zeros."""
 
 
 class Labels:
-    """A label is a hash of the attribute's name and a value, and is never zero."""
+    """One attribute's values as integers, for rules that compare items.
+
+    A label is a hash of the attribute's name and a value, and is never zero.
+    """
 
     def __init__(self, name: str, released: pa.Array, written: Mapping[int, Any]) -> None:
         self._name, self._released_count = name, len(released)
@@ -42,7 +45,7 @@ class Labels:
             released = released.view(pa.int64())
         coded = pc.dictionary_encode(released)
         self._codes: Rows = pc.fill_null(coded.indices, -1).to_numpy()
-        self._of_code = np.fromiter(map(self._label, coded.dictionary.to_pylist()), np.int64)
+        self._label_of_code = np.fromiter(map(self._label, coded.dictionary.to_pylist()), np.int64)
         # Rows that were written share a slot for each set of values. Slot 0 stands for none.
         self._slot_of_row: Rows = NO_ROWS
         self._slots: dict[tuple[int, ...], int] = {}
@@ -65,7 +68,7 @@ class Labels:
         self._slot_of_row[row] = self._slots[labels]
 
     def take(self, rows: Rows) -> LabelTable:
-        released = self._released_count, self._offsets, self._codes, self._of_code
+        released = self._released_count, self._offsets, self._codes, self._label_of_code
         return _take(rows, *released, self._slot_of_row, self._slot_offsets, self._slot_labels)
 
     def _label(self, value: Any) -> int:
@@ -79,7 +82,7 @@ def _take(
     released_count: int,
     offsets: Rows,
     codes: Rows,
-    of_code: Hashes,
+    label_of_code: Hashes,
     slot_of_row: Rows,
     slot_offsets: Rows,
     slot_labels: Hashes,
@@ -87,27 +90,27 @@ def _take(
     """With no `offsets`, each released row has one code."""
     slots, starts, ends = np.zeros((3, len(rows)), np.int32)
     width = 0
-    for at, row in enumerate(rows):
-        slot = slots[at] = slot_of_row[row] if row < len(slot_of_row) else 0
+    for index, row in enumerate(rows):
+        slot = slots[index] = slot_of_row[row] if row < len(slot_of_row) else 0
         if slot:
-            starts[at], ends[at] = slot_offsets[slot], slot_offsets[slot + 1]
+            starts[index], ends[index] = slot_offsets[slot], slot_offsets[slot + 1]
         elif row < released_count and len(offsets):
-            starts[at], ends[at] = offsets[row], offsets[row + 1]
+            starts[index], ends[index] = offsets[row], offsets[row + 1]
         elif row < released_count:
-            starts[at], ends[at] = row, row + 1
-        width = max(width, ends[at] - starts[at])
+            starts[index], ends[index] = row, row + 1
+        width = max(width, ends[index] - starts[index])
     table = np.zeros((len(rows), width), np.int64)
-    for at in range(len(rows)):
-        for place in range(starts[at], ends[at]):
-            if slots[at]:
-                table[at, place - starts[at]] = slot_labels[place]
-            elif codes[place] >= 0:
-                table[at, place - starts[at]] = of_code[codes[place]]
+    for index in range(len(rows)):
+        for entry in range(starts[index], ends[index]):
+            if slots[index]:
+                table[index, entry - starts[index]] = slot_labels[entry]
+            elif codes[entry] >= 0:
+                table[index, entry - starts[index]] = label_of_code[codes[entry]]
     return table
 
 
 class LiveIds:
-    """Items that are newer than the release take the rows after its last."""
+    """The map between item ids and rows. Items newer than the release get rows after its last."""
 
     def __init__(self, released: IdMap) -> None:
         self.released, self.released_count = released, len(released)
@@ -121,20 +124,21 @@ class LiveIds:
     def rows(self, ids: Sequence[str]) -> Rows:
         rows = self.released.rows(ids)
         if self._added:
-            for at in np.flatnonzero(rows == UNKNOWN).tolist():
-                rows[at] = self._row_of.get(ids[at], UNKNOWN)
+            for index in np.flatnonzero(rows == UNKNOWN).tolist():
+                rows[index] = self._row_of.get(ids[index], UNKNOWN)
         return rows
 
     def known_rows(self, ids: Sequence[str]) -> Rows:
+        """The rows of these ids, leaving out any that are unknown."""
         rows = self.rows(ids)
         return rows[rows != UNKNOWN] if ids else rows
 
     def add(self, ids: Sequence[str]) -> Rows:
         """The row of each of these distinct ids, which is a new row if need be."""
         rows = self.rows(ids)
-        for at in np.flatnonzero(rows == UNKNOWN).tolist():
-            rows[at] = self._row_of[ids[at]] = len(self)
-            self._added.append(ids[at])
+        for index in np.flatnonzero(rows == UNKNOWN).tolist():
+            rows[index] = self._row_of[ids[index]] = len(self)
+            self._added.append(ids[index])
         return rows
 
     def ids(self, rows: Iterable[int]) -> list[str]:
@@ -148,19 +152,26 @@ class LiveIds:
 
 
 class Attributes(Columns):
-    """As `Columns` it is the release's rows alone, with a column of nulls for a newer field."""
+    """The items' attributes, with writes applied.
+
+    `take` gives current values. `column` gives the release's values alone, for filters to match
+    once, and is all nulls for a field that is newer than the release.
+    """
 
     def __init__(self, released: Catalogue, types: FieldTypes, ids: LiveIds) -> None:
         self._live_ids, self.ids = ids, released.ids
         self.fields = dict(released.fields)
         self._types: dict[str, FieldType] = {"id": "text", **types}
         """A column that has never had a value has no type, and takes that of its first write."""
-        self._columns = {name: it for name, it in released.columns.items() if name in self._types}
+        self._columns = {
+            name: column for name, column in released.columns.items() if name in self._types
+        }
         self._written: dict[str, dict[int, Any]] = {}
         """By field, then by row."""
         self._labels: dict[str, Labels] = {}
 
     def write(self, row: int, fields: Mapping[str, WrittenValue], after: int) -> None:
+        """Apply those of the fields that were written after that position."""
         for name, written in fields.items():
             if written.position > after and written.value is None and name not in self._types:
                 self.fields.setdefault(name, "text")
@@ -183,7 +194,7 @@ class Attributes(Columns):
         return self._columns[name] if name in self._columns else self._nulls(name, len(self.ids))
 
     def take(self, name: str, rows: Rows) -> pa.Array:
-        """Today's values, for any rows."""
+        """The current values of an attribute, for any rows."""
         self.check(name)
         is_added = rows >= len(self.ids)
         if name == "id" and is_added.any():
@@ -193,7 +204,9 @@ class Attributes(Columns):
         else:
             values = self._nulls(name, len(rows))
         if written := self._written.get(name):
-            changed = {at: written[row] for at, row in enumerate(rows.tolist()) if row in written}
+            changed = {
+                index: written[row] for index, row in enumerate(rows.tolist()) if row in written
+            }
             if changed or values.type != ARROW_TYPES[self._types[name]]:
                 return patched(values, [*changed], [*changed.values()], self._types[name])
         return values
@@ -210,8 +223,8 @@ class Attributes(Columns):
         return pa.nulls(count, ARROW_TYPES[self._types.get(name, "text")])
 
 
-class SomeRows(Columns):
-    """A few rows, as a catalogue of their own for a filter to run on."""
+class RowSubset(Columns):
+    """A subset of the rows, as a catalogue of its own for a filter to run on."""
 
     def __init__(self, attributes: Attributes, rows: Rows) -> None:
         self._attributes, self.rows = attributes, rows

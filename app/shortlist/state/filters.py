@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from shortlist.api.schema import encode_json
-from shortlist.state.attributes import Attributes, SomeRows
+from shortlist.state.attributes import Attributes, RowSubset
 from shortlist_index import times
 from shortlist_index.arrays import NO_ROWS, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
@@ -25,16 +25,22 @@ _GROUP_CACHE_BYTES = 1 << 16
 
 
 class _Group(NamedTuple):
+    """Some changed rows, with a matcher and a cache of their own."""
+
     rows: Rows
     matcher: Matcher
 
 
-class _Current(NamedTuple):
+class _CachedMatch(NamedTuple):
+    """The rows that match a filter, valid until a time if the filter is relative to now."""
+
     bitmap: Bitmap
     until: int
 
 
 class Filters:
+    """The evaluator of filters over the current items."""
+
     def __init__(self, attributes: Attributes, present: Bitmap) -> None:
         self._attributes = attributes
         self.present = present
@@ -43,51 +49,54 @@ class Filters:
         self._groups: list[_Group] = []
         self._group_of: dict[int, int] = {}
         self._parsed: LRUCache[bytes, tuple[Clause, int]] = LRUCache(
-            _PARSED_BYTES, lambda it: it[1]
+            _PARSED_BYTES, lambda entry: entry[1]
         )
         self._parsed_for = dict(attributes.fields)
-        self._current: LRUCache[Clause, _Current] = LRUCache(
-            CACHE_BYTES // 2, lambda it: max(2 * it.bitmap.bits.nbytes, CACHE_BYTES >> 9)
+        self._matches: LRUCache[Clause, _CachedMatch] = LRUCache(
+            CACHE_BYTES // 2, lambda entry: max(2 * entry.bitmap.bits.nbytes, CACHE_BYTES >> 9)
         )
 
-    def changed(self, rows: Rows, present: Bitmap) -> None:
+    def apply(self, rows: Rows, present: Bitmap) -> None:
+        """Note that these distinct rows were written, and which items are present now."""
         self.present = present
-        self._current.clear()
+        self._matches.clear()
         if self._parsed_for != self._attributes.fields:  # An empty field may have got its type.
             self._parsed_for = dict(self._attributes.fields)
             self._parsed.clear()
-        new = [row for row in rows.tolist() if row not in self._group_of]
-        stale = {self._group_of[row]: NO_ROWS for row in rows.tolist() if row in self._group_of}
-        for row in new:
-            self._group_of[row] = len(self._group_of) // _GROUP_ROWS
-        numbers = np.array([self._group_of[row] for row in new])
-        stale |= {it: np.array(new, np.int32)[numbers == it] for it in np.unique(numbers).tolist()}
-        for number, joining in sorted(stale.items()):
+        stale: dict[int, list[int]] = {}  # For each group that changed, the rows that it gains.
+        for row in rows.tolist():
+            if row in self._group_of:
+                stale.setdefault(self._group_of[row], [])
+            else:
+                number = self._group_of[row] = len(self._group_of) // _GROUP_ROWS
+                stale.setdefault(number, []).append(row)
+        for number, added in sorted(stale.items()):
             earlier = self._groups[number].rows if number < len(self._groups) else NO_ROWS
-            members = SomeRows(self._attributes, np.concatenate([earlier, joining]))
+            members = RowSubset(self._attributes, np.append(earlier, np.array(added, np.int32)))
             group = _Group(members.rows, Matcher(members, _GROUP_CACHE_BYTES))
             self._groups[number : number + 1] = [group]
 
     def allowed(self, filter: Mapping[str, Any]) -> Bitmap:
+        """The present items that match a filter."""
         if not filter:
             return self.present
         clause, now = self._clause(filter), times.now()
         if not self._groups and self.present.count == self.present.size:
             return self._matcher.match(clause, now).bitmap
-        current = self._current.get(clause)
-        if current is None or now >= current.until:
-            current = self._current[clause] = self._match(clause, now)
-        return current.bitmap
+        cached = self._matches.get(clause)
+        if cached is None or now >= cached.until:
+            cached = self._matches[clause] = self._match(clause, now)
+        return cached.bitmap
 
-    def _match(self, clause: Clause, now: int) -> _Current:
+    def _match(self, clause: Clause, now: int) -> _CachedMatch:
         bitmap, until = self._matcher.match(clause, now)
         matches = [group.matcher.match(clause, now) for group in self._groups]
         rows = np.concatenate([NO_ROWS, *(group.rows for group in self._groups)])
         # Every group but the last is full, and a whole number of words long.
-        bits = np.concatenate([np.empty(0, np.uint64), *(it.bitmap.bits for it in matches)])
+        bits = np.concatenate([np.empty(0, np.uint64), *(match.bitmap.bits for match in matches)])
         values = np.unpackbits(bits.view(np.uint8), count=len(rows), bitorder="little")
         bitmap = bitmap.assigned(rows, values.view(np.bool_), self.present.size) & self.present
-        return _Current(bitmap, min([until, *(it.until for it in matches)]))
+        return _CachedMatch(bitmap, min([until, *(match.until for match in matches)]))
 
     def _clause(self, filter: Mapping[str, Any]) -> Clause:
         try:

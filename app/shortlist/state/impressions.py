@@ -20,54 +20,58 @@ from shortlist_models.data.event_weights import EventWeight, type_weights
 from shortlist_models.ranker.impressions import CLICK_WINDOW, usual_rate
 from shortlist_models.ranker.thompson import promise
 
-_AWAITED_CLICKS = 50_000
-_EDGE_OF_THE_NEW = 0.5
+_REMEMBERED_IMPRESSIONS = 50_000
+_NEW_ITEM_BONUS = 0.5
 
 
 class LiveImpressionCounts:
+    """Each item's impressions and clicks, kept current for exploration."""
+
     def __init__(
         self, release: Release, items: Items, event_weights: Mapping[str, EventWeight]
     ) -> None:
         self._items, self._event_weights, self._size = items, event_weights, len(items.ids)
-        self._shown, self._clicks = (grown(it, self._size) for it in release.impressions)
-        self._all_shown, self._all_clicks = (float(it.sum()) for it in release.impressions)
-        self._awaited: FIFOCache[tuple[str, int], int | None] = FIFOCache(_AWAITED_CLICKS)
+        self._shown, self._clicks = (grown(counts, self._size) for counts in release.impressions)
+        self._all_shown, self._all_clicks = (float(counts.sum()) for counts in release.impressions)
+        self._last_shown: FIFOCache[tuple[str, int], int | None] = FIFOCache(
+            _REMEMBERED_IMPRESSIONS
+        )
         """By user and row: when it was last shown, or None once it has been clicked."""
         self.promising = RankedItems(
-            SortedScores.of(self._promise(np.arange(self._size, dtype=np.int32)))
+            SortedScores.of(self._exploration_scores(np.arange(self._size, dtype=np.int32)))
         )
-        """The little-shown items, by how good they may yet prove."""
+        """The candidates for exploration, ordered by an optimistic estimate of their click rate."""
 
     def counts(self, rows: Rows) -> tuple[Floats, Floats]:
-        """The clicks of each, and those that its impressions would usually have brought."""
+        """Each row's clicks, and the clicks expected of its impressions at the average rate."""
         return self._clicks[rows], self._shown[rows] * usual_rate(self._all_clicks, self._all_shown)
 
     def apply(self, recent: Sequence[Row]) -> None:
-        """Call it after the items have taken in their changes."""
+        """Count these events. Call it after the items have applied their own changes."""
         touched, self._size = {*range(self._size, len(self._items.ids))}, len(self._items.ids)
         self._shown, self._clicks = grown(self._shown, self._size), grown(self._clicks, self._size)
-        names = [*{it[3] for it in recent}]
-        meaning = dict(zip(names, type_weights(names, self._event_weights).tolist(), strict=True))
-        rows = self._items.ids.rows([it[2] for it in recent]).tolist()
+        names = [*{event[3] for event in recent}]
+        weight_of = dict(zip(names, type_weights(names, self._event_weights).tolist(), strict=True))
+        rows = self._items.ids.rows([event[2] for event in recent]).tolist()
         for (_, user, _, name, time, weight), row in zip(recent, rows, strict=True):
             if row >= 0 and name == IMPRESSION:
-                if (user, row) not in self._awaited:
+                if (user, row) not in self._last_shown:
                     self._shown[row] += 1
                     self._all_shown += 1
                     touched.add(row)
-                elif self._awaited[user, row] is None:
+                elif self._last_shown[user, row] is None:
                     continue
-                self._awaited[user, row] = time
-            elif meaning[name] > 0 and weight > 0:
-                shown_at = self._awaited.get((user, row))
+                self._last_shown[user, row] = time
+            elif weight_of[name] > 0 and weight > 0:
+                shown_at = self._last_shown.get((user, row))
                 if shown_at is not None and 0 <= time - shown_at <= CLICK_WINDOW:
-                    self._awaited[user, row] = None
+                    self._last_shown[user, row] = None
                     self._clicks[row] += 1
                     self._all_clicks += 1
                     touched.add(row)
         changed = np.fromiter(touched, np.int32, len(touched))
-        self.promising.set(changed, self._promise(changed))
+        self.promising.set(changed, self._exploration_scores(changed))
 
-    def _promise(self, rows: Rows) -> Floats:
+    def _exploration_scores(self, rows: Rows) -> Floats:
         newness = np.minimum(values_at(self._items.fresh(None).by_row, rows), 1)
-        return np.multiply(promise(*self.counts(rows)), 1 + _EDGE_OF_THE_NEW * newness)
+        return np.multiply(promise(*self.counts(rows)), 1 + _NEW_ITEM_BONUS * newness)

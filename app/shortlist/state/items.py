@@ -21,6 +21,8 @@ from shortlist_models.onnx.item_tower import embedder
 
 
 class Items:
+    """The catalogue as it is now: ids, attributes, filters, vectors and orderings."""
+
     def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
         self._release = release
         self.ids = LiveIds(release.items.ids)
@@ -36,7 +38,10 @@ class Items:
         """The rows written since the release."""
 
     def fresh(self, field: str | None) -> RankedItems:
-        """By that time attribute. By default, the first there is, or else when an item appeared."""
+        """The items, newest first, by a time attribute.
+
+        The default is the first time attribute, or else the time at which each item appeared.
+        """
         if field is None:
             field = next(filter(None, self._fresh), None)
         if field not in self._fresh:
@@ -57,34 +62,34 @@ class Items:
             for row, state in zip(rows.tolist(), states, strict=True)
             if state.present.value is not None and state.present.position > absorbed
         }
-        decided = np.fromiter(presence, np.int32), np.fromiter(presence.values(), np.bool_)
-        self.filters.changed(rows, self.filters.present.assigned(*decided, len(self.ids)))
-        self._place(rows, states)
-        self._date(rows, states)
+        assignments = np.fromiter(presence, np.int32), np.fromiter(presence.values(), np.bool_)
+        self.filters.apply(rows, self.filters.present.assigned(*assignments, len(self.ids)))
+        self._update_vectors(rows, states)
+        self._update_freshness(rows, states)
         self.changed.update(rows.tolist())
 
-    def _place(self, rows: Rows, states: Sequence[StoredItem]) -> None:
-        """An item takes the vector it brought, or else keeps its learned one, or is embedded."""
+    def _update_vectors(self, rows: Rows, states: Sequence[StoredItem]) -> None:
+        """Use the vector that was written, or else keep the learned one, or else embed the item."""
         release = self._release
-        brought = {
+        given = {
             row: np.frombuffer(state.vector.values, np.float32)
             for row, state in zip(rows.tolist(), states, strict=True)
             if state.vector and state.vector.space == release.metadata.space
         }
         is_unlearned = (rows >= self.ids.released_count) | np.isin(rows, release.vectorless)
         embedded = np.array(
-            [it for it in rows[is_unlearned].tolist() if it not in brought], np.int32
+            [row for row in rows[is_unlearned].tolist() if row not in given], np.int32
         )
-        if brought or len(embedded):
+        if given or len(embedded):
             self.vectors.reserve(len(self.ids))
-        if brought:
-            self.vectors.set(np.fromiter(brought, np.int32), np.array([*brought.values()]))
+        if given:
+            self.vectors.set(np.fromiter(given, np.int32), np.array([*given.values()]))
         if len(embedded):
             self.vectors.set(embedded, self._embed(self.attributes.table(embedded)))
 
-    def _date(self, rows: Rows, states: Sequence[StoredItem]) -> None:
+    def _update_freshness(self, rows: Rows, states: Sequence[StoredItem]) -> None:
         names = {name for state in states for name in state.fields}
-        for name in [it for it, kind in self.attributes.fields.items() if kind == "time"]:
+        for name in [field for field, kind in self.attributes.fields.items() if kind == "time"]:
             if name in names:
                 dates = self.attributes.take(name, rows).cast(pa.int64()).fill_null(times.NEVER)
                 order = self._fresh.setdefault(name, RankedItems.empty())

@@ -1,4 +1,4 @@
-"""The catalogue in an order that is the same for everyone, kept true as scores change."""
+"""Non-personalised rankings of the catalogue, such as by popularity, that follow writes."""
 
 import numpy as np
 
@@ -11,7 +11,11 @@ _HEAD_ROWS = 1024
 
 
 class RankedItems:
-    """Until a score changes, this walks the release's list. After that it keeps only a head."""
+    """The items in order of a score that is the same for every user.
+
+    It starts as the release's fully sorted list. Once a score changes, only the top rows are kept
+    in order, and a request that needs more ranks its own eligible rows.
+    """
 
     def __init__(self, released: SortedScores) -> None:
         self.by_row: Floats = released.by_row
@@ -61,14 +65,14 @@ class RankedItems:
         return Hits(hits.rows[:above_zero], hits.scores[:above_zero])
 
     def leaders(self, eligible: Eligible, count: int) -> Hits:
-        """As `first`, but quick whatever the filter: it may stop short after the very best."""
+        """A quicker `first` that looks only at the top rows, so it may return fewer."""
         if not self.by_row.flags.writeable:
             return self.first(eligible, count)
         if self._changed:
             self._refresh()
         rows, scores = self._head
-        sure = min(_HEAD_ROWS // 2, np.count_nonzero(scores))
-        return eligible.first(Hits(rows[:sure], scores[:sure]), count)
+        reliable = min(_HEAD_ROWS // 2, np.count_nonzero(scores))
+        return eligible.first(Hits(rows[:reliable], scores[:reliable]), count)
 
     def _refresh(self) -> None:
         rows, scores = self._head.rows[:_HEAD_ROWS], self._head.scores[:_HEAD_ROWS]

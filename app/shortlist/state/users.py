@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from shortlist.api.schema import ExcludeSeen
-from shortlist.journal.changes import EVENTS_A_READ, Changes
+from shortlist.journal.changes import EVENTS_PER_READ, Changes
 from shortlist.journal.database import Row
 from shortlist.journal.records import StoredUser
 from shortlist.release import Release
@@ -30,8 +30,8 @@ from shortlist_models.data.event_weights import (
 )
 
 _CACHE_BYTES = 32 << 20
-_KEPT_FROM_EVENTS = 20
-_BYTES_AN_EVENT, _BYTES_AN_ID, _BYTES_A_USER = 23, 150, 2000
+_MIN_CACHED_EVENTS = 20
+_BYTES_PER_EVENT, _BYTES_PER_ID, _BYTES_PER_USER = 23, 150, 2000
 
 
 class UserHistory(NamedTuple):
@@ -48,13 +48,15 @@ class UserHistory(NamedTuple):
             return histories[0]
         return UserHistory(*map(np.concatenate, zip(*histories, strict=True)))
 
-    def take(self, places: NDArray[Any] | slice) -> "UserHistory":
+    def take(self, indices: NDArray[Any] | slice) -> "UserHistory":
         return UserHistory(
-            self.item[places], self.time[places], self.type[places], self.weight[places]
+            self.item[indices], self.time[indices], self.type[indices], self.weight[indices]
         )
 
 
-NO_EVENTS = UserHistory._make(np.empty(0, it) for it in (np.int32, np.int64, np.uint16, np.float32))
+NO_EVENTS = UserHistory._make(
+    np.empty(0, dtype) for dtype in (np.int32, np.int64, np.uint16, np.float32)
+)
 
 
 class RecentEvents:
@@ -63,7 +65,7 @@ class RecentEvents:
     def __init__(self, first_position: int) -> None:
         self.first_position = self.last_position = first_position
         self.unknown: dict[int, str] = {}
-        """The ids of the items that have no row, by the event's place."""
+        """The ids of the items that have no row, by the event's index."""
         self._columns = NO_EVENTS
         """With room to grow, so that one more event does not copy them all."""
         self._length = self._items_known = 0
@@ -71,10 +73,14 @@ class RecentEvents:
     def extend(self, events: Sequence[Row], ids: LiveIds, type_of: Callable[[str], int]) -> None:
         _, positions, items, types, times, weights = zip(*events, strict=True)
         rows = ids.rows(items)
-        self.unknown |= {self._length + at: items[at] for at in (rows < 0).nonzero()[0].tolist()}
+        self.unknown |= {
+            self._length + index: items[index] for index in (rows < 0).nonzero()[0].tolist()
+        }
         codes = {name: type_of(name) for name in {*types}}
         start, self._length = self._length, self._length + len(events)
-        columns = self._columns = UserHistory._make(grown(it, self._length) for it in self._columns)
+        columns = self._columns = UserHistory._make(
+            grown(column, self._length) for column in self._columns
+        )
         added = slice(start, self._length)
         columns.item[added], columns.time[added], columns.weight[added] = rows, times, weights
         columns.type[added] = [*map(codes.__getitem__, types)]
@@ -85,30 +91,34 @@ class RecentEvents:
         if self.unknown and self._items_known != len(ids):  # An item may follow its first event.
             self._items_known = len(ids)
             events.item[[*self.unknown]] = ids.rows([*self.unknown.values()])
-            self.unknown = {at: it for at, it in self.unknown.items() if events.item[at] < 0}
+            self.unknown = {
+                index: item_id for index, item_id in self.unknown.items() if events.item[index] < 0
+            }
         return events
 
     def size(self) -> int:
-        size = _BYTES_A_USER + _BYTES_AN_EVENT * self._length + _BYTES_AN_ID * len(self.unknown)
+        size = _BYTES_PER_USER + _BYTES_PER_EVENT * self._length + _BYTES_PER_ID * len(self.unknown)
         return min(size, _CACHE_BYTES // 4)
 
     def is_long(self) -> bool:
-        return self._length >= _KEPT_FROM_EVENTS
+        return self._length >= _MIN_CACHED_EVENTS
 
 
 class RecentEventCache:
+    """The journal's events of the current batch's users. Long histories stay in an LRU cache."""
+
     def __init__(self, absorbed: int, ids: LiveIds) -> None:
         self._absorbed, self._ids = absorbed, ids
-        self._kept: LRUCache[str, RecentEvents] = LRUCache(_CACHE_BYTES, RecentEvents.size)
-        self._of_batch: dict[str, RecentEvents] = {}
+        self._cached: LRUCache[str, RecentEvents] = LRUCache(_CACHE_BYTES, RecentEvents.size)
+        self._in_batch: dict[str, RecentEvents] = {}
 
     def begin_batch(self) -> None:
-        self._of_batch = {}
+        self._in_batch = {}
 
-    def known_of(self, user_id: str) -> int:
-        """The position to read from. Asking holds on to those events for this batch."""
-        if user_id in self._kept:
-            recent = self._of_batch[user_id] = self._kept[user_id]
+    def applied_for(self, user_id: str) -> int:
+        """The position to read a user's events from. It pins the cached ones for this batch."""
+        if user_id in self._cached:
+            recent = self._in_batch[user_id] = self._cached[user_id]
             return recent.last_position
         return self._absorbed
 
@@ -121,25 +131,25 @@ class RecentEventCache:
         """Returns the ids that have more to read. `erased` gives the positions of tombstones."""
         unfinished = set()
         for user_id, position in erased.items():
-            if user_id in self._of_batch and self._of_batch[user_id].first_position < position:
-                del self._of_batch[user_id]
-                self._kept.pop(user_id, None)
+            if user_id in self._in_batch and self._in_batch[user_id].first_position < position:
+                del self._in_batch[user_id]
+                self._cached.pop(user_id, None)
                 unfinished.add(user_id)
         for user_id in events.keys() - unfinished:
             rows = events[user_id]
-            if len(rows) == EVENTS_A_READ:
+            if len(rows) == EVENTS_PER_READ:
                 unfinished.add(user_id)
             # Events stay behind a tombstone until they are purged.
             start = max(self._absorbed, erased.get(user_id, 0))
-            recent = self._of_batch.setdefault(user_id, RecentEvents(start))
-            if standing := [row for row in rows if row[1] > start]:
-                recent.extend(standing, self._ids, type_of)
+            recent = self._in_batch.setdefault(user_id, RecentEvents(start))
+            if visible := [row for row in rows if row[1] > start]:
+                recent.extend(visible, self._ids, type_of)
             if recent.is_long() or user_id in unfinished:
-                self._kept[user_id] = recent
+                self._cached[user_id] = recent
         return unfinished
 
     def of(self, user_id: str) -> RecentEvents | None:
-        recent = self._of_batch.get(user_id)
+        recent = self._in_batch.get(user_id)
         return recent if recent and recent.last_position > recent.first_position else None
 
 
@@ -148,23 +158,27 @@ _SAMPLED_EVENTS = 100_000
 
 
 class User(NamedTuple):
+    """One user's record and events, merged from the release, the journal and any aliases."""
+
     id: str | None = None
-    """Of the user, even if the request named an alias."""
+    """The user's own id, even if the request named an alias."""
     row: int = UNKNOWN
     events: UserHistory | None = None
-    """All of them. An item that has no row is negative."""
+    """All their events. An item that is not in the catalogue has a negative row."""
     written: Mapping[str, Any] = {}
     """The fields that were put."""
     follows: Sequence[str] = ()
     aliases: Sequence[str] = ()
     unknown_items: Sequence[str] = ()
-    """The ids of those items, in the order of the events."""
+    """The ids of the items with negative rows, in the order of the events."""
 
 
 NOBODY = User()
 
 
 class Past(NamedTuple):
+    """What a user's events mean for one request: a history for the model, and items to exclude."""
+
     history: Rows
     """The items of positive events, oldest first."""
     seen: Rows
@@ -175,7 +189,7 @@ NO_PAST = Past(NO_ROWS, NO_ROWS)
 
 
 class Users:
-    """Of the journal it knows only the users of the latest batch."""
+    """The users of the release, plus the journal's records for those of the latest batch."""
 
     def __init__(
         self,
@@ -194,53 +208,55 @@ class Users:
         self._codes: dict[str, int] = {}
         self._add_types(release.metadata.event_types)
         self.recent_events = RecentEventCache(absorbed, items)
-        self._people: Mapping[str, list[StoredUser]] = {}
+        self._groups: Mapping[str, list[StoredUser]] = {}
 
     def apply(self, changes: Changes) -> set[str]:
         """Returns the users of the batch whose events have not all been read yet."""
-        self._people = changes.people
-        for asked, group in changes.people.items():
+        self._groups = changes.user_groups
+        for user_id, group in changes.user_groups.items():
             if len(group) == 1:  # A tombstone has no id of its own.
-                group[0].id = asked
-        groups = self._people.values()
-        erased = {it.id or "": it.erased_position for group in groups for it in group}
+                group[0].id = user_id
+        groups = self._groups.values()
+        erased = {member.id or "": member.erased_position for group in groups for member in group}
         unfinished = self.recent_events.apply(changes.events, erased, self.code_of)
         return unfinished | {
-            asked
-            for asked, group in self._people.items()
-            if any(it.id in unfinished for it in group)
+            user_id
+            for user_id, group in self._groups.items()
+            if any(member.id in unfinished for member in group)
         }
 
     def find(self, user_id: str) -> User:
-        group = self._people.get(user_id)
+        group = self._groups.get(user_id)
         if group is None and self.recent_events.of(user_id) is None:
             row = self.ids.rows([user_id]).item()
             return User(user_id, row, self.released_events(row))
         members = sorted(group or [StoredUser("", "", user_id)], key=_owner_first)
-        names = [it.id or "" for it in members]
-        is_erased = [it.erased_position > self._absorbed for it in members]
+        names = [member.id or "" for member in members]
+        is_erased = [member.erased_position > self._absorbed for member in members]
         rows = np.where(is_erased, UNKNOWN, self.ids.rows(names)).tolist()
         recents = [recent for name in names if (recent := self.recent_events.of(name))]
         histories = [*filter(None, map(self.released_events, rows))]
         histories += [recent.events(self._items) for recent in recents]
         fields = members[0].fields.items()
-        written = {name: it.value for name, it in fields if it.position > self._merged}
+        written = {name: field.value for name, field in fields if field.position > self._merged}
         record = written, members[0].follows, names[1:]
         if not histories:
             return User(names[0], rows[0], None, *record)
         events = UserHistory.joined(histories)
-        unknown = [it for recent in recents for it in recent.unknown.values()]
+        unknown = [item_id for recent in recents for item_id in recent.unknown.values()]
         if (events.time[1:] < events.time[:-1]).any():
             ranks = events.time[events.item < 0].argsort(kind="stable").tolist()
             events = events.take(events.time.argsort(kind="stable"))
-            unknown = [unknown[at] for at in ranks]
+            unknown = [unknown[rank] for rank in ranks]
         return User(names[0], rows[0], events, *record, unknown)
 
     def identities(self, user_id: str) -> dict[str, int]:
         """The user's id and then their aliases, each with the position of its erasure, or 0."""
-        if (group := self._people.get(user_id)) is None:
+        if (group := self._groups.get(user_id)) is None:
             return {user_id: 0}
-        return {it.id or "": it.erased_position for it in sorted(group, key=_owner_first)}
+        return {
+            member.id or "": member.erased_position for member in sorted(group, key=_owner_first)
+        }
 
     def released_events(self, row: int) -> UserHistory | None:
         if row < 0:
@@ -265,7 +281,7 @@ class Users:
         return events
 
     def past(self, events: UserHistory | None, exclude_seen: ExcludeSeen) -> Past:
-        seen_since = self._seen_by_default if exclude_seen is True else self._since(exclude_seen)
+        seen_since = self._seen_by_default if exclude_seen is True else self._cutoffs(exclude_seen)
         if not events:
             return NO_PAST
         history, seen = _split(*events, self._type_weights, seen_since)
@@ -300,9 +316,9 @@ class Users:
             [name in self._buying_types or is_purchase(name) for name in self.types], np.bool_
         )
         self._has_undo = UNDO in self._type_weights
-        self._seen_by_default = self._since({name: name != IMPRESSION for name in self.types})
+        self._seen_by_default = self._cutoffs({name: name != IMPRESSION for name in self.types})
 
-    def _since(self, exclude_seen: ExcludeSeen) -> Times:
+    def _cutoffs(self, exclude_seen: ExcludeSeen) -> Times:
         """For each event type, the time from which such an event makes its item seen."""
         if not isinstance(exclude_seen, Mapping):
             names = [] if isinstance(exclude_seen, bool) else exclude_seen
@@ -323,8 +339,8 @@ def _usual_types(release: Release) -> Sequence[str]:
     return [names[code] for code in np.unique(types[users != one_of_its_users[types]])] or names
 
 
-def _owner_first(person: StoredUser) -> tuple[bool, str | None]:
-    return person.digest != person.owner, person.id
+def _owner_first(user: StoredUser) -> tuple[bool, str | None]:
+    return user.digest != user.owner, user.id
 
 
 def _start_of(name: str, span: bool | str) -> int:

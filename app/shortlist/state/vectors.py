@@ -16,6 +16,12 @@ from shortlist_index.search.planner import Search, SearchResult
 
 
 class Vectors:
+    """The items' vectors, and the search over them.
+
+    A vector written since the release takes a slot in a small delta matrix, which is searched
+    exactly. Its row is then masked out of the release's index.
+    """
+
     def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
         self._released = release.vectors
         self._count, self.width = release.vectors.shape
@@ -25,14 +31,14 @@ class Vectors:
         self.waiting = set(release.vectorless.tolist())
         """The rows with no usable vector."""
         # Slot 0 stands for none, and holds zeros.
-        self._side: Matrix = np.zeros((1, self.width), np.float32)
+        self._delta: Matrix = np.zeros((1, self.width), np.float32)
         self._slot_of: Rows = NO_ROWS
         self._row_of: Rows = np.zeros(1, np.int32)
         self._usable: Rows = NO_ROWS
         self._slot_count = 1
 
     def reserve(self, size: int) -> None:
-        """Rows up to `size` now exist."""
+        """Make room for rows up to `size`."""
         self._slot_of = grown(self._slot_of, size + 1)  # The last is for the padding row, -1.
 
     def set(self, rows: Rows, vectors: Matrix) -> None:
@@ -40,10 +46,10 @@ class Vectors:
         new = rows[self._slot_of[rows] == 0]
         self._slot_of[new] = slots = self._slot_count + np.arange(len(new))
         self._slot_count += len(new)
-        self._side = grown(self._side, self._slot_count)
+        self._delta = grown(self._delta, self._slot_count)
         self._row_of = grown(self._row_of, self._slot_count)
         self._row_of[slots] = new
-        self._side[self._slot_of[rows]] = vectors
+        self._delta[self._slot_of[rows]] = vectors
         has_vector = vectors.any(axis=1)
         self.waiting.difference_update(rows[has_vector].tolist())
         self.waiting.update(rows[~has_vector].tolist())
@@ -60,7 +66,7 @@ class Vectors:
         slots = self._slot_of.take(rows)
         vectors = take_rows(self._released, np.where(rows < self._count, rows, -1))
         if slots.any():
-            vectors[slots > 0] = self._side[slots[slots > 0]]
+            vectors[slots > 0] = self._delta[slots[slots > 0]]
         return vectors
 
     def scores(self, rows: Rows, query: Floats) -> Floats:
@@ -69,24 +75,25 @@ class Vectors:
         slots = self._slot_of.take(rows)
         if not slots.any():
             return dot_rows(self._released, rows, query)
-        scores = dot_rows(self._side, slots, query)
+        scores = dot_rows(self._delta, slots, query)
         scores[slots == 0] = dot_rows(self._released, rows[slots == 0], query)
         return scores
 
     def search(self, searches: Sequence[Search]) -> list[SearchResult]:
-        """Only among the rows that have a vector."""
+        """Search the index and the delta. Rows that have no vector are never found."""
         if not self.waiting and self._slot_count == 1:
             return self._searcher.search(searches)
-        indexed = [Search(query, k, self.within_index(it)) for query, k, it in searches]
+        indexed = [Search(query, k, self.within_index(eligible)) for query, k, eligible in searches]
         found = self._searcher.search(indexed)
         if not len(self._usable):
             return found
         return [
-            it._replace(hits=self._with_side(it.hits, *search))
-            for it, search in zip(found, searches, strict=True)
+            result._replace(hits=self._merged_with_delta(result.hits, *search))
+            for result, search in zip(found, searches, strict=True)
         ]
 
     def within_index(self, eligible: Eligible) -> Eligible:
+        """The eligible rows whose current vector is in the release's index."""
         allowed = eligible.allowed
         searchable = self._searchable.get(allowed)  # Read once: an audit asks from another thread.
         if searchable is None:
@@ -95,13 +102,13 @@ class Vectors:
         blocked = eligible.blocked_rows()
         return Eligible(searchable, blocked[blocked < self._count])
 
-    def _with_side(self, hits: Hits, query: Floats, k: int, eligible: Eligible) -> Hits:
-        scores = dot_rows(self._side, self._usable, query)
+    def _merged_with_delta(self, hits: Hits, query: Floats, k: int, eligible: Eligible) -> Hits:
+        scores = dot_rows(self._delta, self._usable, query)
         slots = self._usable
         if len(hits.rows) == k:
-            rivals = np.flatnonzero(scores > hits.scores[-1])
-            if not len(rivals):
+            better = np.flatnonzero(scores > hits.scores[-1])
+            if not len(better):
                 return hits
-            slots, scores = slots[rivals], scores[rivals]
-        side = eligible.first(Hits(self._row_of[slots], scores), len(slots))
-        return best(Hits(np.append(hits.rows, side.rows), np.append(hits.scores, side.scores)), k)
+            slots, scores = slots[better], scores[better]
+        newer = eligible.first(Hits(self._row_of[slots], scores), len(slots))
+        return best(Hits(np.append(hits.rows, newer.rows), np.append(hits.scores, newer.scores)), k)

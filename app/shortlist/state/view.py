@@ -6,7 +6,7 @@ import numpy as np
 
 from shortlist.api.reports import Placement
 from shortlist.config import Config
-from shortlist.gpu.executor import Device, DeviceRelease, TowerPlace
+from shortlist.gpu.executor import Device, DeviceRelease, TowerPlacement
 from shortlist.journal.changes import Changes, JournalPosition
 from shortlist.journal.fields import ReleaseSchema
 from shortlist.journal.journal import Journal
@@ -58,7 +58,7 @@ class View:
         if metadata.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, metadata.tower)
         self.ranker = Ranker(folder / RANKER_FILE, metadata.ranker) if metadata.ranker else None
-        self.placement = self._place(on_device) if on_device else Placement("cpu", "cpu")
+        self.placement = self._place_on_device(on_device) if on_device else Placement("cpu", "cpu")
 
     def update(self, journal: Journal, user_ids: Collection[str] = ()) -> set[str]:
         """Read what has been written since the last call, and these users' own events.
@@ -66,8 +66,8 @@ class View:
         Returns the users who need another call, since a long history comes in slices.
         """
         self.users.recent_events.begin_batch()
-        known_of = self.users.recent_events.known_of
-        position = JournalPosition(self.absorbed, self.position, user_ids, known_of)
+        applied_for = self.users.recent_events.applied_for
+        position = JournalPosition(self.absorbed, self.position, user_ids, applied_for)
         return self._apply(journal.changes_since(position))
 
     def catch_up(self, journal: Journal, user_ids: Collection[str] = ()) -> None:
@@ -85,15 +85,16 @@ class View:
             self.position = changes.head.position
         return self.users.apply(changes)
 
-    def _place(self, on_device: DeviceRelease) -> Placement:
+    def _place_on_device(self, on_device: DeviceRelease) -> Placement:
+        """Move the tower to the device if it is faster there, and report where things run."""
         method = "exact" if on_device.exact else "ivf-sq"
-        tower, place = self.tower, TowerPlace("cpu", "This release has no ONNX tower.")
+        tower, placed = self.tower, TowerPlacement("cpu", "This release has no ONNX tower.")
         if isinstance(tower, OnnxTower):
             typical = [UserState(np.zeros(tower.history_length, np.int32))] * _TYPICAL_BATCH
-            place = on_device.place_tower(*tower.call_for(typical, self))
-            if place.device != "cpu":
+            placed = on_device.place_tower(*tower.call_for(typical, self))
+            if placed.device != "cpu":
                 tower.run_on(on_device)
-        return Placement(place.device, on_device.name, method, place.reason)
+        return Placement(placed.device, on_device.name, method, placed.reason)
 
     def item_vectors(self, rows: Rows) -> Floats:
         return self.items.vectors.take(rows)
@@ -113,4 +114,4 @@ class View:
         return np.where(rows < self.release.metadata.listed_users, rows, -1)
 
     def user_values(self, users: Sequence[UserState], name: str) -> list[Scalar | None]:
-        return [self.users.value(it.row, it.written, name) for it in users]
+        return [self.users.value(user.row, user.written, name) for user in users]

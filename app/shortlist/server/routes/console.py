@@ -1,4 +1,4 @@
-"""The console: its files, and the calls that only it makes. Those need the admin key."""
+"""The console's routes: its static files, and the admin calls that only it makes."""
 
 import asyncio
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def console_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
 
 def _file_routes() -> APIRouter:
     router = APIRouter()
-    files = {it.name: it for it in _FOLDER.iterdir() if it.suffix in _MEDIA_TYPES}
+    files = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 
     @router.get("/")
     async def page() -> Response:
@@ -90,8 +90,8 @@ def _reading_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     @router.post("/preview")
     async def preview(request: Request) -> Response:
         """What retrieve would answer, with no trace in the journal or the server's figures."""
-        asked = schema.parse(await read_body(request.scope, request.receive), schema.Request)
-        job = Job(asked, perf_counter(), is_preview=True)
+        parsed = schema.parse(await read_body(request.scope, request.receive), schema.Request)
+        job = Job(parsed, perf_counter(), is_preview=True)
         answered = await asyncio.to_thread(engine.answer_slowly, job, Stopwatch())
         return Response(answered.body, media_type="application/json")
 
@@ -108,14 +108,14 @@ def _release_routes(engine: Engine) -> APIRouter:
 
     @router.post("/releases/{id}/promote")
     def promote(id: str) -> Response:
-        return after(lambda: promotion.promote(store, id))
+        return switch(lambda: promotion.promote(store, id))
 
     @router.post("/releases/{id}/rollback")
     def rollback(id: str) -> Response:
-        """It names where it expects to land, since the page may be hours old."""
-        return after(lambda: promotion.rollback(store, expected=id))
+        """`id` is the release that the page expects to return to, since the page may be old."""
+        return switch(lambda: promotion.rollback(store, expected=id))
 
-    def after(change: Callable[[], object]) -> Response:
+    def switch(change: Callable[[], object]) -> Response:
         try:
             change()
         except (InputError, ReleaseError) as error:

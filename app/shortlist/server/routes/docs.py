@@ -10,14 +10,14 @@ from fastapi.responses import FileResponse
 
 from shortlist.api import reports, schema
 from shortlist.api.errors import OverloadError
-from shortlist.server.problems import PROBLEM_JSON
+from shortlist.server.bodies import PROBLEM_JSON
 
 _REFERENCE = "#/components/schemas/{name}"
 _BASES = msgspec.Struct, schema.Returned
 _BODIES = [
-    it
-    for it in (vars(schema) | vars(reports)).values()
-    if isinstance(it, type) and issubclass(it, msgspec.Struct) and it not in _BASES
+    kind
+    for kind in (vars(schema) | vars(reports)).values()
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind not in _BASES
 ]
 _INTRODUCTION = (
     "The examples work against `shortlist demo`. If the server has a key, give it under "
@@ -57,10 +57,10 @@ def documented(answer: type, body: type | None = None, example: object = None) -
             },
             **{
                 status: {
-                    "description": meaning,
+                    "description": description,
                     "content": _content(schema.Problem, PROBLEM_JSON, _PROBLEMS[status]),
                 }
-                for status, meaning in (("4XX", "Refused."), ("503", "Try again shortly."))
+                for status, description in (("4XX", "Refused."), ("503", "Try again shortly."))
             },
         }
     }
@@ -87,8 +87,8 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
     }
     example = {"user": "u1", "k": 5, "fields": ["title"]}
     parameters = [
-        _parameter(name, form) | ({"example": example[name]} if name in example else {})
-        for name, form in schemas["Request"]["properties"].items()
+        _parameter(name, json_schema) | ({"example": example[name]} if name in example else {})
+        for name, json_schema in schemas["Request"]["properties"].items()
     ]
     retrieve = {
         "post": common | documented(schema.Answer, schema.Request, example),
@@ -103,11 +103,11 @@ def _content(kind: type, media_type: str = "application/json", example: object =
     return {media_type: content | ({"example": msgspec.to_builtins(example)} if example else {})}
 
 
-def _parameter(name: str, form: dict[str, Any]) -> dict[str, Any]:
-    parameter = {"name": name, "in": "query", "description": form["description"]}
+def _parameter(name: str, json_schema: dict[str, Any]) -> dict[str, Any]:
+    parameter = {"name": name, "in": "query", "description": json_schema["description"]}
     if name in ("filter", "context", "exclude_seen"):
-        return parameter | {"content": {"application/json": {"schema": form}}}
-    return parameter | {"schema": form}
+        return parameter | {"content": {"application/json": {"schema": json_schema}}}
+    return parameter | {"schema": json_schema}
 
 
 _FILES = files("fastapi_offline") / "static"

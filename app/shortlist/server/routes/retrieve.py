@@ -1,6 +1,6 @@
-"""/v1/retrieve. FastAPI's routing would take longer than the search, so it never sees this route.
+"""The /v1/retrieve route. It bypasses FastAPI, whose routing takes longer than the search.
 
-Our own protocol calls `submit`. A mounted app, and any unusual request, come in by plain ASGI.
+The fast path calls `submit` directly. A mounted app, and any unusual request, use plain ASGI.
 """
 
 import asyncio
@@ -16,25 +16,33 @@ from shortlist.engine import Engine, Job
 from shortlist.engine.executor import Answered
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.server.batcher import COSTLY_WORK, Batcher, work_of
-from shortlist.server.bodies import check_no_body, read_body, request_from_body, request_from_query
+from shortlist.server.bodies import (
+    NO_STORE,
+    check_no_body,
+    read_body,
+    request_from_body,
+    request_from_query,
+)
 from shortlist.server.metrics import Telemetry
-from shortlist.server.problems import NO_STORE
 from shortlist_index.errors import InputError
 
 PATH = "/v1/retrieve"
 ARRIVED = "shortlist.arrived"
-"""In the scope of a request that came through our own protocol."""
+"""The key of the ASGI scope under which our protocol records when a request arrived."""
 PREVIEW = (b"shortlist-preview", b"true")
 """The header of a request whose answer no user will see, such as a load test's."""
 
 _JSON = (b"content-type", b"application/json")
 CHEAP_BYTES = 32_000
 _CHEAP_KEYS = 48
-_MOST_COSTLY_WAITING = 16
+_MAX_COSTLY_WAITING = 16
 
 
 class Retriever:
-    """Cheap requests are batched on the event loop. Costly ones take turns on a thread."""
+    """The handler of retrieve requests.
+
+    Cheap requests go to the batcher. Costly ones take the slow path, one at a time, on a thread.
+    """
 
     def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
         self._engine, self._telemetry = engine, telemetry
@@ -79,7 +87,7 @@ class Retriever:
         )
 
     async def _on_slow_path(self, make_job: Callable[[], Job]) -> bytes:
-        if self._costly_waiting >= _MOST_COSTLY_WAITING:
+        if self._costly_waiting >= _MAX_COSTLY_WAITING:
             self._telemetry.count("shed")
             raise OverloadError
 

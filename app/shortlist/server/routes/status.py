@@ -21,7 +21,7 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     reporting = asyncio.Lock()
 
     async def read_status(seconds: int) -> Status:
-        """On a thread, since adding up every worker's tallies takes milliseconds."""
+        """On a thread, since adding up every worker's histograms takes milliseconds."""
         budget_ms = engine.view.config.defaults.budget_ms or engine.budget_ms
         return await asyncio.to_thread(lambda: engine.status(telemetry.latency(budget_ms, seconds)))
 

@@ -26,27 +26,27 @@ from shortlist.server.routes.docs import documented
 from shortlist_index.errors import UnavailableError
 
 _THREADS = 16
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
 _ItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-new"}})]
 _UserId = Annotated[str, Path(openapi_examples={"user": {"value": "u3"}})]
 
 
 class _AnyText(PathConvertor):
-    """`path` stops at a line break, and would take the id "a\\n" for "a"."""
+    """A path parameter that takes any text. Starlette's `path` would read "a\\n" as "a"."""
 
     regex = "(?s:.*)"
 
 
 class _Background:
-    """Work that waits for the disk, or is long, stays off the event loop."""
+    """A thread pool with a bounded queue, which keeps slow work off the event loop."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
         self._waiting = 0
 
     async def __call__(self, work: Callable[[], object]) -> Response:
-        if self._waiting >= _MOST_WAITING:
+        if self._waiting >= _MAX_WAITING:
             raise UnavailableError("Too many writes are waiting. Send this one again shortly.")
         self._waiting += 1
         try:
