@@ -1,4 +1,4 @@
-"""Names for the arrays that pass between packages, and a few operations on them."""
+"""Type aliases for the arrays that pass between packages, and a few operations on them."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ Times = NDArray[np.int64]
 """Microseconds since 1970, in UTC."""
 
 Bits = NDArray[np.uint64]
-"""One bit a row, lowest first."""
+"""A bitmap: one bit for each row, starting from the lowest bit."""
 
 Types = NDArray[np.uint16]
 """Event types, by their position in a list of names."""
@@ -45,20 +45,20 @@ def is_usable(vectors: Floats) -> Mask:
 
 
 def unit_length(vectors: Floats) -> Floats:
-    """Scale along the last axis. A zero vector stays zero."""
+    """Scale each vector, along the last axis, to length 1. A zero vector stays zero."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=lengths > 0)
 
 
 def values_at(by_row: Floats, rows: Rows) -> Floats:
-    """A row past the end has the value zero."""
+    """Look up the value of each row. A row past the end has the value zero."""
     if not len(by_row):
         return np.zeros(len(rows), np.float32)
     return by_row.take(rows, mode="clip") * (rows < len(by_row))
 
 
 def distinct(rows: Rows) -> Rows:
-    """In rising order. `np.unique` hashes, which takes ten times as long as this sort."""
+    """The unique rows, sorted. `np.unique` hashes, which takes ten times as long as this sort."""
     rows = np.sort(rows)
     return rows[np.concatenate([[True], rows[1:] != rows[:-1]])] if len(rows) else rows
 

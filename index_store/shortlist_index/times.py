@@ -1,4 +1,4 @@
-"""Times and spans as requests write them. Inside, both are whole microseconds."""
+"""Parsing and converting times and time spans. Internally, both are whole microseconds."""
 
 import re
 import time
@@ -26,8 +26,7 @@ def parse_span(text: str) -> int:
 
 def parse_time(text: str) -> int:
     """Read ISO 8601, in UTC unless it has a zone, or raise ValueError."""
-    moment = datetime.fromisoformat(text)
-    return from_datetime(moment)
+    return from_datetime(datetime.fromisoformat(text))
 
 
 def from_datetime(moment: datetime) -> int:

@@ -35,7 +35,9 @@ def matching(catalogue):
 @settings(max_examples=400)
 @given(generated.filters)
 def test_a_filter_matches_what_plain_python_does(matching, filter):
-    assert matching(filter) == [row for row, it in enumerate(ITEMS) if oracle.matches(it, filter)]
+    assert matching(filter) == [
+        row for row, item in enumerate(ITEMS) if oracle.matches(item, filter)
+    ]
 
 
 def test_an_empty_set_matches_nothing(matching):

@@ -1,5 +1,6 @@
 """Each compiled loop beside the plain NumPy that it stands for."""
 
+import numba
 import numpy as np
 import pyarrow as pa
 from hypothesis import given
@@ -9,12 +10,13 @@ from shortlist_index.arrays import Hits
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.ids import IdMap
-from shortlist_index.kernels.dot import LANES, dot_codes
+from shortlist_index.kernels.compiler import LANES, copy_bytes
+from shortlist_index.kernels.dot import dot_codes, dot_rows, take_rows
 from shortlist_index.kernels.top_k import best_positions, positions_between
 from shortlist_index.search.tuner import highest_scores
 
 scores = st.lists(st.floats(-(2.0**100), 2.0**100, width=32) | st.sampled_from([0.0, 1.0]))
-masks = st.lists(st.booleans(), max_size=300).map(lambda it: np.array(it, bool))
+masks = st.lists(st.booleans(), max_size=300).map(lambda flags: np.array(flags, bool))
 
 
 @given(scores, st.integers(1, 40))
@@ -44,6 +46,21 @@ def test_integer_scores_of_codes_equal_those_in_floats(width, count):
     np.testing.assert_allclose(found, expected, atol=2)
 
 
+@given(st.integers(1, 200), st.lists(st.integers(0, 49)))
+def test_prefetching_loops_equal_plain_indexing(width, rows):
+    vectors = np.random.default_rng(width).normal(size=(50, width)).astype(np.float32)
+    rows, query = np.array(rows, np.int32), vectors[0]
+    np.testing.assert_array_equal(take_rows(vectors, rows), vectors[rows])
+    np.testing.assert_allclose(dot_rows(vectors, rows, query), vectors[rows] @ query, atol=1e-3)
+
+
+def test_copy_bytes_equals_a_slice_assignment():
+    source, target, expected = np.arange(20, dtype=np.uint8), *np.zeros((2, 20), np.uint8)
+    expected[3:10] = source[5:12]
+    copy = numba.njit(lambda target, source: copy_bytes(target, 3, source, 5, 7))
+    assert (copy(target, source), target.tolist()) == (10, expected.tolist())
+
+
 def test_the_tuner_knows_the_true_highest_scores():
     vectors = np.random.default_rng(0).normal(size=(40_000, 8)).astype(np.float32)
     expected = -np.sort(-vectors[:5] @ vectors.T)[:, :300]
@@ -71,6 +88,6 @@ def test_eligible_is_allowed_less_blocked(mask, blocked):
 @given(st.lists(st.text(), unique=True), st.lists(st.text()))
 def test_ids_map_to_rows_as_a_dict_would(known, others):
     ids = IdMap.of(pa.chunked_array([known], pa.string()))
-    rows = {it: row for row, it in enumerate(known)}
-    assert ids.rows(known + others).tolist() == [rows.get(it, -1) for it in known + others]
+    rows = {key: row for row, key in enumerate(known)}
+    assert ids.rows(known + others).tolist() == [rows.get(key, -1) for key in known + others]
     assert ids.ids(range(len(known))) == ids.to_arrow().to_pylist() == known

@@ -20,8 +20,8 @@ ITEMS, WIDTH, TOPICS = 12_000, 24, 40
 KINDS = ["exact", "ivf-sq", "ivf-pq", "hnsw"]
 
 
-class Built:
-    """Clustered vectors of unequal length."""
+class BuiltIndex:
+    """An index of clustered vectors of unequal length, with brute-force answers to compare."""
 
     def __init__(self, folder, kind, items=ITEMS, normalise=False):
         random = np.random.default_rng(1)
@@ -60,9 +60,9 @@ class Built:
 
 
 ACCELERATED = [
-    pytest.param((it.values[0], room), id=f"{it.id}-{name}", marks=it.marks)
-    for it in BACKENDS
-    for name, room in [("sweep", 2), ("cloned-ivf", 1.5)]
+    pytest.param((backend.values[0], room), id=f"{backend.id}-{name}", marks=backend.marks)
+    for backend in BACKENDS
+    for name, room in [("batched-exact", 2), ("cloned-ivf", 1.5)]
 ]
 
 
@@ -70,9 +70,9 @@ ACCELERATED = [
 def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("index")
     if request.param in KINDS:
-        return Built(folder, request.param)
+        return BuiltIndex(folder, request.param)
     open_backend, bytes_a_value = request.param
-    backend, built = open_backend(), Built(folder, "ivf-sq")
+    backend, built = open_backend(), BuiltIndex(folder, "ivf-sq")
     if backend.name == "cuda" and bytes_a_value < 2 and not hasattr(faiss, "StandardGpuResources"):
         pytest.skip("This Faiss is built for CPUs only.")
     parts = folder, built.vectors, built.settings
@@ -96,8 +96,8 @@ def test_recall_holds_under_a_random_filter(built, k, share):
 @pytest.mark.parametrize("removed", [0.1, 0.6])
 def test_recall_holds_when_the_filter_removes_the_neighbourhood(built, removed):
     def far_topics(query):
-        closeness = np.bincount(built.topics, built.vectors @ query) / np.bincount(built.topics)
-        return (closeness < np.quantile(closeness, 1 - removed))[built.topics]
+        similarity = np.bincount(built.topics, built.vectors @ query) / np.bincount(built.topics)
+        return (similarity < np.quantile(similarity, 1 - removed))[built.topics]
 
     assert built.recall(50, far_topics) >= 0.94
 
@@ -105,12 +105,14 @@ def test_recall_holds_when_the_filter_removes_the_neighbourhood(built, removed):
 @pytest.mark.parametrize("seen", [100, 3000])
 def test_recall_holds_for_a_user_who_has_seen_the_nearest_items(built, seen):
     everything = share_of_rows(1)
-    recall = built.recall(50, lambda _: everything, lambda it: built.truth(it, seen, everything))
+    recall = built.recall(
+        50, lambda _: everything, lambda query: built.truth(query, seen, everything)
+    )
     assert recall >= 0.94
 
 
 def test_recall_holds_where_the_best_scores_are_closer_than_the_codes_can_tell(tmp_path):
-    built = Built(tmp_path, "ivf-sq", items=60_000)
+    built = BuiltIndex(tmp_path, "ivf-sq", items=60_000)
 
     def lower_scores(query):
         scores = built.vectors @ query
@@ -154,13 +156,15 @@ def test_the_build_records_the_recall_that_it_reached(built):
 
 
 def test_each_plan_serves_the_requests_that_it_suits(tmp_path):
-    built = Built(tmp_path, "ivf-sq")
-    plans = [built.search(built.queries[0], 10, share_of_rows(it)).plan for it in (1, 0.4, 0.001)]
+    built = BuiltIndex(tmp_path, "ivf-sq")
+    plans = [
+        built.search(built.queries[0], 10, share_of_rows(share)).plan for share in (1, 0.4, 0.001)
+    ]
     assert plans == ["overfetch", "probe", "scan"]
 
 
 def test_our_scan_of_the_codes_agrees_with_faiss(tmp_path):
-    built = Built(tmp_path, "ivf-sq", items=3000)
+    built = BuiltIndex(tmp_path, "ivf-sq", items=3000)
     cells = IvfSqIndex(tmp_path)
     every_cell = faiss.SearchParametersIVF(nprobe=cells.faiss_index.nlist)
     theirs = cells.faiss_index.search(built.queries, 20, params=every_cell)[1]
@@ -168,8 +172,14 @@ def test_our_scan_of_the_codes_agrees_with_faiss(tmp_path):
         assert np.isin(expected, cells.candidates(query, 21, 3000)).all()
 
 
+def test_faiss_decodes_each_row_that_we_put_in_its_lists(tmp_path):
+    built = BuiltIndex(tmp_path, "ivf-sq", items=500)
+    decoded = IvfSqIndex(tmp_path).faiss_index.reconstruct_n(0, 500)
+    np.testing.assert_allclose(decoded, built.vectors, atol=0.1)
+
+
 def test_cosine_stores_unit_vectors(tmp_path):
-    built = Built(tmp_path, "ivf-sq", items=500, normalise=True)
+    built = BuiltIndex(tmp_path, "ivf-sq", items=500, normalise=True)
     unit = built.given / np.linalg.norm(built.given, axis=1, keepdims=True)
     np.testing.assert_allclose(built.vectors, unit, atol=1e-6)
 
@@ -177,13 +187,13 @@ def test_cosine_stores_unit_vectors(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("items", [1, 3, 100])
 def test_a_tiny_catalogue_takes_any_kind(tmp_path, kind, items):
-    built = Built(tmp_path, kind, items)
+    built = BuiltIndex(tmp_path, kind, items)
     request = built.queries[0], 5, np.ones(items, bool)
     assert built.search(*request).hits.rows.tolist() == built.truth(*request).tolist()
 
 
 def test_auto_keeps_the_kind_that_measured_fastest(tmp_path):
-    settings = Built(tmp_path, "auto", items=21_000).settings
+    settings = BuiltIndex(tmp_path, "auto", items=21_000).settings
     assert settings.microseconds.keys() >= {"ivf-sq", "ivf-pq"}
     assert settings.microseconds[settings.kind] <= 1.2 * min(settings.microseconds.values())
     assert {path.stem for path in tmp_path.glob("*.faiss")} == {"ivf-sq", settings.kind}

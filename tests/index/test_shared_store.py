@@ -64,14 +64,14 @@ def test_of_rival_builds_one_goes_live(machine):
 
 
 def test_the_store_refuses_to_create_an_object_twice(url):
-    assert [Bucket(url).create("pointer", it) for it in (b"1", b"2")] == [True, False]
+    assert [Bucket(url).create("pointer", text) for text in (b"1", b"2")] == [True, False]
     assert Bucket(url).read("pointer") == b"1"
 
 
 def test_a_folder_refuses_a_rival_that_looked_before_the_winner_wrote(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFileSystem, "exists", lambda *_: False)
     bucket = Bucket(f"file://{tmp_path}")
-    assert [bucket.create("pointer", it) for it in (b"1", b"2")] == [True, False]
+    assert [bucket.create("pointer", text) for text in (b"1", b"2")] == [True, False]
 
 
 def test_an_upload_that_was_killed_is_no_release_and_is_pruned_later(machine, url, monkeypatch):
@@ -82,7 +82,7 @@ def test_an_upload_that_was_killed_is_no_release_and_is_pruned_later(machine, ur
     upload, replica = Bucket.upload, machine()
     with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
         killed.setattr(Bucket, "upload", half)
-        killed.setattr(SharedStore, "_let_go", lambda *_: None)
+        killed.setattr(SharedStore, "_drop_claim", lambda *_: None)
         publish(machine(), "v1")
     assert replica.ids() == []
     for use in (replica.folder, replica.promote):
@@ -124,7 +124,7 @@ def test_the_cache_keeps_only_what_is_in_use(machine, monkeypatch):
     replica.folder("dropped")
     monkeypatch.setattr(shared, "_UNUSED_SECONDS", -1)
     replica.folder("new")
-    assert {it.parent.name for it in replica.home.rglob("tower")} == {"held", "new"}
+    assert {path.parent.name for path in replica.home.rglob("tower")} == {"held", "new"}
 
 
 def test_an_outage_of_the_store_leaves_the_release_serving(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""Ids, attributes, and which items a request may be given."""
+"""Ids, attributes, and the filters that decide which items are eligible for a request."""

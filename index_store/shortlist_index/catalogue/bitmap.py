@@ -1,4 +1,4 @@
-"""A set of rows at one bit each: what a filter compiles to."""
+"""Bitmaps of rows. A filter compiles to one."""
 
 from typing import Self
 
@@ -10,17 +10,17 @@ from shortlist_index.kernels.compiler import kernel
 
 
 class Bitmap:
-    """Immutable, and shared by every request with the same filter."""
+    """An immutable set of rows at one bit each, shared by all requests with the same filter."""
 
     def __init__(self, bits: Bits, size: int) -> None:
-        """Takes `bits` over, and clears those from `size` on."""
+        """Take ownership of `bits`, and clear the bits from `size` on."""
         if size % 64:
             bits[-1] &= np.uint64((1 << size % 64) - 1)
         bits.flags.writeable = False
         self.bits = bits
         self.size = size
         self.count = int(np.bitwise_count(bits).sum())
-        self._few_rows: Rows | None = None
+        self._cached_rows: Rows | None = None
 
     @classmethod
     def of(cls, mask: Mask) -> Self:
@@ -40,9 +40,8 @@ class Bitmap:
         return cls(bits, size)
 
     def holds(self, rows: Rows) -> Mask:
-        return (self.bits[rows >> 6] >> (rows & 63).astype(np.uint64) & np.uint64(1)).astype(
-            np.bool_
-        )
+        shifted = self.bits[rows >> 6] >> (rows & 63).astype(np.uint64)
+        return (shifted & np.uint64(1)).astype(np.bool_)
 
     def assigned(self, rows: Rows, values: Mask, size: int) -> "Bitmap":
         """A copy that is `size` long, with those rows set or cleared."""
@@ -58,14 +57,14 @@ class Bitmap:
         return Bitmap(self.bits | other.bits, self.size)
 
     def rows(self) -> Rows:
-        """Read-only, since a list that is smaller than the bits is kept."""
-        if self._few_rows is not None:
-            return self._few_rows
+        """The rows in rising order. The array is read-only, because a short one is cached."""
+        if self._cached_rows is not None:
+            return self._cached_rows
         whole, counts = np.array([0, self.size]), np.array([self.count], np.int32)
         rows = rows_in(self.bits, whole, counts, np.zeros(1, np.int32))
         rows.flags.writeable = False
         if 2 * rows.nbytes <= self.bits.nbytes:
-            self._few_rows = rows
+            self._cached_rows = rows
         return rows
 
     def counts(self, boundaries: Offsets) -> Counts:
@@ -78,9 +77,11 @@ def _assigned(bits: Bits, rows: Rows, values: Mask, word_count: int) -> Bits:
     copy = np.zeros(word_count, np.uint64)
     for word in range(len(bits)):
         copy[word] = bits[word]
-    for at, row in enumerate(rows):
-        place = np.uint64(row & 63)
-        copy[row >> 6] = copy[row >> 6] & ~(np.uint64(1) << place) | np.uint64(values[at]) << place
+    for position, row in enumerate(rows):
+        bit = np.uint64(row & 63)
+        copy[row >> 6] = (
+            copy[row >> 6] & ~(np.uint64(1) << bit) | np.uint64(values[position]) << bit
+        )
     return copy
 
 

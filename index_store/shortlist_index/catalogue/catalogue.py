@@ -13,7 +13,7 @@ from shortlist_index.store.files import load_arrays, load_table, save_arrays, sa
 
 
 class Columns(ABC):
-    """Rows with ids and attributes: all that a filter needs."""
+    """A table of ids and attributes, which is all that a filter needs to read."""
 
     ids: IdMap
     fields: dict[str, FieldKind]
@@ -30,6 +30,8 @@ class Columns(ABC):
 
 
 class Catalogue(Columns):
+    """A read-only table of items or users, memory-mapped from a release's files."""
+
     def __init__(self, stem: Path) -> None:
         self.ids = load_arrays(stem.with_suffix(".ids"), IdMap)
         table = load_table(stem.with_suffix(".arrow"))
@@ -51,13 +53,13 @@ class Catalogue(Columns):
         return self.columns[name]
 
     def table(self) -> pa.Table:
-        """As it was given to `save`."""
-        columns = {name: plain_values(it) for name, it in self.columns.items()}
+        """The table that was given to `save`."""
+        columns = {name: plain_values(column) for name, column in self.columns.items()}
         return pa.table(columns | {"id": self.columns["id"].cast(pa.string())})
 
 
 def _compact(column: pa.ChunkedArray) -> pa.Array:
-    """Store each text once, so that a filter compares small integers."""
+    """Dictionary-encode text, so that a filter compares small integers."""
     array = column.combine_chunks()
     if pa.types.is_string(array.type):
         return pc.dictionary_encode(array)
@@ -68,6 +70,7 @@ def _compact(column: pa.ChunkedArray) -> pa.Array:
 
 
 def plain_values(array: pa.Array) -> pa.Array:
+    """Undo the dictionary encoding of a stored column."""
     if pa.types.is_dictionary(array.type):
         return array.dictionary_decode()
     return array.cast(pa.list_(pa.string())) if pa.types.is_list(array.type) else array

@@ -1,4 +1,4 @@
-"""Which items one request may be given. Every source asks this one type."""
+"""The set of items that one request may receive. Every source checks its rows against it."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,10 @@ _EMPTY = -1
 
 
 class Eligible:
-    """The rows of a shared bitmap, less the few that this request has seen or excluded."""
+    """The rows that a request's filter allows, less those that it has seen or excluded.
+
+    The allowed rows are a bitmap that requests share. The blocked rows are a small hash set.
+    """
 
     __slots__ = ("_slots", "allowed", "blocked_count", "count")
 
@@ -26,7 +29,7 @@ class Eligible:
         return self._slots[self._slots != _EMPTY]
 
     def holds(self, rows: NDArray[np.integer]) -> Mask:
-        """Mark the eligible rows. Any integers may be asked about."""
+        """Mark the eligible rows. Integers that are out of range are not eligible."""
         return _holds(rows.astype(np.int64), self.allowed.size, self.allowed.bits, self._slots)
 
     def first(self, hits: Hits, limit: int) -> Hits:
@@ -48,7 +51,7 @@ def _is_set(bits: Bits, row: int) -> bool:
 
 @kernel
 def _slot(slots: Rows, row: int) -> int:
-    """Where the row is, or else where it would go."""
+    """The slot of the hash set that holds the row, or else the empty one where it would go."""
     slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
     while slots[np.uint64(slot)] != _EMPTY and slots[np.uint64(slot)] != row:
         slot = (slot + 1) & (len(slots) - 1)
@@ -81,10 +84,14 @@ def _holds(rows: Offsets, size: int, bits: Bits, slots: Rows) -> Mask:
 
 @kernel
 def _starts_eligible(rows: Rows, limit: int, bits: Bits, slots: Rows) -> bool:
-    at, limit = 0, min(limit, len(rows))
-    while at < limit and _is_set(bits, rows[at]) and slots[_slot(slots, rows[at])] == _EMPTY:
-        at += 1
-    return at == limit
+    position, limit = 0, min(limit, len(rows))
+    while (
+        position < limit
+        and _is_set(bits, rows[position])
+        and slots[_slot(slots, rows[position])] == _EMPTY
+    ):
+        position += 1
+    return position == limit
 
 
 @kernel
@@ -106,6 +113,6 @@ def _best(rows: Rows, scores: Floats, k: int, bits: Bits, slots: Rows) -> tuple[
     kept_rows, kept_scores = _first(rows, scores, len(rows), bits, slots)
     order = best_positions(kept_scores, k)
     best_scores = np.empty(len(order), np.float32)
-    for at in range(len(order)):
-        order[at], best_scores[at] = kept_rows[order[at]], kept_scores[order[at]]
+    for rank in range(len(order)):
+        order[rank], best_scores[rank] = kept_rows[order[rank]], kept_scores[order[rank]]
     return order, best_scores

@@ -1,4 +1,4 @@
-"""The filter language, checked against the fields and reduced to five kinds of clause."""
+"""The filter parser. It checks a filter against the fields, and returns a tree of clauses."""
 
 import math
 from collections import defaultdict
@@ -20,6 +20,8 @@ Operator = Literal["$gt", "$gte", "$lt", "$lte"]
 
 @dataclass(frozen=True, slots=True)
 class FromNow:
+    """A time relative to the request, such as "now-48h"."""
+
     microseconds: int
 
 
@@ -28,12 +30,16 @@ Value = str | int | float | bool | FromNow
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
+    """The clause that a field equals one of the values."""
+
     field: str
     values: frozenset[Value]
 
 
 @dataclass(frozen=True, slots=True)
 class Compare:
+    """The clause that a field is above or below a value."""
+
     field: str
     operator: Operator
     value: Value
@@ -41,16 +47,22 @@ class Compare:
 
 @dataclass(frozen=True, slots=True)
 class Exists:
+    """The clause that a field has a value."""
+
     field: str
 
 
 @dataclass(frozen=True, slots=True)
 class Not:
+    """The negation of a clause."""
+
     clause: "Clause"
 
 
 @dataclass(frozen=True, slots=True)
 class Combined:
+    """The conjunction or disjunction of clauses."""
+
     operator: Literal["$and", "$or"]
     clauses: frozenset["Clause"]
 
@@ -83,6 +95,8 @@ def parse_filter(source: Mapping[str, Any], fields: Mapping[str, FieldKind]) -> 
 
 
 class _Parser:
+    """A recursive-descent parser for one filter, which enforces the limits on depth and size."""
+
     def __init__(self, fields: Mapping[str, FieldKind]) -> None:
         self._fields = fields
         self._values_left = MAX_VALUES
@@ -90,7 +104,7 @@ class _Parser:
     def filter(self, source: Any, depth: int) -> Clause:
         self._check_depth(depth)
         if not isinstance(source, Mapping):
-            self._refuse(f"expected an object, but found {_shown(source)}")
+            self._refuse(f"expected an object, but found {_describe(source)}")
         if not source:
             self._count_value()
         return _combine("$and", [self._entry(key, value, depth) for key, value in source.items()])
@@ -102,7 +116,7 @@ class _Parser:
             parts = [self.filter(part, depth + 1) for part in self._list(key, value)]
             return _combine(key, parts)  # type: ignore[arg-type]
         if key not in self._fields:
-            self._refuse(f"there is no field {_shown(key)}")
+            self._refuse(f"there is no field {_describe(key)}")
         return self._conditions(key, value, depth)
 
     def _conditions(self, field: str, source: Any, depth: int) -> Clause:
@@ -111,7 +125,7 @@ class _Parser:
             source = {"$eq": source}
         if not source:
             self._refuse(f"{field!r} needs a value or one of {_OPERATORS}")
-        clauses = [self._condition(field, name, it, depth) for name, it in source.items()]
+        clauses = [self._condition(field, name, operand, depth) for name, operand in source.items()]
         return _combine("$and", clauses)
 
     def _condition(self, field: str, operator: str, operand: Any, depth: int) -> Clause:
@@ -126,14 +140,14 @@ class _Parser:
                 self._count_value()
                 return Exists(field) if operand else Not(Exists(field))
             case "$exists":
-                self._refuse(f"$exists takes true or false, not {_shown(operand)}")
+                self._refuse(f"$exists takes true or false, not {_describe(operand)}")
             case "$not":
                 return Not(self._conditions(field, operand, depth + 1))
-        self._refuse(f"{_shown(operator)} on {field!r} is not one of {_OPERATORS}")
+        self._refuse(f"{_describe(operator)} on {field!r} is not one of {_OPERATORS}")
 
     def _values(self, field: str, values: list[Any]) -> frozenset[Value]:
         if self._fields[field] in ("text", "list") and {*map(type, values)} == {str}:
-            self._count_value(len(values))  # A long list of ids needs no look at each.
+            self._count_value(len(values))  # A fast path for long lists of ids.
             return frozenset(values)
         return frozenset(self._value(field, value) for value in values)
 
@@ -157,11 +171,11 @@ class _Parser:
                 except ValueError:
                     pass
         hint = {type(None): " (use $exists)", list: " (use $in)"}.get(type(value), "")
-        self._refuse(f"{field!r} takes {EXPECTED[kind]}, not {_shown(value)}{hint}")
+        self._refuse(f"{field!r} takes {EXPECTED[kind]}, not {_describe(value)}{hint}")
 
     def _list(self, operator: str, operand: Any) -> list[Any]:
         if not isinstance(operand, list):
-            self._refuse(f"{operator} takes a list, not {_shown(operand)}")
+            self._refuse(f"{operator} takes a list, not {_describe(operand)}")
         if not operand:
             self._count_value()
         return operand
@@ -181,7 +195,7 @@ class _Parser:
 
 
 def _combine(operator: Literal["$and", "$or"], clauses: list[Clause]) -> Clause:
-    """Alternatives on one field become one clause, and so one pass over its column."""
+    """Join clauses. Alternatives on one field are merged, so that its column is read only once."""
     alternatives: dict[str, set[Value]] = defaultdict(set)
     combined: set[Clause] = set()
     for clause in clauses:
@@ -204,7 +218,7 @@ def _time(text: str) -> Value:
     return parse_time(text)
 
 
-def _shown(value: Any) -> str:
+def _describe(value: Any) -> str:
     names = {type(None): "null", list: "a list", dict: "an object"}
     text = names.get(type(value)) or (str(value).lower() if type(value) is bool else repr(value))
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,4 +1,4 @@
-"""Ids to rows and back, in three mapped arrays. A dict of 10M ids would cost each worker 1 GB."""
+"""The mapping between string ids and integer rows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,11 @@ UNKNOWN = -1
 
 @dataclass(frozen=True, slots=True)
 class IdMap:
+    """A hash table from ids to rows and back, held in three arrays that can be memory-mapped.
+
+    Workers share the mapped pages. A dict of 10M ids would cost each of them 1 GB.
+    """
+
     text: Bytes
     """Every id in UTF-8, end to end. Row r's runs from offsets[r] up to offsets[r + 1]."""
     offsets: Offsets
@@ -61,17 +66,19 @@ class IdMap:
 @kernel
 def _count_special(text: Bytes) -> int:
     count = 0
-    for at in range(len(text)):
-        count += (text[at] < ord(" ")) | (text[at] == ord('"')) | (text[at] == ord("\\"))
+    for offset in range(len(text)):
+        count += (
+            (text[offset] < ord(" ")) | (text[offset] == ord('"')) | (text[offset] == ord("\\"))
+        )
     return count
 
 
 @kernel
 def _home_slot(text: Bytes, start: int, end: int, slot_count: int) -> int:
-    """FNV-1a, folded. Releases store its results, so it can never change."""
+    """An id's first slot, by folded FNV-1a. Releases store the table, so this must not change."""
     digest = np.uint64(0xCBF29CE484222325)
-    for at in range(start, end):
-        digest = (digest ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
+    for offset in range(start, end):
+        digest = (digest ^ np.uint64(text[offset])) * np.uint64(0x100000001B3)
     return np.int64((digest ^ (digest >> np.uint64(32))) & np.uint64(slot_count - 1))  # type: ignore[return-value]
 
 
@@ -90,18 +97,20 @@ def _fill_slots(text: Bytes, offsets: Offsets) -> Rows:
 
 
 @kernel
-def _spells(text: Bytes, offsets: Offsets, row: int, joined: Bytes, start: int, end: int) -> bool:
+def _id_equals(
+    text: Bytes, offsets: Offsets, row: int, joined: Bytes, start: int, end: int
+) -> bool:
     if offsets[row + 1] - offsets[row] != end - start:
         return False
-    at = start
-    while at < end and joined[at] == text[offsets[row] + at - start]:
-        at += 1
-    return at == end
+    offset = start
+    while offset < end and joined[offset] == text[offsets[row] + offset - start]:
+        offset += 1
+    return offset == end
 
 
 @kernel
 def _find(text: Bytes, offsets: Offsets, slots: Rows, joined: Bytes, count: int) -> Rows:
-    """A look-up is three dependent loads. Each is started for every id before any is awaited."""
+    """Look up a batch of ids. Each takes three dependent loads, so all are prefetched first."""
     rows, starts = np.empty(count, np.int32), np.zeros(count + 1, np.int64)
     for position in range(count):
         end = starts[position]
@@ -117,7 +126,7 @@ def _find(text: Bytes, offsets: Offsets, slots: Rows, joined: Bytes, count: int)
     for position in range(count):
         slot, start, end = np.int64(rows[position]), starts[position], starts[position + 1] - 1
         while slots[slot] != UNKNOWN:
-            if _spells(text, offsets, slots[slot], joined, start, end):
+            if _id_equals(text, offsets, slots[slot], joined, start, end):
                 break
             slot = (slot + 1) & (len(slots) - 1)
         rows[position] = slots[slot]

@@ -1,9 +1,10 @@
-"""Which rows match a filter. Each clause is one pass over a column, cached as a bitmap."""
+"""Filter evaluation: from a tree of clauses to a bitmap of the matching rows."""
 
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,17 +38,22 @@ _COMPARISONS: Mapping[Operator, Callable[..., pa.Array]] = {
 
 
 class Match(NamedTuple):
+    """The rows that match a clause, and how long that result stays valid."""
+
     bitmap: Bitmap
     until: int = NEVER
-    """When `now` will have moved far enough to change it."""
+    """The time at which the result expires, if the clause is relative to `now`."""
 
 
 class Matcher:
-    """Clauses are cached one by one, so a new filter pays only for its new parts."""
+    """Evaluates filters on a catalogue, with one pass over a column for each clause.
+
+    Clauses are cached separately, so a new filter pays only for its new parts.
+    """
 
     def __init__(self, catalogue: Columns, cache_bytes: int = CACHE_BYTES) -> None:
         self._catalogue = catalogue
-        self._cache: LRUCache[Clause, tuple[Match, int]] = LRUCache(cache_bytes, lambda it: it[1])
+        self._cache: LRUCache[Clause, tuple[Match, int]] = LRUCache(cache_bytes, itemgetter(1))
 
     def match(self, clause: Clause, now: int) -> Match:
         cached = self._cache.get(clause)
@@ -55,7 +61,7 @@ class Matcher:
             return cached[0]
         match = self._evaluate(clause, now)
         # Searches attach counts to a bitmap, and the key can outweigh a small one.
-        size = 2 * match.bitmap.bits.nbytes + _weight(clause)
+        size = 2 * match.bitmap.bits.nbytes + _size_in_bytes(clause)
         if size <= self._cache.maxsize:
             self._cache[clause] = match, size
         return match
@@ -93,8 +99,8 @@ def _match_values(column: pa.Array, clause: OneOf | Compare, now: int) -> Match:
         column = column.view(pa.int64())
 
     given = clause.values if isinstance(clause, OneOf) else [clause.value]
-    values = [now + it.microseconds if isinstance(it, FromNow) else it for it in given]
-    moving = [now + it.microseconds for it in given if isinstance(it, FromNow)]
+    values = [now + value.microseconds if isinstance(value, FromNow) else value for value in given]
+    moving = [now + value.microseconds for value in given if isinstance(value, FromNow)]
     until = min((_until_passed(column, bound, now) for bound in moving), default=NEVER)
     if isinstance(clause, OneOf):
         return Match(_bitmap(_one_of(column, values)), until)
@@ -103,17 +109,19 @@ def _match_values(column: pa.Array, clause: OneOf | Compare, now: int) -> Match:
 
 def _one_of(column: pa.Array, values: Collection[Any]) -> pa.Array:
     if pa.types.is_integer(column.type):
-        values = [int(it) for it in values if it == int(it) and -(2**63) <= it < 2**63]
+        values = [
+            int(value) for value in values if value == int(value) and -(2**63) <= value < 2**63
+        ]
     elif pa.types.is_floating(column.type):
-        values = [_as_float(it) + 0.0 for it in values]
+        values = [_as_float(value) + 0.0 for value in values]
     wanted = pa.array(values, column.type)
     if 0 < len(wanted) <= 8:  # A few comparisons beat hashing every row.
-        return reduce(pc.or_, (pc.equal(column, it) for it in wanted))
+        return reduce(pc.or_, (pc.equal(column, value) for value in wanted))
     return pc.is_in(column, wanted)
 
 
 def _compare(column: pa.Array, operator: Operator, value: Any) -> pa.Array:
-    """In the column's own type, since a float cannot hold every 64-bit integer."""
+    """Compare in the column's own type, since a float cannot hold every 64-bit integer."""
     if pa.types.is_integer(column.type):
         value = math.floor(value) if operator in ("$gt", "$lte") else math.ceil(value)
         if not -(2**63) <= value < 2**63:
@@ -128,7 +136,7 @@ def _as_float(number: float) -> float:
 
 
 def _until_passed(times: pa.Array, bound: int, now: int) -> int:
-    """When a bound that moves with the clock next meets a time of the column."""
+    """The time at which a bound that is relative to `now` next crosses a value in the column."""
     upcoming = pc.min(times.filter(pc.greater_equal(times, bound))).as_py()
     return NEVER if upcoming is None else int(now + max(upcoming - bound, 1))
 
@@ -140,14 +148,14 @@ def _bitmap(matches: pa.Array) -> Bitmap:
     return Bitmap.of_packed(packed, len(known))
 
 
-def _weight(clause: Clause) -> int:
+def _size_in_bytes(clause: Clause) -> int:
     """About how many bytes a clause keeps alive."""
     values: Collection[Value] = ()
     match clause:
         case Not(inner):
-            return _weight(inner)
+            return _size_in_bytes(inner)
         case Combined(_, clauses):
-            return sum(map(_weight, clauses)) + 1000
+            return sum(map(_size_in_bytes, clauses)) + 1000
         case OneOf():
             values = clause.values
         case Compare():

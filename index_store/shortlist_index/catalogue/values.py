@@ -1,4 +1,4 @@
-"""The types of fields, and their values as JSON gives them and as Arrow columns hold them."""
+"""Field types, and the conversion of JSON values to fit Arrow columns of those types."""
 
 import math
 import re
@@ -22,7 +22,7 @@ neither, and may widen to either.
 """
 
 Subject = Literal["items", "users"]
-"""What has fields."""
+"""The two tables that have fields."""
 
 ARROW_TYPES: dict[FieldType, pa.DataType] = {
     "text": pa.string(),
@@ -47,7 +47,7 @@ def narrowest(kind: FieldKind) -> FieldType:
 
 
 def type_of(value: Any) -> FieldType:
-    """What a new field becomes, given its first value."""
+    """The type that a new field gets from its first value."""
     if isinstance(value, str):
         is_time = re.match(r"\d{4}-\d\d-\d\d", value) and _microseconds(value) is not None
         return "time" if is_time else "text"
@@ -57,7 +57,7 @@ def type_of(value: Any) -> FieldType:
 
 
 def column_type(column: pa.Array | pa.ChunkedArray) -> FieldType | None:
-    """None for a column of text with no values, which is how a file's empty column is read."""
+    """A column's type. None for an all-null text column, which is how an empty one is read."""
     kind = field_kind(column.type)
     if kind != "number":
         return None if kind == "text" and column.null_count == len(column) else kind
@@ -95,7 +95,7 @@ def conformed(value: Any, kind: FieldKind) -> Any:
 
 
 def converted(value: Any, kind: FieldKind) -> Any:
-    """As `conformed`, but a value of another kind is read as its text in a file would be."""
+    """Like `conformed`, but a value of another kind is parsed as if it were text in a file."""
     if value is None or (fitting := conformed(value, kind)) is not None:
         return value if value is None else fitting
     if isinstance(value, list):
@@ -110,7 +110,7 @@ def converted(value: Any, kind: FieldKind) -> Any:
 
 
 def fitted(value: Any, field_type: FieldType) -> tuple[Any, FieldType]:
-    """The value converted for a field, or None if it cannot be, and the field's type with it."""
+    """Convert a value for a field. Return it (None if it cannot fit) and the field's new type."""
     value = converted(value, kind := kind_of(field_type))
     if value is None or kind != "number":
         return value, field_type
@@ -119,14 +119,14 @@ def fitted(value: Any, field_type: FieldType) -> tuple[Any, FieldType]:
 
 
 def patched(
-    column: pa.Array, places: Sequence[int], values: Sequence[Any], field_type: FieldType
+    column: pa.Array, rows: Sequence[int], values: Sequence[Any], field_type: FieldType
 ) -> pa.Array:
-    """A copy in the field's type, with fitted values at those places."""
+    """A copy of the column in the field's type, with fitted values written at those rows."""
     new = pa.array(values, ARROW_TYPES[field_type])
     if not len(new):
         return column.cast(new.type, safe=False)
     order = np.arange(len(column))
-    order[np.array(places, np.int64)] = len(column) + np.arange(len(new))
+    order[np.array(rows, np.int64)] = len(column) + np.arange(len(new))
     return pa.concat_arrays([column.cast(new.type, safe=False), new]).take(order)
 
 

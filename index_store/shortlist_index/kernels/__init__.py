@@ -1,1 +1,1 @@
-"""Compiled loops: how they are made, dot products, and top-K selection."""
+"""Loops compiled with numba: the compiler, its cache, dot products and top-K selection."""

@@ -1,25 +1,18 @@
-"""Picking the best scores by a threshold.
+"""Top-K selection by bisecting on a threshold.
 
-Counting the scores above a threshold runs sixteen to an instruction with no branch, so a dozen
-halvings cost less than one pass of a heap or a quickselect.
+Counting the scores above a threshold handles sixteen scores an instruction and never branches. So a
+dozen bisection steps cost less than one pass of a heap or a quickselect.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba.core import types
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from shortlist_index.arrays import Counts, Floats, Hits, Rows
-from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.compiler import BLOCK_SCORES, block_between, kernel
 
 ABOVE_ALL = float(np.finfo(np.float32).max)
 
 _UNWEIGHTED = np.empty(0, np.int32)
-_BLOCK = 64
 
 
 def best(hits: Hits, k: int) -> Hits:
@@ -29,48 +22,29 @@ def best(hits: Hits, k: int) -> Hits:
     return Hits(rows.take(order), scores.take(order))
 
 
-def _emit_block_between(_: Any, scores: Any, at: Any, lowest: Any, below: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        floats, lanes = (ir.VectorType(it, _BLOCK) for it in (ir.FloatType(), ir.IntType(32)))
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), floats.as_pointer())
-        block = builder.load(address, align=4)
-
-        def compare(operator: str, bound: Any) -> Any:
-            first = builder.insert_element(floats(None), bound, ir.IntType(32)(0))
-            everywhere = builder.shuffle_vector(first, first, lanes(None))
-            return builder.fcmp_ordered(operator, block, everywhere)
-
-        within = builder.and_(compare(">=", arguments[2]), compare("<", arguments[3]))
-        return builder.bitcast(within, ir.IntType(_BLOCK))
-
-    return types.uint64(scores, types.int64, types.float32, types.float32), emit
-
-
-_block_between: Callable[[Floats, int, float, float], np.uint64] = intrinsic(_emit_block_between)
-"""Bit i says whether lowest <= scores[at + i] < below."""
-
-
 @kernel
-def positions_between(scores: Floats, lowest: float, below: float) -> Rows:
-    """Where lowest <= scores < below, in order."""
+def positions_between(scores: Floats, low: float, high: float) -> Rows:
+    """The positions where low <= score < high, in rising order."""
     positions = np.empty(len(scores), np.int32)
-    found, whole_blocks = 0, len(scores) - len(scores) % _BLOCK
-    for at in range(0, whole_blocks, _BLOCK):
-        word = _block_between(scores, at, lowest, below)
+    found, whole_blocks = 0, len(scores) - len(scores) % BLOCK_SCORES
+    for start in range(0, whole_blocks, BLOCK_SCORES):
+        word = block_between(scores, start, low, high)
         while word:
-            positions[np.uint64(found)] = at + np.int64(trailing_zeros(word))
+            positions[np.uint64(found)] = start + np.int64(trailing_zeros(word))
             found += 1
             word &= word - np.uint64(1)
     for position in range(whole_blocks, len(scores)):
         positions[found] = position
-        found += lowest <= scores[position] < below
+        found += low <= scores[position] < high
     return positions[:found]
 
 
 @kernel
 def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
-    """A score that `at_least` in weight reach, and few more. With no weights, each weighs 1."""
+    """Find a threshold such that the scores that reach it weigh `at_least`, or slightly more.
+
+    If `weights` is empty, each score weighs 1.
+    """
     low = high = scores[0]
     for position in range(len(scores)):
         low, high = min(low, scores[position]), max(high, scores[position])
@@ -100,10 +74,10 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
 
 @kernel
 def positions_near_top(scores: Floats, k: int, margin: float) -> Rows:
-    """Where the k highest scores are, those within `margin` of them, and a few more, in order."""
+    """The positions of the top k, of scores within `margin` of those, and of a few more, rising."""
     if len(scores) <= k:
         return np.arange(len(scores), dtype=np.int32)
-    # A score that k groups' maxima reach is one that k scores reach, and takes less finding.
+    # If the maxima of k groups reach a threshold, so do k scores, and there are fewer maxima.
     groups = min(len(scores), 16 * max(k, 1))
     maxima = scores[:groups].copy()
     for start in range(groups, len(scores), groups):
@@ -114,25 +88,25 @@ def positions_near_top(scores: Floats, k: int, margin: float) -> Rows:
 
 
 @kernel
-def leading_positions(scores: Floats, k: int) -> Rows:
-    """Where the k highest scores are, and a few runners-up, in their given order."""
+def top_positions(scores: Floats, k: int) -> Rows:
+    """The positions of the k highest scores and a few runners-up, in rising order."""
     return positions_near_top(scores, k, 0.0)
 
 
 @kernel
 def best_positions(scores: Floats, k: int) -> Rows:
-    """Where the k highest scores are, best first: a radix sort of the leaders."""
-    positions = leading_positions(scores, k)
-    patterns = scores.view(np.uint32)
+    """The positions of the k highest scores, best first, by a radix sort of `top_positions`."""
+    positions = top_positions(scores, k)
+    bit_patterns = scores.view(np.uint32)
     # The high half of a key rises as the score falls. The low half is the position.
     keys, spare = np.empty(len(positions), np.uint64), np.empty(len(positions), np.uint64)
     starts = np.zeros((4, 256), np.uint32)
-    for at, position in enumerate(positions):
-        pattern = np.uint64(patterns[position])
-        rising = pattern if pattern >> np.uint64(31) else pattern ^ np.uint64(0x7FFFFFFF)
-        keys[at] = rising << np.uint64(32) | np.uint64(position)
+    for index, position in enumerate(positions):
+        pattern = np.uint64(bit_patterns[position])
+        sortable = pattern if pattern >> np.uint64(31) else pattern ^ np.uint64(0x7FFFFFFF)
+        keys[index] = sortable << np.uint64(32) | np.uint64(position)
         for digit in range(4):
-            starts[digit, (rising >> np.uint64(8 * digit)) & np.uint64(255)] += 1
+            starts[digit, (sortable >> np.uint64(8 * digit)) & np.uint64(255)] += 1
     for digit in range(4):
         total = 0
         for value in range(256):
@@ -142,6 +116,6 @@ def best_positions(scores: Floats, k: int) -> Rows:
             spare[starts[digit, byte]] = key
             starts[digit, byte] += 1
         keys, spare = spare, keys
-    for at in range(min(k, len(keys))):
-        positions[at] = np.int32(keys[at] & np.uint64(0x7FFFFFFF))
+    for index in range(min(k, len(keys))):
+        positions[index] = np.int32(keys[index] & np.uint64(0x7FFFFFFF))
     return positions[:k]

@@ -7,26 +7,21 @@ import faiss
 import numpy as np
 
 from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.search.faiss_memory import coarse_quantizer, fill_ivf
 from shortlist_index.search.ivf_sq import IvfSqIndex
-from shortlist_index.search.partition import (
-    CHUNK_ROWS,
-    Partition,
-    empty_ivf_quantizer,
-    fill_ivf,
-    sample_rows,
-)
+from shortlist_index.search.partition import CHUNK_ROWS, Partition, sample_rows
 
 IndexKind = Literal["exact", "ivf-sq", "ivf-pq", "hnsw"]
 
 
 class ApproximateIndex(Protocol):
-    """Proposes rows for a query, with no filter. The planner scores them exactly."""
+    """An index that proposes unfiltered candidates for a query. The planner re-scores them."""
 
     FILE: ClassVar[str]
     RESCORES: ClassVar[tuple[float, ...]]
-    """How many candidates a result may need, for tuning to choose among."""
-    BREADTH_PER_RESCORE: ClassVar[float]
-    """The breadth that takes as long as one more candidate."""
+    """The numbers of candidates to re-score, as multiples of k, that tuning chooses among."""
+    RESCORE_COST: ClassVar[float]
+    """The cost of re-scoring one candidate, in units of `scan_size`."""
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
@@ -34,23 +29,26 @@ class ApproximateIndex(Protocol):
 
     def __init__(self, folder: Path) -> None: ...
 
-    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
-        """About `count` distinct rows, in any order. More breadth costs time and finds better."""
+    def candidates(self, query: Floats, count: int, scan_size: int) -> Rows:
+        """About `count` distinct rows, unordered. A larger `scan_size` trades time for recall."""
 
 
-class FastScan:
-    """`ivf-pq`: 4-bit product codes, scanned in registers. Breadth is the rows to scan."""
+class IvfPqIndex:
+    """An IVF index over 4-bit product codes, searched by Faiss's fast-scan.
+
+    A search scans about `scan_size` rows.
+    """
 
     FILE: ClassVar = "ivf-pq.faiss"
     RESCORES: ClassVar[tuple[float, ...]] = (1.25, 1.6, 2.5, 5.0, 12.0)
-    BREADTH_PER_RESCORE: ClassVar = 100.0
+    RESCORE_COST: ClassVar = 100.0
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
         width = vectors.shape[1]
         parts = max(parts for parts in range(1, 129) if width % parts == 0)  # At most 64 bytes.
         index = faiss.IndexIVFPQ(
-            empty_ivf_quantizer(cells),
+            coarse_quantizer(cells),
             width,
             len(cells.centroids),
             parts,
@@ -64,18 +62,18 @@ class FastScan:
         self._index = faiss.read_index(str(folder / self.FILE))  # Faiss cannot map these codes.
         self._cells_per_row = self._index.nlist / self._index.ntotal
 
-    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
-        settings = faiss.SearchParametersIVF()
-        settings.nprobe = 1 + int(breadth * self._cells_per_row)
-        return _search(self._index, query, count, settings)
+    def candidates(self, query: Floats, count: int, scan_size: int) -> Rows:
+        params = faiss.SearchParametersIVF()
+        params.nprobe = 1 + int(scan_size * self._cells_per_row)
+        return _search(self._index, query, count, params)
 
 
-class Graph:
-    """`hnsw`: a navigable graph over 8-bit codes. Breadth is the length of its queue."""
+class HnswIndex:
+    """An HNSW graph over 8-bit codes. `scan_size` is its efSearch, the length of its queue."""
 
     FILE: ClassVar = "hnsw.faiss"
     RESCORES: ClassVar[tuple[float, ...]] = (1.1, 2.0)
-    BREADTH_PER_RESCORE: ClassVar = 0.02
+    RESCORE_COST: ClassVar = 0.02
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
@@ -88,27 +86,25 @@ class Graph:
     def __init__(self, folder: Path) -> None:
         self._index = faiss.read_index(str(folder / self.FILE), faiss.IO_FLAG_MMAP_IFC)
 
-    def candidates(self, query: Floats, count: int, breadth: int) -> Rows:
-        settings = faiss.SearchParametersHNSW()
-        settings.efSearch = max(breadth, count)
-        return _search(self._index, query, count, settings)
+    def candidates(self, query: Floats, count: int, scan_size: int) -> Rows:
+        params = faiss.SearchParametersHNSW()
+        params.efSearch = max(scan_size, count)
+        return _search(self._index, query, count, params)
 
 
 APPROXIMATE: dict[IndexKind, type[ApproximateIndex]] = {
     "ivf-sq": IvfSqIndex,
-    "ivf-pq": FastScan,
-    "hnsw": Graph,
+    "ivf-pq": IvfPqIndex,
+    "hnsw": HnswIndex,
 }
 
 
-def _search(
-    index: faiss.Index, query: Floats, count: int, settings: faiss.SearchParameters
-) -> Rows:
+def _search(index: faiss.Index, query: Floats, count: int, params: faiss.SearchParameters) -> Rows:
     # One query gains nothing from more threads. The setting is the calling thread's, so restore it.
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     try:
-        rows = index.search(query[None], count, params=settings)[1][0].astype(np.int32)
+        rows = index.search(query[None], count, params=params)[1][0].astype(np.int32)
     finally:
         faiss.omp_set_num_threads(threads)
-    return rows[rows >= 0]  # Faiss pads with -1, the last row to NumPy.
+    return rows[rows >= 0]  # Faiss pads with -1, which NumPy would read as the last row.

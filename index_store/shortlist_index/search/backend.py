@@ -1,4 +1,4 @@
-"""Where arrays live. This is the only module that touches CuPy or Faiss's GPU classes."""
+"""Array backends: the CPU or a GPU. No other module uses CuPy or Faiss's GPU classes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ INSTALL_ADVICE = "Run `make install-gpu`, or see docs/gpu.md."
 
 @dataclass(frozen=True)
 class Backend:
+    """A device that holds arrays, with the library and the precision to compute in."""
+
     name: str
     xp: ModuleType
     """NumPy, or a library with the same functions."""
@@ -32,7 +34,7 @@ HOST = Backend("cpu", np, np.float32, 1 << 19, np.asarray, lambda: np.inf, lambd
 
 def open_gpu() -> Backend:
     """The first visible GPU. Raises DeviceError, which says what is missing."""
-    installed = {it.name for it in metadata.distributions()}
+    installed = {package.name for package in metadata.distributions()}
     for cpu, gpu in (("faiss-cpu", "faiss-gpu-cuvs"), ("onnxruntime", "onnxruntime-gpu")):
         if {cpu, gpu} <= installed:
             raise DeviceError(

@@ -1,4 +1,4 @@
-"""Writing the vectors and their index into a release."""
+"""The index builder, which writes a release's vectors, index files and index.json."""
 
 from pathlib import Path
 from typing import Literal
@@ -16,21 +16,25 @@ VECTORS = "vectors.npy"
 INDEX_SETTINGS = "index.json"
 
 _EXACT_UP_TO_ITEMS = 20_000
-_GRAPH_FROM_MICROSECONDS = 500
-"""A graph takes ten times as long to build, and is never much quicker than this to search."""
-_CLEAR_WIN = 1.2
-"""`ivf-sq` is there for filters anyway, so a second index must earn its memory."""
+_HNSW_FROM_MICROSECONDS = 500
+"""HNSW takes ten times as long to build, and its searches are never much faster than this."""
+_MIN_SPEEDUP = 1.2
+"""`ivf-sq` is always kept for filters, so a second index must be this much faster to be kept."""
 
 
 class IndexBuilder:
-    """Two steps, since the queries to tune on come from the release. Between them it is exact."""
+    """Builds a release's index in two steps: `write_vectors`, then `write_index`.
+
+    The tuning queries come from the release itself, so between the steps it can be searched
+    exactly.
+    """
 
     def __init__(self, folder: Path, kind: IndexKind | Literal["auto"], recall: float) -> None:
         self._folder, self._kind, self._recall_target = folder, kind, recall
         self._cells: Partition | None = None
 
     def write_vectors(self, vectors: Matrix, normalise: bool) -> Rows:
-        """Store the vectors cell by cell. Return where each row was in those given."""
+        """Store the vectors cell by cell. Return the position of each stored row in the input."""
 
         def read(rows: Rows) -> Matrix:
             chunk = vectors[rows].astype(np.float32, copy=False)
@@ -49,21 +53,22 @@ class IndexBuilder:
 
     def write_index(self, queries: Matrix) -> None:
         if self._cells is not None:
-            save_json(self._folder / INDEX_SETTINGS, self._race(self._cells, queries))
+            save_json(self._folder / INDEX_SETTINGS, self._build_fastest(self._cells, queries))
 
-    def _race(self, cells: Partition, queries: Matrix) -> IndexSettings:
+    def _build_fastest(self, cells: Partition, queries: Matrix) -> IndexSettings:
+        """Build and time each kind that could be chosen. Keep and tune the winner and `ivf-sq`."""
         vectors = load_array(self._folder / VECTORS)
         tuner = Tuner(vectors, queries, self._recall_target)
         times: dict[IndexKind, float] = {}
         sizes: dict[IndexKind, int] = {}
         chosen: IndexKind = "ivf-sq"
         for kind, index_type in APPROXIMATE.items():
-            may_win = kind != "hnsw" or times[chosen] > _GRAPH_FROM_MICROSECONDS
+            may_win = kind != "hnsw" or times[chosen] > _HNSW_FROM_MICROSECONDS
             if kind in ("ivf-sq", self._kind) or (self._kind == "auto" and may_win):
                 index_type.build(self._folder, vectors, cells)
                 times[kind] = tuner.microseconds(index_type(self._folder))
                 sizes[kind] = (self._folder / index_type.FILE).stat().st_size
-                if kind == self._kind or _CLEAR_WIN * times[kind] < times[chosen]:
+                if kind == self._kind or _MIN_SPEEDUP * times[kind] < times[chosen]:
                     chosen = kind
         kept = [kind for kind in times if kind in ("ivf-sq", chosen)]
         for loser in times.keys() - kept:

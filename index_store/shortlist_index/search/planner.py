@@ -1,4 +1,4 @@
-"""Top-K among the eligible rows, by whichever of three plans suits the request."""
+"""The search planner: top-K among the eligible rows, by the plan that suits each request."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -13,24 +13,28 @@ from shortlist_index.kernels.dot import dot_rows
 from shortlist_index.kernels.top_k import ABOVE_ALL, best, positions_near_top, threshold
 from shortlist_index.search.approximate import APPROXIMATE
 from shortlist_index.search.ivf_sq import IvfSqIndex
-from shortlist_index.search.params import IndexSettings, SearchParams, effort_at
+from shortlist_index.search.params import IndexSettings, SearchParams, params_for
 
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
 _NOISE_MARGIN = 5
-_ROUND_ROWS = 1500
-"""A round that scans fewer spends most of its time on setting out."""
+_MIN_ROUND_ROWS = 1500
+"""A round of probing that scans fewer rows spends most of its time on overhead."""
 _SCAN_UP_TO_SPARE_ROWS = 2000
 """Scoring this many rows exactly takes as long as ranking the cells."""
 
 
 class Search(NamedTuple):
+    """One top-K search: a query vector, k, and the rows that it may return."""
+
     query: Floats
     k: int
     eligible: Eligible
 
 
 class SearchResult(NamedTuple):
+    """The hits of one search, and the plan that found them."""
+
     hits: Hits
     """Exactly min(k, eligible) rows, best first, with exact scores."""
     plan: Literal["scan", "overfetch", "probe", "sweep"]
@@ -38,15 +42,21 @@ class SearchResult(NamedTuple):
 
 
 class Planner:
+    """Searches a release on the CPU, one query at a time, by one of three plans.
+
+    `overfetch` searches with no filter and filters afterwards. `probe` filters as it scans IVF
+    cells. `scan` scores every allowed row. See docs/search.md.
+    """
+
     def __init__(self, folder: Path, vectors: Matrix, settings: IndexSettings) -> None:
         self._vectors = vectors
         self._tolerance = (1 - settings.recall_target) / 2
         kind, efforts = settings.kind, settings.efforts
-        self._cell_effort = lru_cache(1024)(partial(effort_at, efforts.get("ivf-sq", [])))
-        self._index_effort = lru_cache(1024)(partial(effort_at, efforts.get(kind, [])))
+        self._ivf_params = lru_cache(1024)(partial(params_for, efforts.get("ivf-sq", [])))
+        self._index_params = lru_cache(1024)(partial(params_for, efforts.get(kind, [])))
         if kind != "exact":
-            self._cells = IvfSqIndex(folder)
-            self._index = self._cells if kind == "ivf-sq" else APPROXIMATE[kind](folder)
+            self._ivf = IvfSqIndex(folder)
+            self._index = self._ivf if kind == "ivf-sq" else APPROXIMATE[kind](folder)
 
     def search(self, searches: Sequence[Search]) -> list[SearchResult]:
         return [self._search(*search) for search in searches]
@@ -56,62 +66,60 @@ class Planner:
             return SearchResult(NO_HITS, "scan")
         if hits := self._overfetch(query, k, eligible):
             return SearchResult(hits, "overfetch")
-        effort = self._cell_effort(k)
-        if effort is None or eligible.allowed.count <= effort.candidates + _SCAN_UP_TO_SPARE_ROWS:
+        params = self._ivf_params(k)
+        if params is None or eligible.allowed.count <= params.candidates + _SCAN_UP_TO_SPARE_ROWS:
             return SearchResult(self._best_of(eligible.allowed.rows(), query, k, eligible), "scan")
-        return self._probe(query, k, eligible, effort)
+        return self._probe(query, k, eligible, params)
 
     def _overfetch(self, query: Floats, k: int, eligible: Eligible) -> Hits | None:
-        """Search with no filter, a little deeper. None if that cannot, or did not, give k."""
+        """Search a little deeper with no filter. None if the plan does not apply or falls short."""
         share = eligible.allowed.count / eligible.allowed.size
         blocked = eligible.blocked_count
         if share < _OVERFETCH_FROM_SHARE or blocked > max(k, _OVERFETCH_UP_TO_BLOCKED):
             return None
-        # Deep enough for a filter that falls at random, by three standard deviations.
+        # Deep enough, by three standard deviations, if the filter is independent of the scores.
         depth = blocked + round((k + 3 * (k * (1 - share)) ** 0.5) / share)
-        # A search misses most among its last results, and here those may be the ones wanted.
+        # Recall is lowest among the last results, which the filter may need, so scan more.
         extra = 2 * (depth - k) ** 2 // depth
-        effort, wider = self._index_effort(depth), self._index_effort(depth + extra)
-        if effort is None or wider is None:
+        params, wider = self._index_params(depth), self._index_params(depth + extra)
+        if params is None or wider is None:
             return None
-        rows = self._index.candidates(query, effort.candidates, wider.breadth)
+        rows = self._index.candidates(query, params.candidates, wider.scan_size)
         hits = eligible.best(Hits(rows, dot_rows(self._vectors, rows, query)), k)
         return hits if len(hits.rows) == k else None
 
     def _probe(
-        self, query: Floats, k: int, eligible: Eligible, effort: SearchParams
+        self, query: Floats, k: int, eligible: Eligible, params: SearchParams
     ) -> SearchResult:
-        """Scan the eligible rows of the most promising cells, doubling until more adds little.
+        """Scan the eligible rows of the nearest cells, doubling the scan until the top k settles.
 
-        A filter can remove the query's neighbourhood, and then no tuned effort is enough. So
-        each round asks how many of the top k came from the less promising half of the rows.
+        A filter can remove the query's neighbourhood, and then no tuned scan size is enough. So the
+        search stops only when a round's new rows add almost nothing to the top k.
         """
         allowed = eligible.allowed
-        counts, promise = self._cells.counts(allowed), self._cells.promise(query)
-        breadth, below = max(effort.breadth // 2, _ROUND_ROWS) + eligible.blocked_count, ABOVE_ALL
-        # Behind removed rows the best scores can lie closer together than the codes can tell.
-        margin = _NOISE_MARGIN * self._cells.noise(query)
-        if 4 * breadth >= allowed.count:  # No rounds could save much.
-            breadth = allowed.count
-        leaders, rounds = NO_HITS, 0
+        counts, centroid_scores = self._ivf.counts(allowed), self._ivf.centroid_scores(query)
+        scan_size = max(params.scan_size // 2, _MIN_ROUND_ROWS) + eligible.blocked_count
+        # With the best rows filtered out, scores can differ by less than the quantization error.
+        margin = _NOISE_MARGIN * self._ivf.quantization_error(query)
+        if 4 * scan_size >= allowed.count:  # Stopping early would save little.
+            scan_size = allowed.count
+        top, rounds, high = NO_HITS, 0, ABOVE_ALL
         while True:
-            lowest = threshold(promise, counts, breadth)
-            new = self._cells.scan(query, allowed, counts, promise, lowest, below)
-            earlier, is_telling = len(leaders.rows), len(new.rows) >= k + eligible.blocked_count
+            low = threshold(centroid_scores, counts, scan_size)
+            new = self._ivf.scan(query, allowed, counts, centroid_scores, low, high)
+            earlier, has_enough_rows = len(top.rows), len(new.rows) >= k + eligible.blocked_count
             near = positions_near_top(new.scores, k + eligible.blocked_count, margin)
             new = eligible.first(Hits(new.rows.take(near), new.scores.take(near)), len(near))
-            rows = np.concatenate([leaders.rows, new.rows])
-            scores = np.concatenate([leaders.scores, new.scores])
+            rows = np.concatenate([top.rows, new.rows])
+            scores = np.concatenate([top.scores, new.scores])
             positions = positions_near_top(scores, k, margin)
-            leaders = Hits(rows.take(positions), scores.take(positions))
+            top = Hits(rows.take(positions), scores.take(positions))
             rounds += 1
             newcomers = len(positions) - positions.searchsorted(earlier)
-            settled = is_telling and newcomers <= self._tolerance * len(positions)
-            if breadth >= allowed.count or settled:
-                return SearchResult(
-                    self._best_of(leaders.rows, query, k, eligible), "probe", rounds
-                )
-            breadth, below = 2 * int(counts @ (promise >= lowest)), lowest
+            settled = has_enough_rows and newcomers <= self._tolerance * len(positions)
+            if scan_size >= allowed.count or settled:
+                return SearchResult(self._best_of(top.rows, query, k, eligible), "probe", rounds)
+            scan_size, high = 2 * int(counts @ (centroid_scores >= low)), low
 
     def _best_of(self, rows: Rows, query: Floats, k: int, eligible: Eligible) -> Hits:
         scored = Hits(rows, dot_rows(self._vectors, rows, query))

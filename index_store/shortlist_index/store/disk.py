@@ -1,4 +1,4 @@
-"""Locks between processes, and a rename that outlives a power cut."""
+"""File locks between processes, and a rename that survives a power cut."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class Hold:
-    """Keeps `prune` away from a release for as long as this object lives."""
+    """A shared lock on a release's folder. It stops `prune` for as long as this object lives."""
 
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
@@ -40,7 +40,7 @@ def locked(file: Path) -> Iterator[None]:
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    """Wait for the lock on a folder, which takes no room on a full disk."""
+    """Wait for the lock on a folder. Unlike a lock file, this needs no room on the disk."""
     with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -1,4 +1,4 @@
-"""Finding a home's releases."""
+"""The choice of release store: the home folder, or the shared store in SHORTLIST_RELEASES."""
 
 import os
 from pathlib import Path

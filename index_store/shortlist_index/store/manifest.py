@@ -1,4 +1,4 @@
-"""The manifest, which ties the files of one release together by checksum."""
+"""The manifest of a release, which lists its files and their checksums."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -17,11 +17,15 @@ MANIFEST = "manifest.json"
 _PathInside = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(.*/)?\.\.(/|$))[^\x00-\x1f]+\Z")]
 
 
-class _Versioned(msgspec.Struct, frozen=True):
+class _Header(msgspec.Struct, frozen=True):
+    """The part of a manifest that every format has, so that it can be checked first."""
+
     format: int
 
 
-class Manifest(_Versioned, frozen=True):
+class Manifest(_Header, frozen=True):
+    """The contents of a release's manifest.json."""
+
     id: str
     created: datetime
     checksums: dict[_PathInside, str]
@@ -38,7 +42,7 @@ def seal(folder: Path, release_id: str) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        found = load_json(folder / MANIFEST, _Versioned).format
+        found = load_json(folder / MANIFEST, _Header).format
         if found > FORMAT:
             raise ReleaseError(
                 f"Release {folder.name} has format {found}, and this Shortlist reads formats "

@@ -1,4 +1,4 @@
-"""The folder of releases, and the pointer to the one that is live."""
+"""The local release store."""
 
 import re
 import secrets
@@ -13,27 +13,31 @@ from shortlist_index.store.disk import claimed, locked, locked_folder, move_dura
 from shortlist_index.store.manifest import seal, verify
 
 REINDEX, AUTOMATIC = "-reindex", "-auto"
-"""What follows the generated id of a re-index, and then that of a build that a server started."""
+"""Suffixes of a generated id: for a re-index, and for a build that a server started itself."""
 _REBUILD = re.compile(rf"\d{{8}}-\d{{6}}-[0-9a-f]{{8}}({REINDEX})?({AUTOMATIC})?")
 _SOURCE = "source.txt"
 """In a rebuild, the id of the release that it was built from."""
 _RESERVE_BYTES = 128 << 10
-"""Enough to open the journal and write the pointer."""
+"""Disk space kept in reserve: enough to open the journal and write the pointer."""
 
 
 class ReleaseStore:
-    """Each release appears by one rename and goes live by another, so a crash changes nothing."""
+    """A home's folder of releases, and the pointer to the one that is live.
+
+    A release is published by one rename and promoted by another, so a crash leaves no half-done
+    state.
+    """
 
     def __init__(self, home: Path) -> None:
         self.home = home
         self.root = home / "releases"
         self.place = str(home)
-        """Where messages say that the releases are."""
+        """The location of the releases, as error messages give it."""
         self._pointer = self.root / "_live"
 
     def promoted(self) -> list[str]:
         """The live release's id, and then those that a rollback would return to, in turn."""
-        listed = self._listed()
+        listed = self._read_live()
         return listed[:1] + [name for name in listed[1:] if (self.root / name).is_dir()]
 
     def previous(self, expected: str | None = None) -> str:
@@ -41,8 +45,8 @@ class ReleaseStore:
         return previous_in(self.promoted(), expected)
 
     def revision(self) -> object:
-        """It changes with every promotion and rollback."""
-        return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self._listed()
+        """A value that changes with every promotion and rollback."""
+        return self._pointer.stat().st_mtime_ns if self._pointer.exists() else 0, self._read_live()
 
     def live_folder(self) -> Path:
         if not (promoted := self.promoted()):
@@ -54,9 +58,11 @@ class ReleaseStore:
         return self.folder(promoted[0])
 
     def ids(self) -> list[str]:
-        """Oldest first."""
-        folders = [it for it in self.root.glob("*") if is_valid(it.name) and it.is_dir()]
-        return [it.name for it in sorted(folders, key=lambda it: it.stat().st_mtime_ns)]
+        """The ids of all releases, oldest first."""
+        folders = [path for path in self.root.glob("*") if is_valid(path.name) and path.is_dir()]
+        return [
+            folder.name for folder in sorted(folders, key=lambda folder: folder.stat().st_mtime_ns)
+        ]
 
     def folder(self, release_id: str) -> Path:
         if not (is_valid(release_id) and (self.root / release_id).is_dir()):
@@ -69,7 +75,7 @@ class ReleaseStore:
 
     @contextmanager
     def peek(self, release_id: str, *names: str) -> Iterator[Path]:
-        """A folder with at least those of its files, unchecked, which is cheap in any store."""
+        """Yield a folder with at least the named files, unverified. It is cheap in any store."""
         yield self.folder(release_id)
 
     def new_id(self, name: str | None = None) -> str:
@@ -94,7 +100,7 @@ class ReleaseStore:
         draft = self.root / f"_building{AUTOMATIC * is_automatic(release_id)}"
         with ExitStack() as claims:
             is_refused = is_automatic(release_id) and self.is_operator_building()
-            with self._turn_to_claim():
+            with self._claim_lock():
                 is_ours = not is_refused and claims.enter_context(self._claimed(draft))
             if not is_ours:
                 raise UnavailableError(f"Another build is running in {self.home}. Wait for it.")
@@ -111,37 +117,41 @@ class ReleaseStore:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def is_operator_building(self) -> bool:
-        with self._turn_to_claim(), claimed(self.root) as is_free:
+        with self._claim_lock(), claimed(self.root) as is_free:
             return not is_free
 
     def discard_drafts(self) -> bool:
-        """Delete what killed builds left. Says if there was any."""
+        """Delete the drafts of killed builds, and return whether there were any."""
         found = False
         for draft in (self.root / "_building", self.root / f"_building{AUTOMATIC}"):
             if draft.exists():
-                with self._turn_to_claim(), self._claimed(draft) as is_ours:
+                with self._claim_lock(), self._claimed(draft) as is_ours:
                     if is_ours and draft.exists():
                         shutil.rmtree(draft)
                         found = True
         return found
 
     def promote(self, release_id: str, only_from: list[str] | None = None) -> bool:
-        """A build passes what `promoted` gave as it began. Says if the release is now live."""
+        """Make a release live, and return whether it did.
+
+        A build passes `only_from`, the value of `promoted()` when it began. It is then not promoted
+        over a release that has overtaken it.
+        """
         with locked(self.root / "_live.lock"):
             if promoted := self._after_promoting(self.promoted(), release_id, only_from):
                 self.folder(release_id)
-                self._point_at(promoted)
+                self._write_live(promoted)
         return bool(promoted)
 
     def rollback(self, expected: str | None = None) -> str:
         """Return to the previous release, and give its id."""
         with locked(self.root / "_live.lock"):
             previous = previous_in(promoted := self.promoted(), expected)
-            self._point_at(promoted[1:])
+            self._write_live(promoted[1:])
         return previous
 
     def prune(self, candidates: list[str], spare_previous: bool = True) -> list[str]:
-        """Delete those that are not live, previous or held by a process. Returns which it did."""
+        """Delete the candidates that are not live, previous or in use, and return their ids."""
         self.discard_drafts()
         with locked(self.root / "_live.lock"):
             pruned = [path.name.removeprefix("_pruned.") for path in self.root.glob("_pruned.*")]
@@ -154,8 +164,8 @@ class ReleaseStore:
                         remains = self.root / f"_pruned.{release_id}"
                         shutil.rmtree(self.folder(release_id).rename(remains))
                         pruned.append(release_id)
-            if (promoted := self.promoted()) != self._listed():  # Last, as it takes room.
-                self._point_at(promoted)
+            if (promoted := self.promoted()) != self._read_live():  # Last, as it takes room.
+                self._write_live(promoted)
         return pruned
 
     @contextmanager
@@ -172,11 +182,13 @@ class ReleaseStore:
     def _after_promoting(
         self, promoted: list[str], release_id: str, only_from: list[str] | None
     ) -> list[str] | None:
-        """None if a build began at `only_from`, and has been overtaken since."""
+        """The new value of `promoted()`, or None if another release has overtaken this build."""
         if only_from is not None and promoted:
             live, *earlier = promoted
             is_overtaken = [live] != only_from[:1]
-            if is_overtaken and (is_rebuild(release_id) or not self._descends(live, only_from)):
+            if is_overtaken and (
+                is_rebuild(release_id) or not self._is_rebuilt_from(live, only_from)
+            ):
                 return None
             if _is_reindex(live) and earlier == [self._source(live)]:
                 earlier = []
@@ -184,25 +196,25 @@ class ReleaseStore:
             promoted = earlier if earlier and _is_reindex(release_id) else [live, *earlier]
         return [release_id, *(name for name in promoted if name != release_id)]
 
-    def _descends(self, release_id: str, before: list[str]) -> bool:
-        """Whether it came by rebuilds alone from what was live when `promoted` gave `before`."""
+    def _is_rebuilt_from(self, release_id: str, before: list[str]) -> bool:
+        """Whether a chain of rebuilds leads to this release from `before[0]`."""
         while is_rebuild(release_id) and release_id not in before:
             release_id = self._source(release_id)
         return [release_id] == before[:1]
 
     def _source(self, release_id: str) -> str:
-        """Empty if it is not known."""
+        """The id of the release that a rebuild was built from, or "" if it is unknown."""
         with suppress(ReleaseError, FileNotFoundError), self.peek(release_id, _SOURCE) as folder:
             return (folder / _SOURCE).read_text(errors="replace")
         return ""
 
-    def _turn_to_claim(self) -> AbstractContextManager[None]:
-        """Claims are tried in turn, so that one who only looks is never taken for a build."""
+    def _claim_lock(self) -> AbstractContextManager[None]:
+        """Serialise attempts to claim, so that a mere check is never mistaken for a build."""
         self.root.mkdir(parents=True, exist_ok=True)
         return locked_folder(self.home)
 
     def _claimed(self, draft: Path) -> AbstractContextManager[bool]:
-        """The right to write in a draft folder."""
+        """Try to claim the right to write in a draft folder."""
         if not draft.name.endswith(AUTOMATIC):
             return claimed(self.root)
         (lock := self.root / "_automatic.lock").touch()
@@ -214,13 +226,13 @@ class ReleaseStore:
     def _publish(self, draft: Path, release_id: str) -> None:
         move_durably(draft, self.root / release_id)
 
-    def _listed(self) -> list[str]:
+    def _read_live(self) -> list[str]:
         return self._pointer.read_text(errors="replace").split() if self._pointer.exists() else []
 
-    def _point_at(self, release_ids: list[str]) -> None:
+    def _write_live(self, release_ids: list[str]) -> None:
         draft = self.root / "_live.new"
         with self.using_reserve():
-            draft.write_text("".join(f"{it}\n" for it in release_ids))
+            draft.write_text("".join(f"{name}\n" for name in release_ids))
             move_durably(draft, self._pointer)
 
 
@@ -236,7 +248,7 @@ def previous_in(promoted: list[str], expected: str | None) -> str:
 
 
 def is_rebuild(release_id: str) -> bool:
-    """A re-index, or a server's own retrain: it read no files."""
+    """Whether a release is a re-index or a server's own retrain. Neither reads input files."""
     return _is_reindex(release_id) or is_automatic(release_id)
 
 

@@ -1,8 +1,8 @@
-"""Releases in a store that several machines share, with checked copies in the home folder.
+"""The shared release store. Its objects are:
 
-ID/...          a release's files; it exists once its manifest, which goes last, does
+ID/...          a release's files; the manifest is written last, and marks it as complete
 _unfinished/ID  claims the name while its files are uploaded or deleted
-_live/N         each promotion creates the next number, so of two rivals one fails
+_live/N         the live pointer; a promotion creates the next N, so only one of two rivals wins
 """
 
 import math
@@ -27,10 +27,12 @@ from shortlist_index.store.releases import ReleaseStore, is_valid, previous_in
 _POLL_SECONDS = 1
 _ABANDONED_SECONDS = 86_400
 _UNUSED_SECONDS = 60
-"""A copy that was asked for more recently may be about to be held."""
+"""A copy that was fetched more recently than this may be about to get a Hold, so it stays."""
 
 
 class SharedStore(ReleaseStore):
+    """Releases in an object store that several machines share, cached in the home folder."""
+
     def __init__(self, home: Path, url: str) -> None:
         self._bucket = Bucket(url)
         self.home, self.root, self.place = home, home / "release-cache", self._bucket.name
@@ -42,7 +44,7 @@ class SharedStore(ReleaseStore):
         return self._read_pointer()[1]
 
     def revision(self) -> object:
-        """An outage counts as a change, so that whoever follows it reports the cause."""
+        """An outage counts as a change, so that the release watcher looks and reports the cause."""
         if time.monotonic() > self._polled[0] + _POLL_SECONDS:
             revision: object = None
             with suppress(UnavailableError):
@@ -52,14 +54,17 @@ class SharedStore(ReleaseStore):
         return self._polled[1]
 
     def ids(self) -> list[str]:
-        found = {it: self._manifest(it) for it in self._bucket.names()}
-        return [it for _, it in sorted((_created(text), it) for it, text in found.items() if text)]
+        found = {name: self._manifest(name) for name in self._bucket.names()}
+        return [
+            name
+            for _, name in sorted((_created(text), name) for name, text in found.items() if text)
+        ]
 
     def folder(self, release_id: str) -> Path:
         return self._fetch(release_id, afresh=False)
 
     def verify(self, release_id: str) -> None:
-        """The store's own copy. It also repairs the one in the home folder."""
+        """Download and verify the store's own copy. This also repairs the cached copy."""
         self._fetch(release_id, afresh=True)
 
     @contextmanager
@@ -74,23 +79,25 @@ class SharedStore(ReleaseStore):
             if not (changed := self._after_promoting(promoted, release_id, only_from)):
                 return False
             self._required_manifest(release_id)
-            if self._point(number, changed):
+            if self._write_pointer(number, changed):
                 return True
 
     def rollback(self, expected: str | None = None) -> str:
         number, promoted = self._read_pointer()
         previous = previous_in(promoted, expected)
-        if not self._point(number, promoted[1:]):
+        if not self._write_pointer(number, promoted[1:]):
             raise UnavailableError("The live release was changed meanwhile, so it was left as is.")
         return previous
 
     def prune(self, candidates: list[str], spare_previous: bool = True) -> list[str]:
-        """A server that holds one of them goes on with its own copy."""
+        """Delete releases from the store. A server that uses one keeps its cached copy."""
         while True:
             number, promoted = self._read_pointer()
             unwanted = {*candidates} - {*promoted[: 1 + spare_previous]}
             pruned = [name for name in self.ids() if name in unwanted]
-            if not pruned or self._point(number, [it for it in promoted if it not in pruned]):
+            if not pruned or self._write_pointer(
+                number, [kept for kept in promoted if kept not in pruned]
+            ):
                 break
         for release_id in pruned:
             self._bucket.delete(f"_unfinished/{release_id}")
@@ -99,7 +106,7 @@ class SharedStore(ReleaseStore):
         for release_id in filter(is_valid, self._bucket.names("_unfinished")):
             since = self._bucket.read(f"_unfinished/{release_id}") or b""
             if since.isdigit() and time.time() > int(since) / 1e9 + _ABANDONED_SECONDS:
-                self._let_go(release_id)
+                self._drop_claim(release_id)
         with locked(self._cache_lock):
             self._evict(lambda copy: copy.name in pruned or _is_unused(copy))
         return pruned
@@ -118,19 +125,19 @@ class SharedStore(ReleaseStore):
             self._bucket.create(f"{release_id}/{MANIFEST}", text)
         finally:
             with suppress(UnavailableError):  # Then it is left to `prune`.
-                self._let_go(release_id)
+                self._drop_claim(release_id)
         with locked(self._cache_lock):
-            self._keep(draft, self._copy_of(release_id, text))
+            self._add_to_cache(draft, self._cache_path(release_id, text))
 
-    def _let_go(self, release_id: str) -> None:
+    def _drop_claim(self, release_id: str) -> None:
         if not self._manifest(release_id):
             self._bucket.delete(release_id)
         self._bucket.delete(f"_unfinished/{release_id}")
 
     def _read_pointer(self) -> tuple[int, list[str]]:
-        """The first number that is free, and what the latest pointer says."""
+        """The next free pointer number, and the release ids in the latest pointer."""
         if self._latest is None:
-            numbers = [int(it) for it in self._bucket.names("_live") if it.isdigit()]
+            numbers = [int(name) for name in self._bucket.names("_live") if name.isdigit()]
             # From a few back, since on a plain file system a crash can leave one empty.
             self._latest = min(sorted(numbers)[-5:], default=1) - 1, []
         number, promoted = self._latest
@@ -140,7 +147,7 @@ class SharedStore(ReleaseStore):
         return number + 1, promoted
 
     def _pointer_at(self, number: int) -> list[str] | None:
-        """A file system shows a file before its content, so an empty one is given a moment."""
+        """Read one pointer. A file can appear before its content, so an empty one is retried."""
         for _ in range(50):
             if (text := self._bucket.read(f"_live/{number:010}")) is None:
                 return None
@@ -149,7 +156,7 @@ class SharedStore(ReleaseStore):
             time.sleep(0.01)
         return []
 
-    def _point(self, number: int, release_ids: list[str]) -> bool:
+    def _write_pointer(self, number: int, release_ids: list[str]) -> bool:
         return self._bucket.create(f"_live/{number:010}", msgspec.json.encode(release_ids))
 
     def _manifest(self, release_id: str) -> bytes | None:
@@ -160,13 +167,13 @@ class SharedStore(ReleaseStore):
             raise ReleaseError(f"There is no release named {release_id!r} in {self.place}.")
         return text
 
-    def _copy_of(self, release_id: str, manifest_text: bytes) -> Path:
-        """By its manifest, since a name can be used again after a prune."""
+    def _cache_path(self, release_id: str, manifest_text: bytes) -> Path:
+        """The cache is keyed on the manifest, since a name can be reused after a prune."""
         return self.root / xxhash.xxh3_64_hexdigest(manifest_text) / release_id
 
     def _fetch(self, release_id: str, afresh: bool) -> Path:
         text = self._required_manifest(release_id)
-        copy, draft = self._copy_of(release_id, text), self.root / "_fetching" / release_id
+        copy, draft = self._cache_path(release_id, text), self.root / "_fetching" / release_id
         with locked(self._cache_lock):  # One worker downloads, and the others find it done.
             if afresh or not copy.exists():
                 self._evict(lambda other: other != copy and _is_unused(other))
@@ -177,13 +184,13 @@ class SharedStore(ReleaseStore):
                     names = manifest.read_manifest(draft).checksums
                     self._bucket.download(release_id, draft, names)
                     manifest.verify(draft)
-                    self._keep(draft, copy)
+                    self._add_to_cache(draft, copy)
                 finally:
                     shutil.rmtree(draft.parent)
             copy.parent.touch()
         return copy
 
-    def _keep(self, draft: Path, copy: Path) -> None:
+    def _add_to_cache(self, draft: Path, copy: Path) -> None:
         try:
             manifest.verify(copy)
         except ReleaseError:
@@ -192,7 +199,7 @@ class SharedStore(ReleaseStore):
             move_durably(draft, copy)
 
     def _evict(self, is_unwanted: Callable[[Path], bool]) -> None:
-        """Never one that a process holds."""
+        """Delete the unwanted copies from the cache, except those that a process holds."""
         for copy in [*filter(is_unwanted, self.root.glob("[!_]*/*"))]:
             with claimed(copy) as is_ours:
                 if is_ours:

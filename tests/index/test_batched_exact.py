@@ -12,7 +12,7 @@ from shortlist_index.search.partition import sample_rows
 from tests.devices import BACKENDS
 
 
-def sweep_of(vectors, backend):
+def search_on(vectors, backend):
     return BatchedExactSearch(upload(vectors, backend), replace(backend, scores_at_once=1 << 13))
 
 
@@ -21,28 +21,30 @@ def sweep_of(vectors, backend):
 @given(
     size=st.sampled_from([1, 63, 64, 5000]),
     scale=st.sampled_from([1e-9, 1, 1e9]),
-    wants=st.lists(
+    ks_and_shares=st.lists(
         st.tuples(st.sampled_from([1, 40, 10_000]), st.sampled_from([0.002, 0.1, 1])),
         min_size=1,
         max_size=20,
     ),
 )
-def test_a_batch_differs_from_brute_force_only_by_rounding(open_backend, size, scale, wants):
+def test_a_batch_differs_from_brute_force_only_by_rounding(
+    open_backend, size, scale, ks_and_shares
+):
     random = np.random.default_rng(size)
     vectors = (scale * random.normal(size=(size, 8))).astype(np.float32)
-    masks = [random.random(size) < share for _, share in wants]
-    queries = (scale * random.normal(size=(len(wants), 8))).astype(np.float32)
-    asks = [
-        SearchRequest(q, k, Bitmap.of(m))
-        for q, (k, _), m in zip(queries, wants, masks, strict=True)
+    masks = [random.random(size) < share for _, share in ks_and_shares]
+    queries = (scale * random.normal(size=(len(ks_and_shares), 8))).astype(np.float32)
+    requests = [
+        SearchRequest(query, k, Bitmap.of(mask))
+        for query, (k, _), mask in zip(queries, ks_and_shares, masks, strict=True)
     ]
-    found = sweep_of(vectors, open_backend()).candidates(asks)
-    for ask, mask, rows in zip(asks, masks, found, strict=True):
+    found = search_on(vectors, open_backend()).candidates(requests)
+    for request, mask, rows in zip(requests, masks, found, strict=True):
         assert mask[rows].all()
         assert (np.diff(rows) > 0).all()
-        assert len(rows) >= min(ask.count, mask.sum())
-        scores, missed = vectors @ ask.query, np.setdiff1d(np.flatnonzero(mask), rows)
-        rounding = 2e-3 * np.linalg.norm(ask.query) * np.linalg.norm(vectors, axis=1).max()
+        assert len(rows) >= min(request.count, mask.sum())
+        scores, missed = vectors @ request.query, np.setdiff1d(np.flatnonzero(mask), rows)
+        rounding = 2e-3 * np.linalg.norm(request.query) * np.linalg.norm(vectors, axis=1).max()
         assert scores[missed].max(initial=-np.inf) <= scores[rows].min(initial=np.inf) + rounding
 
 
@@ -51,13 +53,13 @@ def test_a_sample_that_holds_all_the_best_rows_does_not_mislead(open_backend):
     vectors = np.random.default_rng(0).random((8192, 1), np.float32)
     sampled = sample_rows(8192, 1024)
     vectors[sampled] += 1
-    ask = SearchRequest(np.ones(1, np.float32), 2000, Bitmap.of(np.ones(8192, bool)))
-    (rows,) = sweep_of(vectors, open_backend()).candidates([ask])
+    request = SearchRequest(np.ones(1, np.float32), 2000, Bitmap.of(np.ones(8192, bool)))
+    (rows,) = search_on(vectors, open_backend()).candidates([request])
     assert np.isin(np.argsort(-vectors[:, 0])[:1950], rows).all()
 
 
 @pytest.mark.parametrize("open_backend", BACKENDS)
 def test_a_catalogue_of_ties_is_not_all_held(open_backend):
-    ask = SearchRequest(np.ones(2, np.float32), 5, Bitmap.of(np.ones(50_000, bool)))
-    (rows,) = sweep_of(np.ones((50_000, 2), np.float32), open_backend()).candidates([ask])
+    request = SearchRequest(np.ones(2, np.float32), 5, Bitmap.of(np.ones(50_000, bool)))
+    (rows,) = search_on(np.ones((50_000, 2), np.float32), open_backend()).candidates([request])
     assert rows.tolist() == [0, 1, 2, 3, 4]
