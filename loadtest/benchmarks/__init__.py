@@ -1,6 +1,6 @@
-"""Benchmarks that run Shortlist beside a peer, on one machine, in one run.
+"""The benchmarks, which are not part of the wheel.
 
-Each name here is a `make bench-NAME`, but for `harness` and `baseline`, which they share.
+`make bench-NAME` runs the module or package NAME. `harness` and `baseline` hold shared code.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Exact filtered top-K on a GPU: our sweep beside PyTorch's matmul, masked_fill and topk."""
+"""Exact filtered top-K on a GPU: our search against PyTorch's matmul, masked_fill and topk."""
 
 import statistics
 from collections.abc import Callable
@@ -37,9 +37,9 @@ def make_vectors(count: int, backend: Backend, seed: int) -> Any:
 
 
 def ours(vectors: Any, backend: Backend, masks: list[Mask], k: int) -> Searcher:
-    sweep, bitmaps = BatchedExactSearch(vectors, backend), [Bitmap.of(mask) for mask in masks]
-    return lambda queries: sweep.candidates(
-        [SearchRequest(query, k, bitmaps[at % FILTERS]) for at, query in enumerate(queries)]
+    searcher, bitmaps = BatchedExactSearch(vectors, backend), [Bitmap.of(mask) for mask in masks]
+    return lambda queries: searcher.candidates(
+        [SearchRequest(query, k, bitmaps[number % FILTERS]) for number, query in enumerate(queries)]
     )
 
 
@@ -48,8 +48,8 @@ def pytorch(vectors: torch.Tensor, masks: list[Mask], k: int) -> Searcher:
 
     def search(queries: Matrix) -> list[Rows]:
         scores = torch.from_numpy(queries).to(vectors) @ vectors.T
-        for at in range(FILTERS):
-            scores[at::FILTERS].masked_fill_(refused[at], -torch.inf)
+        for number in range(FILTERS):
+            scores[number::FILTERS].masked_fill_(refused[number], -torch.inf)
         return [*scores.topk(k, sorted=False).indices.cpu().numpy()]
 
     return search
@@ -85,7 +85,9 @@ def main(
 
     rows = []
     for batch in BATCHES:
-        seconds = {name: median_seconds(it, queries[:batch]) for name, it in searchers.items()}
+        seconds = {
+            name: median_seconds(search, queries[:batch]) for name, search in searchers.items()
+        }
         for name, took in seconds.items():
             found = searchers[name](queries[:batch])
             recall = np.mean([np.isin(*pair).mean() for pair in zip(truth, found, strict=False)])

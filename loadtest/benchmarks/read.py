@@ -54,7 +54,7 @@ def main(
     times = list(map(median, zip(*rounds, strict=True)))
     print_table(
         (f"{rows:,} rows", "seconds", "Shortlist's speed against it"),
-        [(it, f"{s:.2f}", f"{s / times[0]:.2f}") for it, s in zip(jobs, times, strict=True)],
+        [(name, f"{s:.2f}", f"{s / times[0]:.2f}") for name, s in zip(jobs, times, strict=True)],
     )
 
 

@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +10,21 @@ import numpy as np
 import typer
 
 from benchmarks.harness import wrk
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import print_table, run_benchmark, say
-from benchmarks.harness.processes import pinned, python, require, run, serving, two_cores
-from benchmarks.harness.releases import import_release
+from benchmarks.harness.processes import (
+    pinned,
+    python,
+    require,
+    run,
+    serve_command,
+    serving,
+    two_cores,
+)
+from benchmarks.harness.releases import imported_home
 from benchmarks.harness.workload import ITEM_PREFIX, USER_PREFIX, USERS, cached
 from shortlist_load.api import Api
 
-AIM = 0.7
+MIN_SHARE = 0.7
 RUNS = 3
 CASES = ((100, 16), (100, 64), (1_000, 16), (100, 1))
 """k, and connections."""
@@ -42,10 +48,10 @@ def benchmark(url: str, data: Path, items: int, seconds: int, scratch: Path) -> 
     require("wrk", "taskset")
     server_core, client_core = two_cores()
     workload = cached(data, items, seed=0)
-    built = cached_folder(workload.folder / "shortlist", partial(import_release, workload=workload))
+    built = imported_home(workload, reuse=True)
     home = scratch / "home"
     shutil.copytree(built / "releases", home / "releases")
-    serve = python("shortlist", "serve", "--home", home, "--workers", "1", "--budget-ms", "1000")
+    serve = serve_command(home, "--budget-ms=1000")
     rows, is_met = [], True
     with serving(pinned(server_core, serve)) as local:
         write_events(local.api, items)
@@ -57,14 +63,11 @@ def benchmark(url: str, data: Path, items: int, seconds: int, scratch: Path) -> 
                 measure = partial(
                     wrk.measure, k=k, connections=connections, seconds=seconds, core=client_core
                 )
-                runs: dict[str, list[wrk.Timing]] = {name: [] for name in urls}
-                for seed, name in product(range(RUNS), urls):
-                    runs[name].append(measure(urls[name], seed=seed))
-                timings = {name: wrk.typical(it) for name, it in runs.items()}
-                for name, it in timings.items():
-                    share = it.requests_per_s / timings["SQLite"].requests_per_s
-                    is_met &= not it.failed and (share >= AIM or connections == 1)
-                    rows.append([f"{k:,}", str(connections), name, *cells(it, share)])
+                timings = wrk.in_turns(urls, measure, RUNS)
+                for name, timing in timings.items():
+                    share = timing.requests_per_s / timings["SQLite"].requests_per_s
+                    is_met &= not timing.failed and (share >= MIN_SHARE or connections == 1)
+                    rows.append([f"{k:,}", str(connections), name, *cells(timing, share)])
     print(f"{items:,} items, {EVENTS:,} events; the median of {RUNS} runs of {seconds} s.\n")
     print_table(COLUMNS, rows)
     return is_met

@@ -1,4 +1,4 @@
-"""Ten times the catalogue: the build's memory, a worker's start, and a whole request's latency."""
+"""Scaling to ten times the items: the build's memory, a worker's start-up, and request latency."""
 
 import time
 from contextlib import ExitStack, suppress
@@ -11,19 +11,18 @@ import psutil
 import typer
 
 from benchmarks.harness import wrk
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import print_table, run_benchmark, say
 from benchmarks.harness.processes import (
     environment,
     failure,
     pinned,
-    python,
     require,
+    serve_command,
     serving,
     two_cores,
 )
 from benchmarks.harness.releases import import_command
-from benchmarks.harness.workload import Workload, cached
+from benchmarks.harness.workload import Workload, cached, cached_folder
 from shortlist_index.search.builder import INDEX_SETTINGS
 from shortlist_index.search.params import IndexSettings
 from shortlist_index.store.files import load_json, save_json
@@ -35,6 +34,8 @@ BUILD_FILE = "build.json"
 
 
 class Build(msgspec.Struct):
+    """The CPU time and peak memory of one import."""
+
     cpu_s: float = 0
     private_gb: float = 0
     resident_gb: float = 0
@@ -87,7 +88,7 @@ def benchmark(data: Path, sizes: tuple[int, int], seed: int, seconds: int) -> No
         servers = {}
         for items, home in homes.items():
             started = time.perf_counter()
-            command = python("shortlist", "serve", "--home", home, "--workers", "1")
+            command = serve_command(home)
             servers[items] = stack.enter_context(serving(pinned(server_core, command)))
             figures[items]["seconds to ready"] = f"{time.perf_counter() - started:.1f}"
         # In turns, so that a noisy minute falls on both. The first turn warms up.

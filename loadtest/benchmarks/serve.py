@@ -1,9 +1,7 @@
 """A whole request, on one core: Shortlist beside the baseline server, at the same ANN recall."""
 
-import shutil
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -11,26 +9,22 @@ import msgspec
 import numpy as np
 import typer
 
-from benchmarks.baseline import building
+from benchmarks.baseline import indexes
 from benchmarks.harness import wrk
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import print_table, run_benchmark, say
 from benchmarks.harness.processes import (
+    Command,
     Server,
     pinned,
     python,
     require,
+    serve_command,
     serving,
     two_cores,
 )
-from benchmarks.harness.recall import TARGET_RECALL, Truth
-from benchmarks.harness.releases import import_release, train_on
-from benchmarks.harness.workload import (
-    ITEM_PREFIX,
-    USER_PREFIX,
-    Workload,
-    cached,
-)
+from benchmarks.harness.recall import TARGET_RECALL, GroundTruth
+from benchmarks.harness.releases import imported_home, train_on
+from benchmarks.harness.workload import ITEM_PREFIX, USER_PREFIX, Workload, cached, cached_folder
 from shortlist_index.arrays import Rows
 from shortlist_index.search.builder import INDEX_SETTINGS
 from shortlist_index.search.params import IndexSettings
@@ -48,14 +42,20 @@ COLUMNS = ("k", "connections", "server", "req/s", "ratio", "p50 ms", "p99 ms", "
 
 
 class Item(msgspec.Struct):
+    """An item of an answer from either server."""
+
     id: str
 
 
 class Answer(msgspec.Struct):
+    """The part of an answer that both servers share."""
+
     items: list[Item]
 
 
 class Result(msgspec.Struct, frozen=True):
+    """One server's figures at one k and one number of connections."""
+
     k: int
     connections: int
     server: str
@@ -78,7 +78,14 @@ class Result(msgspec.Struct, frozen=True):
         ]
 
 
-def served_recall(api: Api, truth: Truth, k: int) -> float:
+def baseline_command(workload: Workload, truth: GroundTruth) -> Command:
+    """The command that starts the baseline server. Its indexes are built if they are not cached."""
+    build = partial(indexes.build, workload=workload, truth=truth, ks=KS)
+    folder = cached_folder(workload.folder / BASELINE, build)
+    return python("benchmarks.baseline.server", workload.folder, folder)
+
+
+def served_recall(api: Api, truth: GroundTruth, k: int) -> float:
     """The recall of the ANN source as a client gets it: tower, search and exclusion together."""
 
     def answer(user: int) -> Rows:
@@ -89,8 +96,10 @@ def served_recall(api: Api, truth: Truth, k: int) -> float:
     return truth.recall(map(answer, range(len(truth.queries))), k)
 
 
-def race(servers: Mapping[str, Server], truth: Truth, seconds: int, core: int) -> Iterator[Result]:
-    """Time the servers in turns, so that a noisy minute falls on both."""
+def compare(
+    servers: Mapping[str, Server], truth: GroundTruth, seconds: int, core: int
+) -> Iterator[Result]:
+    """Measure each server's recall and speed, at each k and each number of connections."""
     for k in KS:
         recalls = {name: served_recall(server.api, truth, k) for name, server in servers.items()}
         for connections in CONNECTIONS:
@@ -98,10 +107,8 @@ def race(servers: Mapping[str, Server], truth: Truth, seconds: int, core: int) -
             measure = partial(wrk.measure, k=k, connections=connections, core=core)
             for server in servers.values():
                 measure(server.api.url, seconds=WARM_UP_S, seed=RUNS)
-            runs: dict[str, list[wrk.Timing]] = {name: [] for name in servers}
-            for seed, name in product(range(RUNS), servers):
-                runs[name].append(measure(servers[name].api.url, seconds=seconds, seed=seed))
-            timings = {name: wrk.typical(runs[name]) for name in servers}
+            urls = {name: server.api.url for name, server in servers.items()}
+            timings = wrk.in_turns(urls, partial(measure, seconds=seconds), RUNS)
             for name, timing in timings.items():
                 ratio = timing.requests_per_s / timings[BASELINE].requests_per_s
                 yield Result(k, connections, name, timing, ratio, recalls[name])
@@ -117,23 +124,17 @@ def benchmark(
     if trained:
         folder = workload.folder.with_name(f"{workload.folder.name}-trained")
         workload = Workload(cached_folder(folder, partial(train_on, source=workload)))
-    truth = Truth.of(workload, max(KS))
-    build_baseline = partial(building.build, workload=workload, truth=truth, ks=KS)
-    indexes = cached_folder(workload.folder / "baseline", build_baseline)
-    home = workload.folder / "shortlist"
-    if home.exists() and not (reuse or trained):
-        shutil.rmtree(home)
-    cached_folder(home, partial(import_release, workload=workload))
-
-    theirs = python("benchmarks.baseline.server", workload.folder, indexes)
-    # wrk cannot tell a degraded answer, which is cheaper, so the budget is one that cuts nothing.
-    ours = python("shortlist", "serve", "--home", home, "--workers", "1", "--budget-ms", "5000")
+    truth = GroundTruth.of(workload, max(KS))
+    theirs = baseline_command(workload, truth)
+    home = imported_home(workload, reuse or trained)
+    # wrk cannot recognise a degraded answer, which is cheaper, so the budget is too long for any.
+    ours = serve_command(home, "--budget-ms=5000")
     with (
         serving(pinned(server_core, theirs)) as baseline,
         serving(pinned(server_core, ours)) as shortlist,
     ):
         servers = {BASELINE: baseline, SHORTLIST: shortlist}
-        results = list(race(servers, truth, seconds, client_core))
+        results = list(compare(servers, truth, seconds, client_core))
         memory = [f"{name} {server.private_mb():,.0f} MB" for name, server in servers.items()]
 
     with serving(pinned(server_core, python("benchmarks.baseline.empty"))) as empty:
@@ -147,7 +148,7 @@ def benchmark(
         f"The floor at k = 100: an empty route on uvicorn takes {1e6 / floor.requests_per_s:.0f} "
         f"µs a request, and our search alone {index.microseconds.get(index.kind, 0):.0f} µs."
     )
-    for k, plan in building.read_plans(indexes).items():
+    for k, plan in indexes.read_plans(workload.folder / BASELINE).items():
         print(f"The baseline's index at k = {k:,}: {plan}.")
     return results
 

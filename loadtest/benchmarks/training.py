@@ -24,7 +24,7 @@ TOPICS = 200
 COLUMNS = ("events", "items", "steps timed", "steps in all", "ms a step", "start, s", "peak GB")
 
 
-class EnoughError(Exception):
+class StopTrainingError(Exception):
     """Ends training once enough steps are timed."""
 
 
@@ -58,9 +58,9 @@ def time_steps(dataset: Dataset, steps: int) -> list[str]:
         times.append(perf_counter())
         totals.append(total)
         if done == steps:
-            raise EnoughError
+            raise StopTrainingError
 
-    with TemporaryDirectory() as folder, suppress(EnoughError):
+    with TemporaryDirectory() as folder, suppress(StopTrainingError):
         train_towers(
             TrainingJob(dataset, TrainOptions(), latest_share(dataset.events)),
             Path(folder),
@@ -71,7 +71,7 @@ def time_steps(dataset: Dataset, steps: int) -> list[str]:
     gaps = np.diff(times)
     counts = len(dataset.events), len(dataset.items), len(totals), totals[0]
     figures = 1000 * np.median(gaps[1:]), gaps[0], peak / 1e9
-    return [*(f"{it:,}" for it in counts), *(f"{it:.1f}" for it in figures)]
+    return [*(f"{value:,}" for value in counts), *(f"{value:.1f}" for value in figures)]
 
 
 def main(

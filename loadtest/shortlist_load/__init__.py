@@ -1,1 +1,1 @@
-"""Load tests and benchmarks."""
+"""The load tester behind `shortlist load`."""

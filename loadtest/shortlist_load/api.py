@@ -19,22 +19,26 @@ T = TypeVar("T")
 
 
 class Latency(msgspec.Struct):
+    """The latency section of /v1/status."""
+
     budget_ms: float
     p99_ms: float | None = None
 
 
 class Status(msgspec.Struct):
+    """The part of /v1/status that load tests read."""
+
     latency: Latency
 
 
 @dataclass(frozen=True)
 class Api:
-    """Calls go straight to `url`, through no proxy or redirect, so the key reaches nobody else."""
+    """A JSON client for one server. It follows no proxy or redirect, so the key cannot leak."""
 
     url: str
     key: str | None = field(default=None, repr=False)
     is_preview: bool = False
-    """Whether to say that no user sees the answers, so that experiments count none of them."""
+    """Whether to mark requests as previews, which experiments do not count."""
 
     @classmethod
     def at(cls, url: str) -> Self:

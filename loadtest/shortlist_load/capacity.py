@@ -1,4 +1,4 @@
-"""The highest rate at which a server keeps its budget."""
+"""The search for a server's capacity: the highest rate at which it keeps its budget."""
 
 import math
 from collections.abc import Callable
@@ -8,12 +8,14 @@ import msgspec
 from shortlist_load.report import Report
 
 PRECISION = 1.1
-MOST_RUNS = 12
+MAX_RUNS = 12
 
 
 class Capacity(msgspec.Struct, frozen=True):
+    """The result of a capacity search."""
+
     rate: float | None
-    """The highest that passed."""
+    """The highest rate that passed, if any did."""
     is_lower_bound: bool
     """No higher rate failed because of the server."""
     runs: list[Report]
@@ -23,7 +25,7 @@ def find_capacity(run: Callable[[float], Report], rate: float, lowest_rate: floa
     """Double or halve the rate until one has passed and one has failed, then bisect."""
     runs = list[Report]()
     passed = failed = None
-    while len(runs) < MOST_RUNS:
+    while len(runs) < MAX_RUNS:
         runs.append(report := run(rate))
         passed, failed = (report, failed) if report.passed else (passed, report)
         if passed and failed:

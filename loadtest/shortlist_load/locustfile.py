@@ -53,6 +53,8 @@ events.init_command_line_parser.add_listener(add_options)  # type: ignore[no-unt
 
 
 class Retriever(FastHttpUser):
+    """A locust user that sends requests on a fixed schedule, without waiting for answers."""
+
     concurrency = CONNECTIONS
     insecure = False
     max_redirects = 0

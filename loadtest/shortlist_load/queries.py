@@ -21,17 +21,23 @@ KINDS = (*READ_SHARES, WRITE)
 
 
 class Call(NamedTuple):
+    """One request of the mix, with the kind that the report groups it under."""
+
     kind: str
     path: str
     body: dict[str, Any]
 
 
 class Sample(msgspec.Struct):
+    """The answer of /v1/sample."""
+
     users: list[str]
     items: list[str]
 
 
 class Item(msgspec.Struct):
+    """The part of an item that filters are made from."""
+
     fields: dict[str, Any]
 
 
@@ -39,9 +45,9 @@ def sample_calls(api: Api, k: int, write_share: float = 0) -> list[Call]:
     sample, rng = api.get(f"/v1/sample?count={SAMPLE_SIZE}", Sample), random.Random(0)
     filters = _filters(api, sample.items[:ITEMS_FOR_FILTERS])
     possible = {"filtered": filters, "seed": sample.items}
-    shares = {kind: it for kind, it in READ_SHARES.items() if possible.get(kind, True)}
+    shares = {kind: share for kind, share in READ_SHARES.items() if possible.get(kind, True)}
 
-    def someone() -> dict[str, Any]:
+    def user_or_history() -> dict[str, Any]:
         if sample.users:
             return {"user": rng.choice(sample.users)}
         return {"history": rng.sample(sample.items, min(HISTORY_LENGTH, len(sample.items)))}
@@ -55,9 +61,9 @@ def sample_calls(api: Api, k: int, write_share: float = 0) -> list[Call]:
         query: dict[str, Any]
         match kind:
             case "user":
-                query = someone()
+                query = user_or_history()
             case "filtered":
-                query = someone() | {"filter": rng.choice(filters)}
+                query = user_or_history() | {"filter": rng.choice(filters)}
             case "seed":
                 query = {"seed": rng.choice(sample.items)}
             case _:
@@ -73,8 +79,8 @@ def erase_writes(api: Api, write_share: float) -> None:
 
 
 def _filters(api: Api, item_ids: list[str]) -> list[dict[str, Any]]:
-    """An upper limit for each number, and each other value that items share, like a category."""
-    items = [api.get(f"/v1/items/{quote(it, safe='')}", Item) for it in item_ids]
+    """Make filters: an upper limit for each number, and a match for each value that items share."""
+    items = [api.get(f"/v1/items/{quote(item_id, safe='')}", Item) for item_id in item_ids]
     values = Counter(
         (name, value)
         for item in items

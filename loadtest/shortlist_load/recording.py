@@ -1,4 +1,4 @@
-"""Every request's raw time, on its way from locust to the report. Locust's own are rounded."""
+"""The raw time of every request, passed from locust to the report. Locust's own are rounded."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ CONNECTION_FAILED = 0
 
 @dataclass
 class Recording:
-    """Request n was due n / rate seconds after the start, and its times count from then."""
+    """One run's results. Request n was due n / rate seconds in, and its times count from then."""
 
     rate: float
     outcome: NDArray[np.int16]
@@ -21,7 +21,7 @@ class Recording:
     latency_ms: NDArray[np.float64]
     send_delay_ms: NDArray[np.float64]
     kind: NDArray[np.int8]
-    """Its place in KINDS."""
+    """An index into KINDS."""
     degraded: int = 0
     elapsed_s: float = 0.0
     cpu_s: float = 0.0

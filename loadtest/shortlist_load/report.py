@@ -1,4 +1,4 @@
-"""A recording, judged against the latency budget and the rate that was asked for."""
+"""The report of a load test: its recording, judged against the latency budget and the rate."""
 
 from http import HTTPStatus
 
@@ -19,6 +19,8 @@ OUTCOME_NAMES = {UNANSWERED: "unanswered", CONNECTION_FAILED: "connection failed
 
 
 class Report(msgspec.Struct, frozen=True):
+    """The verdict and figures of one run, as `shortlist load --json` prints them."""
+
     passed: bool
     problems: list[str]
     requests: int
@@ -27,7 +29,7 @@ class Report(msgspec.Struct, frozen=True):
     achieved_rate: float
     budget_ms: float
     latency_ms: dict[str, float]
-    """Of retrievals. The budget is not for writes."""
+    """Percentiles of the retrievals. The budget does not apply to writes."""
     p99_ms_by_kind: dict[str, float]
     degraded: int
     timeline: list[tuple[float, float, float]]
@@ -71,8 +73,8 @@ def judge(recording: Recording, budget_ms: float) -> Report:
         budget_ms=budget_ms,
         latency_ms=latency_ms,
         p99_ms_by_kind={
-            KINDS[at]: _quantile(times[recording.kind == at], 0.99)
-            for at in np.unique(recording.kind)
+            KINDS[kind]: _quantile(times[recording.kind == kind], 0.99)
+            for kind in np.unique(recording.kind)
         },
         degraded=int(recording.degraded),
         timeline=[

@@ -20,11 +20,13 @@ from shortlist_load.report import Report, judge
 MAX_REQUESTS = 100_000_000
 
 Progress = Callable[[float], None]
-"""Is told, now and then, the share of a run that has passed."""
+"""A callback that receives the fraction of the run that has elapsed."""
 
 
 @dataclass(frozen=True)
 class LoadTest:
+    """A load test of one server, checked by `prepare` and ready to run at any rate."""
+
     api: Api
     seconds: float
     k: int
@@ -35,7 +37,7 @@ class LoadTest:
     def prepare(
         cls, url: str, seconds: float, k: int, budget_ms: float | None, write_share: float = 0
     ) -> "LoadTest":
-        """With no budget, use the server's own."""
+        """Check the options and try each kind of call. With no budget, use the server's own."""
         _check_positive("--seconds", seconds)
         if not 0 <= write_share < 1:
             raise InputError(f"--writes is {write_share:g}. Give a share below 1, such as 0.1.")

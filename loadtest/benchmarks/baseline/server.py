@@ -18,13 +18,8 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from pydantic import BaseModel
 
-from benchmarks.baseline.building import NEIGHBOURS_FILE, index_path, read_plans
-from benchmarks.harness.workload import (
-    EVENTS_PER_USER,
-    USER_PREFIX,
-    Workload,
-    padded_feeds,
-)
+from benchmarks.baseline.indexes import NEIGHBOURS_FILE, index_path, read_plans
+from benchmarks.harness.workload import EVENTS_PER_USER, USER_PREFIX, Workload, padded_feeds
 from shortlist_index.arrays import Rows
 
 RECENT_ITEMS = 5
@@ -35,22 +30,30 @@ Source = Literal["ann", "related", "popular"]
 
 
 class Query(BaseModel):
+    """The body of a request."""
+
     user: str
     k: int
     sources: tuple[Source, ...] = ("ann", "related", "popular")
 
 
 class Item(BaseModel):
+    """One item of an answer."""
+
     id: str
     score: float
     sources: list[str]
 
 
 class Answer(BaseModel):
+    """The body of a response."""
+
     items: list[Item]
 
 
 class Recommender:
+    """The baseline's pipeline: a tower, three sources, and reciprocal rank fusion."""
+
     def __init__(self, workload: Workload, folder: Path) -> None:
         histories = workload.histories()
         self.histories = {f"{USER_PREFIX}{user}": rows for user, rows in enumerate(histories)}

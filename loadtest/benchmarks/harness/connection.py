@@ -1,4 +1,4 @@
-"""Calls on one kept-alive connection, which adds little to what is timed."""
+"""An HTTP client on one kept-alive connection, which adds little to the time measured."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,6 +13,8 @@ from shortlist_index.errors import InputError
 
 
 class Call(NamedTuple):
+    """An HTTP request whose body is already encoded."""
+
     method: str
     path: str
     body: bytes

@@ -1,4 +1,4 @@
-"""A benchmark as a command: progress on stderr, and Markdown tables for the docs on stdout."""
+"""Running a benchmark as a command. Progress goes to stderr, and Markdown tables to stdout."""
 
 import signal
 import sys

@@ -25,6 +25,8 @@ Command = Sequence[str | Path]
 
 @dataclass(frozen=True)
 class Server:
+    """A running server: its API and its process id."""
+
     api: Api
     pid: int
 
@@ -36,10 +38,10 @@ class Server:
 
     def workers(self) -> list[psutil.Process]:
         children = psutil.Process(self.pid).children()
-        return [it for it in children if "spawn_main" in str(it.as_dict(["cmdline"]))]
+        return [child for child in children if "spawn_main" in str(child.as_dict(["cmdline"]))]
 
     def await_workers(self, count: int) -> None:
-        """/readyz answers as soon as the first of them listens."""
+        """Wait until `count` workers listen. /readyz answers as soon as the first one does."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while sum(map(_is_listening, self.workers())) < count:
             if time.monotonic() > deadline:
@@ -48,7 +50,7 @@ class Server:
 
 
 def _is_listening(process: psutil.Process) -> bool:
-    return any(it.status == psutil.CONN_LISTEN for it in process.net_connections())
+    return any(sock.status == psutil.CONN_LISTEN for sock in process.net_connections())
 
 
 def require(*programs: str) -> None:
@@ -66,6 +68,10 @@ def two_cores() -> tuple[int, int]:
 
 def python(module: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-m", module, *arguments]
+
+
+def serve_command(home: Path, *options: str, workers: int = 1) -> Command:
+    return python("shortlist", "serve", "--home", home, f"--workers={workers}", *options)
 
 
 def pinned(core: int, command: Command) -> Command:
@@ -111,7 +117,7 @@ def free_port() -> int:
 
 
 def environment() -> dict[str, str]:
-    """Without the user's own settings, so that a benchmark never touches their stores."""
+    """The environment without SHORTLIST_ settings, so that no real store is ever touched."""
     return {name: value for name, value in os.environ.items() if not name.startswith("SHORTLIST_")}
 
 

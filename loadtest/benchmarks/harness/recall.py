@@ -1,4 +1,4 @@
-"""How much of the true top k an approximate search finds, by brute force."""
+"""Recall of an approximate search, measured against brute force."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ SAMPLED_USERS = 500
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """The first users' queries, and the best items that each of those users has not seen."""
 
     queries: Floats

@@ -1,12 +1,13 @@
 """Building a release from a workload, through the command line."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness.processes import Command, python, run
-from benchmarks.harness.workload import QUERIES, Workload, run_tower
+from benchmarks.harness.workload import QUERIES, Workload, cached_folder, run_tower
 from shortlist_index.search.builder import VECTORS
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.onnx.feeds import TOWER_FILE
@@ -21,6 +22,14 @@ def import_command(home: Path, workload: Workload) -> Command:
 
 def import_release(home: Path, workload: Workload) -> None:
     run(import_command(home, workload))
+
+
+def imported_home(workload: Workload, reuse: bool) -> Path:
+    """The workload's cached Shortlist home. Unless `reuse` is set, it is imported afresh."""
+    home = workload.folder / "shortlist"
+    if home.exists() and not reuse:
+        shutil.rmtree(home)
+    return cached_folder(home, partial(import_release, workload=workload))
 
 
 def train_on(folder: Path, source: Workload) -> None:

@@ -1,9 +1,11 @@
-"""A seeded catalogue, event log and user tower, of any size, for the benchmarks to share.
+"""The synthetic workload: a seeded catalogue, event log and user tower, cached between runs.
 
 An item's vector is 0.7 x its topic + 0.5 x its niche + 0.5 x low-rank noise, normalised. Each user
 takes their events from three niches, so a query lands between clusters, as real ones do.
 """
 
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,8 +22,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.harness.cache import cached_folder
-from shortlist_index.arrays import Floats, Rows
+from shortlist_index.arrays import Floats, Rows, unit_length
 
 WIDTH = 128
 HIDDEN_WIDTH = 512
@@ -36,6 +37,17 @@ CHUNK_ROWS = 100_000
 
 ITEM_PREFIX = "item-"
 USER_PREFIX = "user-"
+
+
+def cached_folder(folder: Path, fill: Callable[[Path], object]) -> Path:
+    """Fill a folder unless it exists. An interrupted run never leaves one that looks finished."""
+    if not folder.exists():
+        unfinished = folder.with_suffix(".unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        fill(unfinished)
+        unfinished.rename(folder)
+    return folder
 
 
 @dataclass(frozen=True)
@@ -98,18 +110,13 @@ def topic_of(niches: Rows) -> Rows:
     return niches % TOPICS
 
 
-def normalised(vectors: Floats) -> Floats:
-    unit: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    return unit
-
-
 def numbered(prefix: str, numbers: NDArray[np.integer]) -> pa.Array:
     return pc.binary_join_element_wise(prefix, pa.array(numbers).cast(pa.string()), "")
 
 
 def write_vectors(path: Path, niches: Rows, rng: Generator) -> None:
     topic_vectors, niche_vectors, noise_basis = (
-        normalised(rng.standard_normal((count, WIDTH), np.float32))
+        unit_length(rng.standard_normal((count, WIDTH), np.float32))
         for count in (TOPICS, NICHES, NOISE_RANK)
     )
     header = {"descr": "<f4", "fortran_order": False, "shape": (len(niches), WIDTH)}
@@ -118,9 +125,9 @@ def write_vectors(path: Path, niches: Rows, rng: Generator) -> None:
         for start in range(0, len(niches), CHUNK_ROWS):
             chunk = niches[start : start + CHUNK_ROWS]
             factors = rng.standard_normal((len(chunk), NOISE_RANK), np.float32)
-            noise = normalised(factors @ noise_basis)
+            noise = unit_length(factors @ noise_basis)
             mixed = 0.7 * topic_vectors[topic_of(chunk)] + 0.5 * niche_vectors[chunk] + 0.5 * noise
-            normalised(mixed).tofile(file)
+            unit_length(mixed).tofile(file)
 
 
 def write_items(path: Path, niches: Rows, rng: Generator) -> None:
@@ -204,7 +211,9 @@ def build_tower(rng: Generator) -> onnx.ModelProto:
 
 def padded_feeds(tower: onnxruntime.InferenceSession, batch: int) -> dict[str, Floats]:
     """A tower's inputs, with room for a history's vectors at the end."""
-    feeds = {it.name: np.zeros((batch, *it.shape[1:]), np.float32) for it in tower.get_inputs()}
+    feeds = {
+        spec.name: np.zeros((batch, *spec.shape[1:]), np.float32) for spec in tower.get_inputs()
+    }
     feeds["history_mask"][:, -EVENTS_PER_USER:] = 1
     return feeds
 

@@ -1,6 +1,6 @@
 """Closed-loop throughput and latency of `POST /v1/retrieve`, measured by wrk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +13,8 @@ SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
 class Timing(msgspec.Struct, frozen=True):
+    """The figures of one run of wrk."""
+
     requests_per_s: float
     p50_ms: float
     p99_ms: float
@@ -20,11 +22,19 @@ class Timing(msgspec.Struct, frozen=True):
 
 
 def measure(url: str, *, k: int, connections: int, seconds: int, core: int, seed: int) -> Timing:
-    """Ask for random users of the workload, each connection as fast as it is answered."""
+    """Request items for random users of the workload, as fast as each connection is answered."""
     options = ["--threads=1", f"--connections={connections}", f"--duration={seconds}s"]
     script_arguments = map(str, (USER_PREFIX, USERS, k, seed))
     command = ["wrk", *options, f"--script={SCRIPT}", f"{url}/v1/retrieve", "--", *script_arguments]
     return msgspec.json.decode(run(pinned(core, command)).splitlines()[-1], type=Timing)
+
+
+def in_turns(
+    urls: Mapping[str, str], measure: Callable[..., Timing], runs: int
+) -> dict[str, Timing]:
+    """Each server's typical timing. The servers take turns, so that noise affects them alike."""
+    turns = [{name: measure(url, seed=seed) for name, url in urls.items()} for seed in range(runs)]
+    return {name: typical([turn[name] for turn in turns]) for name in urls}
 
 
 def typical(runs: Sequence[Timing]) -> Timing:

@@ -1,4 +1,4 @@
-"""Live writes, on one core: how many are taken, and what they and a long journal cost readers."""
+"""Live writes on one core: their throughput, and what they and a long journal cost readers."""
 
 import os
 import shutil
@@ -16,25 +16,16 @@ import msgspec
 import numpy as np
 import typer
 
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.connection import Call, connected
 from benchmarks.harness.output import print_table, run_benchmark, say
-from benchmarks.harness.processes import (
-    Server,
-    pinned,
-    python,
-    require,
-    serving,
-    two_cores,
-)
+from benchmarks.harness.processes import Server, pinned, require, serve_command, serving, two_cores
 from benchmarks.harness.releases import import_release
-from benchmarks.harness.workload import cached
-from benchmarks.live import tables
-from benchmarks.live.tables import HEAVY_ONE_IN, HEAVY_USER, JOURNAL
+from benchmarks.harness.workload import cached, cached_folder
+from benchmarks.live.journal import HEAVY_ONE_IN, HEAVY_USER, JOURNAL, bare_seconds, fill
 from benchmarks.live.traffic import (
     RETRIEVES_A_SECOND,
-    Calls,
-    Chore,
+    CallFactory,
+    PeriodicTask,
     Timings,
     retrieve_beside,
     send_all,
@@ -47,27 +38,33 @@ ROUNDS = 3
 
 
 class Part(StrEnum):
+    """The parts of this benchmark, which can be run separately."""
+
     writes = "writes"
     latency = "latency"
     journal = "journal"
 
 
 class Served(msgspec.Struct):
+    """The field of an answer that shows when a swap is done."""
+
     release: str
 
 
 @dataclass(frozen=True)
 class Bench:
+    """What the parts share: a built release, a scratch folder, traffic and the server's core."""
+
     built: Path
     scratch: Path
-    calls: Calls
+    calls: CallFactory
     items: int
     seconds: int
     core: int
 
     @contextmanager
     def home(self) -> Iterator[Path]:
-        """With no journal, and the release under two names to swap between."""
+        """Yield a home with no journal, and the release under two names to swap between."""
         with TemporaryDirectory(dir=self.scratch) as folder:
             store, release = ReleaseStore(Path(folder)), ReleaseStore(self.built).live_folder()
             for name in "ba":
@@ -79,19 +76,19 @@ class Bench:
 
     @contextmanager
     def serve(self, home: Path) -> Iterator[Server]:
-        command = python("shortlist", "serve", "--home", home, "--workers", "1")
+        command = serve_command(home)
         with serving(pinned(self.core, command)) as server:
             yield server
 
-    def retrieve(self, server: Server, *chores: Chore) -> Timings:
+    def retrieve(self, server: Server, *tasks: PeriodicTask) -> Timings:
         calls = [self.calls.retrieve() for _ in range(self.seconds * RETRIEVES_A_SECOND)]
-        return retrieve_beside(server.api.url, calls, chores)
+        return retrieve_beside(server.api.url, calls, tasks)
 
 
 @contextmanager
-def sending(server: Server, calls: Sequence[Call], period: float) -> Iterator[Chore]:
+def sending(server: Server, calls: Sequence[Call], period: float) -> Iterator[PeriodicTask]:
     with connected(server.api.url) as send:
-        yield Chore(lambda step: send(calls[step % len(calls)]), period)
+        yield PeriodicTask(lambda step: send(calls[step % len(calls)]), period)
 
 
 def writes(bench: Bench) -> None:
@@ -99,7 +96,7 @@ def writes(bench: Bench) -> None:
     batches = [bench.calls.event_rows(BATCH) for _ in range(count)]
     calls = [bench.calls.events(BATCH) for _ in range(count)]
     with bench.home() as home, bench.serve(home) as server:
-        bare = tables.bare_seconds(home / JOURNAL, home / "bare.sqlite", batches)
+        bare = bare_seconds(home / JOURNAL, home / "bare.sqlite", batches)
         ours = send_all(server.api.url, calls, WRITERS)
     rows = [
         [name, f"{count * BATCH / seconds:,.0f}", f"{bare / seconds:.2f}"]
@@ -109,7 +106,7 @@ def writes(bench: Bench) -> None:
 
 
 def latency(bench: Bench) -> None:
-    """The conditions take turns, so that a noisy minute falls on them all."""
+    """Time retrieves under each kind of write. They take turns, so noise affects them alike."""
     calls, timed = bench.calls, dict[str, list[float]]()
     with bench.home() as home, bench.serve(home) as server:
         store = ReleaseStore(home)
@@ -132,15 +129,17 @@ def latency(bench: Bench) -> None:
                     "1,000 events and 100 item changes a second": bench.retrieve(
                         server, events, items
                     ).all_ms,
-                    "a swap, while it lasts": bench.retrieve(server, Chore(swap, 1)).during_ms,
+                    "a swap, while it lasts": bench.retrieve(
+                        server, PeriodicTask(swap, 1)
+                    ).during_ms,
                     f"{BULK:,} events, while it lasts": bench.retrieve(server, bulk).during_ms,
                 }
             for name, samples in round_.items():
                 timed.setdefault(name, []).extend(samples)
     quiet = np.percentile(timed["nothing"], 99)
     rows = [
-        [name, f"{len(it):,}", *_percentiles(it), f"{np.percentile(it, 99) / quiet:.1f}"]
-        for name, it in timed.items()
+        [name, f"{len(times):,}", *_percentiles(times), f"{np.percentile(times, 99) / quiet:.1f}"]
+        for name, times in timed.items()
     ]
     print_table(["beside the retrieves", "count", "p50 ms", "p99 ms", "p99 ratio"], rows)
 
@@ -150,8 +149,8 @@ def journal(bench: Bench, events: int) -> None:
     with bench.home() as home:
         with bench.serve(home):  # Makes the tables, and compiles what a first start must.
             pass
-        fill = partial(tables.fill, home / JOURNAL, count=events, items=bench.items)
-        filled = cached_folder(bench.scratch / f"journal-{events}", fill)
+        write = partial(fill, home / JOURNAL, count=events, items=bench.items)
+        filled = cached_folder(bench.scratch / f"journal-{events}", write)
         rows.append(["0", *_start_and_read(bench, home)])
         for path in home.glob(f"{JOURNAL}*"):
             path.unlink()
@@ -178,14 +177,16 @@ def _start_and_read(bench: Bench, home: Path) -> list[str]:
             waits.append(perf_counter() - asked)
 
         others = [
-            it for _ in range(ROUNDS) for it in bench.retrieve(server, Chore(be_heavy, 0.5)).all_ms
+            ms
+            for _ in range(ROUNDS)
+            for ms in bench.retrieve(server, PeriodicTask(be_heavy, 0.5)).all_ms
         ]
         memory = f"{server.private_mb():,.0f}"
     return [f"{start_seconds:.1f}", memory, *_percentiles(others), f"{waits[0]:.3f}"]
 
 
 def _percentiles(samples_ms: Sequence[float]) -> list[str]:
-    return [f"{it:.2f}" for it in np.percentile(samples_ms, [50, 99])]
+    return [f"{ms:.2f}" for ms in np.percentile(samples_ms, [50, 99])]
 
 
 def main(
@@ -203,7 +204,7 @@ def main(
     workload = cached(data, items, seed)
     built = cached_folder(workload.folder / "live", partial(import_release, workload=workload))
     os.sched_setaffinity(0, {client_core})
-    bench = Bench(built, workload.folder, Calls(items, seed), items, seconds, server_core)
+    bench = Bench(built, workload.folder, CallFactory(items, seed), items, seconds, server_core)
     measures: dict[str, Callable[[Bench], None]] = {
         "writes": writes,
         "latency": latency,

@@ -1,4 +1,4 @@
-"""Readers and writers that keep to a schedule, and the bodies that they send."""
+"""Traffic for the live benchmark: request bodies, and clients that send them on a schedule."""
 
 import secrets
 import threading
@@ -16,8 +16,8 @@ RETRIEVES_A_SECOND = 400
 K = 100
 
 
-class Calls:
-    """Encoded ahead of time, so that the client's own work is not timed."""
+class CallFactory:
+    """Makes random calls, encoded ahead of time so that the client's own work is not timed."""
 
     def __init__(self, items: int, seed: int) -> None:
         self._items, self._rng = items, np.random.default_rng(seed)
@@ -27,7 +27,9 @@ class Calls:
         return Call.of("POST", "/v1/retrieve", {"user": user, "k": K})
 
     def event_rows(self, count: int, user: str | None = None) -> list[dict[str, str]]:
-        users, items = (self._rng.integers(it, size=count).tolist() for it in (USERS, self._items))
+        users, items = (
+            self._rng.integers(limit, size=count).tolist() for limit in (USERS, self._items)
+        )
         return [
             {
                 "user": user or f"{USER_PREFIX}{u}",
@@ -53,7 +55,7 @@ class Calls:
 
 
 def send_all(url: str, calls: Sequence[Call], connections: int) -> float:
-    """As fast as they are answered. Returns the seconds taken."""
+    """Send the calls as fast as they are answered, and return the seconds taken."""
 
     def send_share(first: int) -> None:
         with connected(url) as send:
@@ -66,38 +68,40 @@ def send_all(url: str, calls: Sequence[Call], connections: int) -> float:
     return perf_counter() - started
 
 
-class Chore(NamedTuple):
-    """Goes on beside the retrieves, a step every `period` seconds."""
+class PeriodicTask(NamedTuple):
+    """Background work during the retrieves: one step every `period` seconds."""
 
     step: Callable[[int], object]
     period: float
 
 
 class Timings(NamedTuple):
+    """The latencies of one run's retrieves."""
+
     all_ms: list[float]
     during_ms: list[float]
-    """Of the retrieves that were due while a chore's step ran."""
+    """Of the retrieves that were due while a task's step ran."""
 
 
-def retrieve_beside(url: str, calls: Sequence[Call], chores: Sequence[Chore] = ()) -> Timings:
-    """A retrieve that had to wait for the one before is timed from when it was due."""
+def retrieve_beside(url: str, calls: Sequence[Call], tasks: Sequence[PeriodicTask] = ()) -> Timings:
+    """Send retrieves at a fixed rate while the tasks run. A late one counts from its due time."""
     started, is_done = perf_counter(), threading.Event()
     spans: list[tuple[float, float]] = []
 
-    def keep_up(chore: Chore) -> None:
+    def repeat(periodic: PeriodicTask) -> None:
         count = 0
-        while not is_done.wait(started + (count + 0.5) * chore.period - perf_counter()):
+        while not is_done.wait(started + (count + 0.5) * periodic.period - perf_counter()):
             begun = perf_counter()
-            chore.step(count)
+            periodic.step(count)
             spans.append((begun, perf_counter()))
             count += 1
 
     samples = []
     with ThreadPoolExecutor() as threads, connected(url) as send:
-        running = [threads.submit(keep_up, it) for it in chores]
+        running = [threads.submit(repeat, task) for task in tasks]
         try:
-            for at, call in enumerate(calls):
-                due = started + at / RETRIEVES_A_SECOND
+            for number, call in enumerate(calls):
+                due = started + number / RETRIEVES_A_SECOND
                 if (wait := due - perf_counter()) > 0:
                     sleep(wait)
                     due = perf_counter()
@@ -105,7 +109,7 @@ def retrieve_beside(url: str, calls: Sequence[Call], chores: Sequence[Chore] = (
                 samples.append((due, 1000 * (perf_counter() - due)))
         finally:
             is_done.set()
-    for it in running:
-        it.result()
+    for future in running:
+        future.result()
     during = [ms for due, ms in samples if any(start <= due <= end for start, end in spans)]
     return Timings([ms for _, ms in samples], during)

@@ -1,7 +1,6 @@
-"""Past its capacity, with a worker killed, and over time: what a server's callers get."""
+"""What callers get from a server that is overloaded, that loses a worker, or that runs for long."""
 
 import os
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,24 +10,15 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from benchmarks.baseline import building
 from benchmarks.harness import wrk
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import print_table, run_benchmark, say
-from benchmarks.harness.processes import (
-    Server,
-    pinned,
-    python,
-    require,
-    serving,
-    two_cores,
-)
-from benchmarks.harness.recall import Truth
-from benchmarks.harness.releases import import_release
+from benchmarks.harness.processes import Server, pinned, require, serve_command, serving, two_cores
+from benchmarks.harness.recall import GroundTruth
+from benchmarks.harness.releases import imported_home
 from benchmarks.harness.workload import Workload, cached
 from benchmarks.overload.client import Calls, arrivals, offer
 from benchmarks.overload.soak import soak
-from benchmarks.serve import BASELINE, KS, SHORTLIST
+from benchmarks.serve import BASELINE, KS, SHORTLIST, baseline_command
 from shortlist_load.api import Api, Status
 
 K, BUDGET_MS = 100, 20
@@ -36,7 +26,7 @@ CAPACITY_S, CALM_S, KILL_AT_S = 2, 3, 1
 BASELINE_S = 4
 """Its backlog grows for as long as the overload lasts, and takes twice that to clear."""
 RECOVERY_STEP_S = 0.1
-PATIENT = "--budget-ms=5000"
+LONG_BUDGET = "--budget-ms=5000"
 """So that nothing is degraded or refused."""
 
 COLUMNS = (
@@ -48,6 +38,8 @@ Checks = dict[str, bool]
 
 
 class Overload(NamedTuple):
+    """The result of offering one server twice its capacity."""
+
     capacity: float
     seconds: int
     calls: Calls
@@ -107,14 +99,14 @@ def capacity_of(server: Server, core: int) -> float:
 
 
 def overload(api: Api, capacity: float, seconds: int, is_ours: bool) -> Overload:
-    def ask_status() -> float | None:
+    def read_status() -> float | None:
         time.sleep(seconds)
         return api.get(f"/v1/status?seconds={min(seconds, 60)}", Status).latency.p99_ms
 
     calm_s = CALM_S if is_ours else CALM_S + 2 * seconds
     due_s = arrivals((2 * capacity, seconds), (capacity / 2, calm_s))
     with ThreadPoolExecutor() as thread:
-        reported = thread.submit(ask_status) if is_ours else None
+        reported = thread.submit(read_status) if is_ours else None
         calls = offer(api.url, due_s, K)
     return Overload(capacity, seconds, calls, reported.result() if reported else None)
 
@@ -145,16 +137,10 @@ def kill_a_worker(server: Server, rate: float) -> Checks:
     }
 
 
-def race(workload: Workload, home: Path, seconds: int) -> Checks:
+def compare(workload: Workload, home: Path, seconds: int) -> Checks:
     server_core, client_core = two_cores()
-
-    def build_baseline(folder: Path) -> None:
-        building.build(folder, workload, Truth.of(workload, max(KS)), KS)
-
-    indexes = cached_folder(workload.folder / "baseline", build_baseline)
-    command = python("benchmarks.baseline.server", workload.folder, indexes)
-    theirs = pinned(server_core, command)
-    ours = pinned(server_core, python("shortlist", "serve", "--home", home, "--device=cpu"))
+    theirs = pinned(server_core, baseline_command(workload, GroundTruth.of(workload, max(KS))))
+    ours = partial(serve_command, home, "--device=cpu")
     os.sched_setaffinity(0, {client_core})
 
     say("Overloading the baseline")
@@ -162,11 +148,11 @@ def race(workload: Workload, home: Path, seconds: int) -> Checks:
         capacity = capacity_of(server, client_core)
         baseline = overload(server.api, capacity, min(seconds, BASELINE_S), is_ours=False)
     say("Overloading Shortlist")
-    with serving([*ours, "--workers=1", f"--budget-ms={BUDGET_MS}"]) as server:
+    with serving(pinned(server_core, ours(f"--budget-ms={BUDGET_MS}"))) as server:
         shortlist = overload(server.api, capacity_of(server, client_core), seconds, is_ours=True)
     print_table(COLUMNS, [[BASELINE, *baseline.cells()], [SHORTLIST, *shortlist.cells()]])
     say("Killing a worker")
-    with serving([*ours, "--workers=2", PATIENT]) as server:
+    with serving(pinned(server_core, ours(LONG_BUDGET, workers=2))) as server:
         server.await_workers(2)
         return shortlist.checks() | kill_a_worker(server, shortlist.capacity / 10)
 
@@ -174,7 +160,7 @@ def race(workload: Workload, home: Path, seconds: int) -> Checks:
 def run_soak(workload: Workload, home: Path, minutes: float) -> Checks:
     statuses, private_mb = soak(home, workload, 60 * minutes)
     print(f"\n{minutes:g} minutes of reads and writes. Statuses: {dict(statuses)}.")
-    print(f"Private memory in MB, evenly sampled: {' '.join(f'{it:.0f}' for it in private_mb)}.")
+    print(f"Private memory in MB, evenly sampled: {' '.join(f'{mb:.0f}' for mb in private_mb)}.")
     halfway_mb = private_mb[len(private_mb) // 2]
     return {
         "no read or write gets a 5xx": max(statuses) < 500,
@@ -184,11 +170,8 @@ def run_soak(workload: Workload, home: Path, minutes: float) -> Checks:
 
 def benchmark(workload: Workload, seconds: int, soak_minutes: float, reuse: bool) -> Checks:
     require("wrk", "taskset")
-    home = workload.folder / "shortlist"
-    if home.exists() and not reuse:
-        shutil.rmtree(home)
-    cached_folder(home, partial(import_release, workload=workload))
-    checks = race(workload, home, seconds)
+    home = imported_home(workload, reuse)
+    checks = compare(workload, home, seconds)
     return checks | run_soak(workload, home, soak_minutes) if soak_minutes else checks
 
 

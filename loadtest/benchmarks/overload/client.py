@@ -32,7 +32,7 @@ _LENGTH = b"content-length: "
 
 
 class Calls(NamedTuple):
-    """A line for each request. Its latency counts from when it was due."""
+    """The results of a run, with one entry for each request. Latency counts from its due time."""
 
     due_s: NDArray[np.float64]
     outcome: NDArray[np.int64]
@@ -53,7 +53,7 @@ class Calls(NamedTuple):
 
 
 def arrivals(*phases: tuple[float, float]) -> NDArray[np.float64]:
-    """Random, as from independent callers. Each phase is a rate and its length in seconds."""
+    """Random arrival times, as from independent callers. Each phase is a rate and its seconds."""
     rng, start_s, times = np.random.default_rng(0), 0.0, []
     for rate, seconds in phases:
         times.append(np.sort(rng.uniform(start_s, start_s + seconds, round(rate * seconds))))
@@ -62,7 +62,7 @@ def arrivals(*phases: tuple[float, float]) -> NDArray[np.float64]:
 
 
 def offer(url: str, due_s: NDArray[np.float64], k: int, users: int = USERS) -> Calls:
-    """Ask for a random user's items at each of these times from now."""
+    """Request a random user's items at each of these times from now."""
     files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, 2 * CONNECTIONS), most_files))
     pool, schedule, sent = _Pool(url, len(due_s)), due_s.tolist(), 0
@@ -82,6 +82,8 @@ def offer(url: str, due_s: NDArray[np.float64], k: int, users: int = USERS) -> C
 
 
 class _Pool:
+    """A pool of connections, and the outcome of each request sent on them."""
+
     def __init__(self, url: str, requests: int) -> None:
         self._address = urlsplit(url).hostname, urlsplit(url).port
         self._poll = select.epoll()
@@ -105,7 +107,7 @@ class _Pool:
             self._end(number, CONNECTION_FAILED)
 
     def collect(self) -> None:
-        """It never sleeps, since waking up would pass for the server's latency."""
+        """Read whatever has arrived. It never sleeps, since waking would add to the latency."""
         for descriptor, _ in self._poll.poll(0):
             try:
                 data = self._sockets[descriptor].recv(65536)
@@ -147,5 +149,5 @@ class _Pool:
 def _is_whole(answer: bytes) -> bool:
     if (head := answer.find(b"\r\n\r\n")) < 0:
         return False
-    at = answer.index(_LENGTH) + len(_LENGTH)
-    return len(answer) >= head + 4 + int(answer[at : answer.index(b"\r", at)])
+    start = answer.index(_LENGTH) + len(_LENGTH)
+    return len(answer) >= head + 4 + int(answer[start : answer.index(b"\r", start)])

@@ -1,4 +1,4 @@
-"""A long, light mix of reads and writes on one worker. It looks for 5xx, and for a leak."""
+"""The soak test: a long, light mix of reads and writes on one worker, to find 5xx and leaks."""
 
 import random
 import shutil
@@ -17,7 +17,7 @@ import msgspec
 import pyarrow.parquet as pq
 
 from benchmarks.harness.output import say
-from benchmarks.harness.processes import python, serving
+from benchmarks.harness.processes import serve_command, serving
 from benchmarks.harness.workload import ITEM_PREFIX, USER_PREFIX, USERS, WIDTH, Workload
 
 READS_A_SECOND, WRITES_A_SECOND = 75, 25
@@ -27,13 +27,15 @@ Call = tuple[str, str, object]
 
 
 class Soak(NamedTuple):
+    """The result of a soak: the count of each HTTP status, and the worker's memory over time."""
+
     statuses: Counter[int]
     private_mb: list[float]
     """At the start, and after each twentieth of the run."""
 
 
 class Traffic:
-    """Filters never repeat and half the users are new, so that every cache is made to fill."""
+    """Makes random calls. Filters never repeat and half the users are new, so every cache fills."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
         self._categories = pq.read_table(workload.items)["category"].to_pylist()
@@ -63,7 +65,7 @@ class Traffic:
             (("PUT", "/v1/users", {"users": [user]}), 10),
             (("DELETE", f"/v1/users/{self._user()}", None), 2),
         ]
-        return rng.choices([call for call, _ in weighted], [it for _, it in weighted])[0]
+        return rng.choices([call for call, _ in weighted], [weight for _, weight in weighted])[0]
 
     def _user(self) -> str:
         return f"{USER_PREFIX}{self._rng.randrange(2 * USERS)}"
@@ -73,19 +75,19 @@ class Traffic:
 
 
 def soak(home: Path, workload: Workload, seconds: float) -> Soak:
-    """On a copy of the home, which keeps its empty journal."""
+    """Run the soak on a copy of the home, so that the original's journal stays empty."""
     streams = [
         (Traffic(workload, seed=0).read, READS_A_SECOND),
         (Traffic(workload, seed=1).write, WRITES_A_SECOND),
     ]
     with TemporaryDirectory() as scratch:
         copy = shutil.copytree(home, Path(scratch, "home"))
-        command = python("shortlist", "serve", "--home", copy, "--workers=1", "--budget-ms=5000")
+        command = serve_command(copy, "--budget-ms=5000")
         with serving(command) as server, ThreadPoolExecutor() as threads:
             result = Soak(Counter(), [server.private_mb()])
             for _ in range(SAMPLES):
                 span = server.api.url, seconds / SAMPLES
-                for statuses in [threads.submit(_send, *span, *it) for it in streams]:
+                for statuses in [threads.submit(_send, *span, *stream) for stream in streams]:
                     result.statuses.update(statuses.result())
                 result.private_mb.append(server.private_mb())
                 say(f"Soak: {result.private_mb[-1]:.1f} MB, statuses {dict(result.statuses)}")

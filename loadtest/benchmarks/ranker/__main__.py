@@ -8,13 +8,15 @@ from typing import Annotated
 import typer
 
 from benchmarks.harness.output import run_benchmark, say
-from benchmarks.ranker import bandit, bias, exploring, speed
-from benchmarks.ranker.served import shortlist
+from benchmarks.ranker.open_bandit import measure_open_bandit
+from benchmarks.ranker.simulation import measure_bias, measure_exploration, measure_speed, shortlist
 from benchmarks.ranker.world import World
 from shortlist_models.ranker.model import RANKER_FILE
 
 
 class Part(StrEnum):
+    """The parts of this benchmark that use simulated users."""
+
     BIAS = "bias"
     EXPLORE = "explore"
     SPEED = "speed"
@@ -31,7 +33,7 @@ def main(
 ) -> None:
     """Print a table for each part."""
     if open_bandit:
-        bandit.measure(open_bandit)
+        measure_open_bandit(open_bandit)
         if not parts:
             return
     with TemporaryDirectory() as scratch:
@@ -44,11 +46,11 @@ def main(
         for part in parts or [*Part]:
             print(f"\n{part.title()}, on simulated users")
             if part == Part.BIAS:
-                bias.measure(world, home, folder / "blind", files)
+                measure_bias(world, home, folder / "blind", files)
             elif part == Part.EXPLORE:
-                exploring.measure(world, home)
+                measure_exploration(world, home)
             else:
-                speed.measure(folder, ranker, items)
+                measure_speed(folder, ranker, items)
 
 
 if __name__ == "__main__":

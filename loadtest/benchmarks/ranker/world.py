@@ -1,7 +1,7 @@
 """Simulated users, with known tastes and a known position bias.
 
-A user looks at a slot with the chance ATTENTION, and then clicks by how well the item suits
-their taste, which its vector tells, and by its quality, which only clicks can tell.
+A user looks at each position with the probability in ATTENTION. Whether they then click depends on
+how well the item's vector suits their taste, and on its quality, which only clicks can reveal.
 """
 
 from pathlib import Path
@@ -25,18 +25,21 @@ _WIDTH, _TOPICS = 12, 8
 _SECONDS_TO_CLICK = 20
 
 Numbers = NDArray[np.float64]
-Places = NDArray[np.int64]
+Integers = NDArray[np.int64]
 
 
 class World:
-    """Its log covers 30 days, and leaves 30 more before today. New items follow the others."""
+    """A simulated shop. Its log covers 30 days, and ends 30 days before today.
+
+    Items that arrive later are numbered after the first `items`.
+    """
 
     def __init__(self, users: int, items: int, seed: int) -> None:
         self.random = random = np.random.default_rng(seed)
         self.users, self.items, count = users, items, items + DAYS * NEW_ITEMS_A_DAY
         topics = random.normal(size=(_TOPICS, _WIDTH))
 
-        def near(topic: Places) -> NDArray[np.float32]:
+        def near(topic: Integers) -> NDArray[np.float32]:
             points = topics[topic] + 0.6 * random.normal(size=(len(topic), _WIDTH))
             return unit_length(points.astype(np.float32))
 
@@ -45,12 +48,12 @@ class World:
         self.quality = random.normal(size=count)
         self.start = now() // DAY * DAY - 2 * DAYS * DAY
 
-    def appeal(self, user: Places, item: Places) -> Numbers:
-        """The chance of a click from one who looks. `item` is [users, items]."""
+    def appeal(self, user: Integers, item: Integers) -> Numbers:
+        """The probability of a click, given that the user looks. `item` is [users, items]."""
         fit = np.einsum("ud,uid->ui", self.tastes[user], self.vectors[item])
         return 1 / (1 + np.exp(3.5 - 2.5 * fit - 0.8 * self.quality[item]))
 
-    def clicks(self, user: Places, item: Places) -> NDArray[np.bool_]:
+    def clicks(self, user: Integers, item: Integers) -> NDArray[np.bool_]:
         return self.random.random(item.shape) < ATTENTION * self.appeal(user, item)
 
     def write(self, folder: Path, visits: int) -> list[Any]:
@@ -66,7 +69,7 @@ class World:
         push = random.normal(size=self.items)[item] + 0.4 * random.normal(size=item.shape)
         item = np.take_along_axis(item, push.argsort(axis=1), axis=1)
         time = self.start + random.integers(DAYS * DAY, size=visits)
-        paths = [folder / it for it in ("items.parquet", "vectors.npy", "events.parquet")]
+        paths = [folder / name for name in ("items.parquet", "vectors.npy", "events.parquet")]
         items = {"id": numbered("i", rows), "topic": numbered("t", self.topic[rows])}
         pq.write_table(pa.table(items), paths[0])
         np.save(paths[1], self.vectors[rows])
@@ -76,11 +79,13 @@ class World:
         return [*files, "--trained-until", str(cut_off)]
 
 
-def events_of(user: Places, item: Places, clicked: NDArray[np.bool_], time: Places) -> pa.Table:
+def events_of(
+    user: Integers, item: Integers, clicked: NDArray[np.bool_], time: Integers
+) -> pa.Table:
     """The impressions of [pages, PAGE] items, and then their clicks, as the API names them."""
-    places = np.concatenate([np.arange(item.size), np.flatnonzero(clicked)])
-    page, slot = np.divmod(places, PAGE)
-    is_click = np.arange(len(places)) >= item.size
+    indices = np.concatenate([np.arange(item.size), np.flatnonzero(clicked)])
+    page, slot = np.divmod(indices, PAGE)
+    is_click = np.arange(len(indices)) >= item.size
     return pa.table(
         {
             "user": numbered("u", user[page]),

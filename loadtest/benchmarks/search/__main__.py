@@ -9,18 +9,18 @@ import typer
 
 from benchmarks.harness import workload
 from benchmarks.harness.output import print_table, run_benchmark, say
-from benchmarks.search import sets
+from benchmarks.search import datasets
+from benchmarks.search.datasets import KS, UNFILTERED, WIDE_AND_FAR, Case, SearchSet
 from benchmarks.search.ours import Ours
 from benchmarks.search.peers import Peer, open_peers
-from benchmarks.search.race import (
-    Entry,
+from benchmarks.search.timing import (
     Timed,
-    entries,
+    TunedMethod,
     fastest,
     timed,
     trial_microseconds,
+    tune_peers,
 )
-from benchmarks.search.sets import KS, UNFILTERED, WIDE_AND_FAR, Case, SearchSet
 from shortlist_index.errors import InputError
 
 UNFILTERED_COLUMNS = ("k", "side", "setting", "µs (recall)", "Shortlist's lead")
@@ -29,8 +29,8 @@ FILTERED_COLUMNS = (
     *("one Faiss strategy", "lead", "Faiss tuned for the filter", "lead"),
 )
 
-Field = Sequence[tuple[Case, Sequence[Entry]]]
-"""Cases, each with the peers' entries."""
+TunedCases = Sequence[tuple[Case, Sequence[TunedMethod]]]
+"""Cases, each with the peers' tuned methods."""
 
 
 def time_ours(ours: Ours, case: Case, data: SearchSet) -> Timed:
@@ -47,48 +47,53 @@ def shown(result: Timed) -> str:
     return f"{result.microseconds:,.0f} ({result.recall:.3f})"
 
 
-def beside(ours: Timed, entry: Entry, case: Case, data: SearchSet) -> tuple[str, str]:
+def beside(ours: Timed, entry: TunedMethod, case: Case, data: SearchSet) -> tuple[str, str]:
     theirs = timed(entry.searcher(), case.test, data.vectors)
     return shown(theirs), f"{theirs.microseconds / ours.microseconds:.1f}x"
 
 
 def unfiltered_rows(
-    data: SearchSet, sides: Mapping[str, Ours], peers: Mapping[str, Peer], field: Field
+    data: SearchSet, sides: Mapping[str, Ours], peers: Mapping[str, Peer], tuned_cases: TunedCases
 ) -> Iterator[list[str]]:
-    for case, tuned in field:
+    for case, tuned in tuned_cases:
         k = f"{case.k:,}"
         results = {name: time_ours(ours, case, data) for name, ours in sides.items()}
         for name, result in results.items():
             yield [k, f"Shortlist, {name}", sides[name].settings.kind, shown(result), ""]
         for name, peer in peers.items():
-            reaching = [it for it in tuned if it.peer == name]
-            way = next(peer(case))
-            entry = fastest(reaching, case) if reaching else Entry(name, way, way.most)
+            reaching = [choice for choice in tuned if choice.peer == name]
+            method = next(peer(case))
+            entry = fastest(reaching, case) if reaching else TunedMethod(name, method, method.most)
             setting = str(entry) if reaching else f"{entry}: gave up"
             yield [k, name, setting, *beside(results["auto"], entry, case, data)]
 
 
-def single_strategy(field: Field) -> list[Entry]:
-    """For each case, the one way and effort that reaches the recall under all, in the least time.
+def single_strategy(tuned_cases: TunedCases) -> list[TunedMethod]:
+    """The single method and effort that reaches the recall under all filters in the least time.
 
-    The wide and far filters have no say, since they could only make it slower.
+    The wide, far filters are left out of that choice, since they could only make it slower.
     """
-    ways = [{(it.peer, it.way.label): it for it in tuned} for _, tuned in field]
-    judged = [at for at, (case, _) in enumerate(field) if case.name not in WIDE_AND_FAR]
+    methods = [
+        {(entry.peer, entry.method.label): entry for entry in tuned} for _, tuned in tuned_cases
+    ]
+    judged = [index for index, (case, _) in enumerate(tuned_cases) if case.name not in WIDE_AND_FAR]
     strategies = []
-    for key in ways[0]:
-        if all(key in choices for choices in ways):
-            effort = max(ways[at][key].effort for at in judged)
-            strategies.append([choices[key]._replace(effort=effort) for choices in ways])
+    for key in methods[0]:
+        if all(key in choices for choices in methods):
+            effort = max(methods[index][key].effort for index in judged)
+            strategies.append([choices[key]._replace(effort=effort) for choices in methods])
     return min(
-        strategies, key=lambda it: sum(trial_microseconds(it[at], field[at][0]) for at in judged)
+        strategies,
+        key=lambda strategy: sum(
+            trial_microseconds(strategy[index], tuned_cases[index][0]) for index in judged
+        ),
     )
 
 
 def filtered_rows(
-    data: SearchSet, ours: Ours, field: Field, single: Sequence[Entry]
+    data: SearchSet, ours: Ours, tuned_cases: TunedCases, single: Sequence[TunedMethod]
 ) -> Iterator[list[str]]:
-    for (case, tuned), entry in zip(field, single, strict=True):
+    for (case, tuned), entry in zip(tuned_cases, single, strict=True):
         result, best = time_ours(ours, case, data), fastest(tuned, case)
         time, lead = beside(result, best, case, data)
         yield [
@@ -106,16 +111,16 @@ def benchmark(data: SearchSet, reuse: bool) -> None:
         sides["ivf-sq"] = Ours(data, "ivf-sq", reuse)
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
-    field = [(case, entries(data, peers, case)) for case in cases]
+    tuned_cases = [(case, tune_peers(data, peers, case)) for case in cases]
 
     say(f"Timing {data.name}")
     print(f"{data.name}: {len(data.vectors):,} x {data.vectors.shape[1]}, one thread.\n")
-    unfiltered = [it for it in field if it[0].name == UNFILTERED]
+    unfiltered = [pair for pair in tuned_cases if pair[0].name == UNFILTERED]
     print_table(UNFILTERED_COLUMNS, unfiltered_rows(data, sides, peers, unfiltered))
     rows: list[list[str]] = []
     print()
     for k in KS:
-        filtered = [it for it in field if it[0].name != UNFILTERED and it[0].k == k]
+        filtered = [pair for pair in tuned_cases if pair[0].name != UNFILTERED and pair[0].k == k]
         single = single_strategy(filtered)
         rows += filtered_rows(data, sides["auto"], filtered, single)
         print(f"The one Faiss strategy at k = {k:,} is {single[0].peer}: {single[0]}.")
@@ -139,11 +144,11 @@ def main(
 ) -> None:
     """Race Shortlist's search against its peers, with and without filters."""
     if vectors:
-        benchmark(sets.of_vectors(vectors, data), reuse)
+        benchmark(datasets.of_vectors(vectors, data), reuse)
     if release:
-        benchmark(sets.of_release(release, data), reuse)
+        benchmark(datasets.of_release(release, data), reuse)
     if not vectors and not release:
-        benchmark(sets.of_workload(workload.cached(data, items, seed)), reuse)
+        benchmark(datasets.of_workload(workload.cached(data, items, seed)), reuse)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import say
 from benchmarks.harness.recall import TARGET_RECALL
+from benchmarks.harness.workload import cached_folder
+from benchmarks.search.datasets import TUNING_QUERIES, Case, SearchSet
 from benchmarks.search.peers import Searcher
-from benchmarks.search.sets import TUNING_QUERIES, Case, SearchSet
 from shortlist_index.arrays import Floats, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.eligibility import Eligible
@@ -26,6 +26,8 @@ FIRST_USES = 21
 
 
 class Ours:
+    """Shortlist's index and planner, built on one data set."""
+
     def __init__(self, data: SearchSet, kind: Literal["auto", "ivf-sq"], reuse: bool) -> None:
         def build(folder: Path) -> None:
             say(f"Building Shortlist's index, {kind}")
@@ -46,7 +48,7 @@ class Ours:
         self._planner = Planner(folder, load_array(folder / VECTORS), self.settings)
 
     def searcher(self, case: Case) -> Searcher:
-        """With an empty filter cache. Each search looks its filter up, as a request does."""
+        """A search function with an empty filter cache. Each call looks up its filter."""
         matcher, k = Matcher(self._catalogue), case.k
         clause = parse_filter(case.filter, self._catalogue.fields)
 

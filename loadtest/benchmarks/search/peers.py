@@ -1,4 +1,4 @@
-"""The libraries to beat. Each builds its indexes once, and offers ways to search them."""
+"""The libraries that we compare with. Each builds its indexes once, and offers search methods."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
-from benchmarks.harness.cache import cached_folder
 from benchmarks.harness.output import say
-from benchmarks.search.sets import UNFILTERED, Case, SearchSet
+from benchmarks.harness.workload import cached_folder
+from benchmarks.search.datasets import UNFILTERED, Case, SearchSet
 from shortlist_index.arrays import Floats, Matrix, Rows
 from shortlist_index.search.partition import sample_rows
 
@@ -23,8 +23,8 @@ RESCORES = (1.5, 2.0, 3.0, 5.0)
 Searcher = Callable[[Floats], Rows]
 
 
-class Way(NamedTuple):
-    """An index with every setting fixed but one, the effort, which buys recall with time."""
+class Method(NamedTuple):
+    """An index with all settings fixed but one, the effort (probes or ef), which buys recall."""
 
     label: str
     """With {} for the effort."""
@@ -33,7 +33,7 @@ class Way(NamedTuple):
     searcher: Callable[[int], Searcher]
 
 
-Peer = Callable[[Case], Iterator[Way]]
+Peer = Callable[[Case], Iterator[Method]]
 
 
 def open_peers(data: SearchSet) -> dict[str, Peer]:
@@ -66,11 +66,13 @@ def hnswlib(data: SearchSet) -> Peer:
         index.set_ef(queue)
         return lambda query: index.knn_query(query, k, 1)[0][0].view(np.int64)
 
-    def ways(case: Case) -> Iterator[Way]:
+    def methods(case: Case) -> Iterator[Method]:
         if case.name == UNFILTERED:
-            yield Way(f"M {GRAPH_LINKS}, ef {{}}", case.k, 16 * case.k, partial(searcher, case.k))
+            yield Method(
+                f"M {GRAPH_LINKS}, ef {{}}", case.k, 16 * case.k, partial(searcher, case.k)
+            )
 
-    return ways
+    return methods
 
 
 def scann(data: SearchSet) -> Peer:
@@ -84,21 +86,23 @@ def scann(data: SearchSet) -> Peer:
         builder.build().serialize(str(folder), relative_path=True)
 
     indexes = {
-        it: library.load_searcher(str(_built(data, f"scann-{it}", partial(build, dimensions=it))))
-        for it in (1, 2)
+        size: library.load_searcher(
+            str(_built(data, f"scann-{size}", partial(build, dimensions=size)))
+        )
+        for size in (1, 2)
     }
 
     def searcher(index: Any, k: int, rescore: float, probes: int) -> Searcher:
         rescored = round(k * rescore)
         return lambda query: index.search(query, k, rescored, probes)[0]
 
-    def ways(case: Case) -> Iterator[Way]:
+    def methods(case: Case) -> Iterator[Method]:
         for dimensions, index in indexes.items():
             for rescore in RESCORES if case.name == UNFILTERED else ():
                 label = f"{{}} of {leaves} leaves, AH{dimensions}, {rescore:g}x re-scored"
-                yield Way(label, 1, leaves, partial(searcher, index, case.k, rescore))
+                yield Method(label, 1, leaves, partial(searcher, index, case.k, rescore))
 
-    return ways
+    return methods
 
 
 def faiss_hnsw(data: SearchSet) -> Peer:
@@ -114,11 +118,11 @@ def faiss_hnsw(data: SearchSet) -> Peer:
         settings = faiss.SearchParametersHNSW(efSearch=queue, **_selecting(case))
         return _faiss_searcher(index, case.k, settings)
 
-    def ways(case: Case) -> Iterator[Way]:
+    def methods(case: Case) -> Iterator[Method]:
         most = 1_000 + 3 * case.k  # Past this a graph is slower than a scan.
-        yield Way(f"M {GRAPH_LINKS}, ef {{}}", case.k // 2, most, partial(searcher, case))
+        yield Method(f"M {GRAPH_LINKS}, ef {{}}", case.k // 2, most, partial(searcher, case))
 
-    return ways
+    return methods
 
 
 def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
@@ -139,7 +143,10 @@ def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
         index.train(data.vectors[sample_rows(len(data.vectors), 50_000)])
         return index
 
-    indexes = {it: _faiss_index(data, f"IVF{it},{codec}", partial(build, it)) for it in list_counts}
+    indexes = {
+        cells: _faiss_index(data, f"IVF{cells},{codec}", partial(build, cells))
+        for cells in list_counts
+    }
     exact = _flat(data.vectors) if fast_scan else None
 
     def searcher(case: Case, index: Any, rescore: float | None, probes: int) -> Searcher:
@@ -151,7 +158,7 @@ def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
             )
         return _faiss_searcher(index, case.k, settings)
 
-    def ways(case: Case) -> Iterator[Way]:
+    def methods(case: Case) -> Iterator[Method]:
         # Filters take many probes, so tuning is slow, and fewer and longer lists suit them.
         is_filtered = case.name != UNFILTERED
         rescores = RESCORES[1::2] if is_filtered else RESCORES
@@ -159,9 +166,9 @@ def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
             for rescore in rescores if fast_scan else (None,):
                 label = f"IVF{lists},{codec}, {{}} probes"
                 label += f", {rescore:g}x re-scored" if rescore else ""
-                yield Way(label, 1, lists, partial(searcher, case, indexes[lists], rescore))
+                yield Method(label, 1, lists, partial(searcher, case, indexes[lists], rescore))
 
-    return ways
+    return methods
 
 
 def faiss_flat(data: SearchSet) -> Peer:
@@ -172,10 +179,10 @@ def faiss_flat(data: SearchSet) -> Peer:
         search = _faiss_searcher(_flat(data.vectors[rows]), case.test.length, None)
         return lambda query: rows[search(query)]
 
-    def ways(case: Case) -> Iterator[Way]:
-        yield Way("a copy of the eligible rows", 1, 1, partial(searcher, case))
+    def methods(case: Case) -> Iterator[Method]:
+        yield Method("a copy of the eligible rows", 1, 1, partial(searcher, case))
 
-    return ways
+    return methods
 
 
 def _list_counts(vectors: Matrix) -> list[int]:

@@ -1,4 +1,4 @@
-"""Tuning the peers to the recall target, and timing any side."""
+"""Tuning the peers to the recall target, and timing a search."""
 
 import time
 from bisect import bisect_left
@@ -12,8 +12,8 @@ import xxhash
 
 from benchmarks.harness.output import say
 from benchmarks.harness.recall import TARGET_RECALL
-from benchmarks.search.peers import Peer, Searcher, Way
-from benchmarks.search.sets import UNFILTERED, Case, Sample, SearchSet
+from benchmarks.search.datasets import UNFILTERED, Case, Sample, SearchSet
+from benchmarks.search.peers import Method, Peer, Searcher
 from shortlist_index.arrays import Matrix, Rows
 from shortlist_index.store.files import load_json, save_json
 
@@ -23,47 +23,49 @@ PASS_S = 0.2
 FEWEST_QUERIES = 30
 
 
-class Entry(NamedTuple):
-    """A peer's way, at an effort that reaches the recall target."""
+class TunedMethod(NamedTuple):
+    """A peer's method, at an effort that reaches the recall target."""
 
     peer: str
-    way: Way
+    method: Method
     effort: int
 
     def __str__(self) -> str:
-        return self.way.label.format(self.effort)
+        return self.method.label.format(self.effort)
 
     def searcher(self) -> Searcher:
-        return self.way.searcher(self.effort)
+        return self.method.searcher(self.effort)
 
 
 class Timed(NamedTuple):
+    """A search's mean time and recall."""
+
     microseconds: float
     recall: float
 
 
-def entries(data: SearchSet, peers: Mapping[str, Peer], case: Case) -> list[Entry]:
-    """Every way that can reach the target, at its least effort. Tuning is kept on disk."""
-    path = data.folder / f"efforts-{xxhash.xxh32_hexdigest(case.tuning.bars.tobytes())}.json"
+def tune_peers(data: SearchSet, peers: Mapping[str, Peer], case: Case) -> list[TunedMethod]:
+    """Every method that can reach the target, at its least effort. Tuning is kept on disk."""
+    path = data.folder / f"efforts-{xxhash.xxh32_hexdigest(case.tuning.thresholds.tobytes())}.json"
     efforts = load_json(path, dict[str, int | None]) if path.exists() else {}
     tuned = []
     for name, peer in peers.items():
-        for way in peer(case):
-            key = f"{name}: {way.label}, k = {case.k}"
+        for method in peer(case):
+            key = f"{name}: {method.label}, k = {case.k}"
             if key not in efforts:
                 say(f"Tuning {key}, filter: {case.name}")
-                efforts[key] = least_effort(way, case, data.vectors)
+                efforts[key] = least_effort(method, case, data.vectors)
                 save_json(path, efforts)
             if effort := efforts[key]:
-                tuned.append(Entry(name, way, effort))
+                tuned.append(TunedMethod(name, method, effort))
     return tuned
 
 
-def least_effort(way: Way, case: Case, vectors: Matrix) -> int | None:
+def least_effort(method: Method, case: Case, vectors: Matrix) -> int | None:
     """Peers aim at the target itself, while Shortlist's tuner adds a margin."""
 
     def reaches(effort: int) -> bool:
-        answers = map(way.searcher(effort), case.tuning.queries)
+        answers = map(method.searcher(effort), case.tuning.queries)
         coming, recalls = case.tuning.recalls(vectors, answers), list[float]()
         for count in (15, 40, 100, 400) if case.name == UNFILTERED else (15, 40, 100):
             recalls += islice(coming, count - len(recalls))
@@ -73,20 +75,20 @@ def least_effort(way: Way, case: Case, vectors: Matrix) -> int | None:
                 break
         return fmean(recalls) >= TARGET_RECALL
 
-    if not reaches(way.most):
+    if not reaches(method.most):
         return None
-    rungs = 128 if case.name == UNFILTERED else 64
-    ladder = np.unique(np.geomspace(way.least, way.most, rungs).round().astype(int)).tolist()
-    return ladder[bisect_left(ladder, True, hi=len(ladder) - 1, key=reaches)]
+    points = 128 if case.name == UNFILTERED else 64
+    grid = np.unique(np.geomspace(method.least, method.most, points).round().astype(int)).tolist()
+    return grid[bisect_left(grid, True, hi=len(grid) - 1, key=reaches)]
 
 
-def fastest(choices: Iterable[Entry], case: Case) -> Entry:
-    return min(choices, key=lambda entry: trial_microseconds(entry, case))
+def fastest(choices: Iterable[TunedMethod], case: Case) -> TunedMethod:
+    return min(choices, key=lambda choice: trial_microseconds(choice, case))
 
 
-def trial_microseconds(entry: Entry, case: Case) -> float:
-    """A short timing on the tuning queries, to choose among entries."""
-    return _one_pass(entry.searcher(), case.tuning.queries, PASS_S / 4, fewest=3)[0]
+def trial_microseconds(choice: TunedMethod, case: Case) -> float:
+    """A short timing on the tuning queries, to choose among tune_peers."""
+    return _one_pass(choice.searcher(), case.tuning.queries, PASS_S / 4, fewest=3)[0]
 
 
 def timed(search: Searcher, sample: Sample, vectors: Matrix) -> Timed:

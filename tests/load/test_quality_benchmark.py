@@ -3,8 +3,7 @@ import pytest
 
 pytest.importorskip("implicit", reason="needs the bench extra")
 
-from benchmarks.quality.sets import log_in
-from benchmarks.quality.sides import als
+from benchmarks.quality import als, log_in
 
 
 @pytest.mark.parametrize("keeps_to_taste", [True, False])

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
-from benchmarks.baseline import building, server
+from benchmarks.baseline import indexes, server
 from benchmarks.harness import workload
-from benchmarks.harness.cache import cached_folder
-from benchmarks.harness.recall import TARGET_RECALL, Truth
+from benchmarks.harness.recall import TARGET_RECALL, GroundTruth
+from benchmarks.harness.workload import cached_folder
 
 ITEMS, USERS, K = 1_000, 40, 10
 
@@ -23,13 +23,13 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def truth(small):
-    return Truth.of(small, K)
+    return GroundTruth.of(small, K)
 
 
 @pytest.fixture(scope="module")
-def indexes(small, truth, tmp_path_factory):
+def built(small, truth, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baseline")
-    building.build(folder, small, truth, [K])
+    indexes.build(folder, small, truth, [K])
     return folder
 
 
@@ -64,21 +64,21 @@ def test_truth_is_the_best_unseen_items(small, truth):
 def test_neighbours_are_the_most_frequent_companions():
     histories = np.random.default_rng(0).integers(50, size=(60, 6), dtype=np.int32)
     counts = Counter(pair for rows in histories for pair in permutations(rows, 2))
-    for item, listed in enumerate(building.neighbours(histories, items=51)):
+    for item, listed in enumerate(indexes.neighbours(histories, items=51)):
         companions = [other for other in range(51) if other != item and counts[item, other]]
         expected = sorted(companions, key=lambda other: -counts[item, other])[:20]
         assert listed.tolist() == expected + [-1] * (20 - len(expected))
 
 
-def test_the_baseline_probes_no_more_than_the_recall_needs(indexes, truth):
-    plan = building.read_plans(indexes)[K]
-    index = faiss.read_index(building.index_path(indexes, K))
+def test_the_baseline_probes_no_more_than_the_recall_needs(built, truth):
+    plan = indexes.read_plans(built)[K]
+    index = faiss.read_index(indexes.index_path(built, K))
     fewer = msgspec.structs.replace(plan, probes=plan.probes - 1)
-    assert building.recall_of(index, fewer, truth, K) < TARGET_RECALL
+    assert indexes.recall_of(index, fewer, truth, K) < TARGET_RECALL
 
 
-def test_the_baseline_serves_k_unseen_items_at_the_target_recall(small, indexes, truth):
-    client = TestClient(server.create_app(server.Recommender(small, indexes)))
+def test_the_baseline_serves_k_unseen_items_at_the_target_recall(small, built, truth):
+    client = TestClient(server.create_app(server.Recommender(small, built)))
 
     def rows(user, **fields):
         answer = client.post("/v1/retrieve", json={"user": f"user-{user}", "k": K, **fields})

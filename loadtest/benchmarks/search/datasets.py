@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from benchmarks.harness.cache import cached_folder
-from benchmarks.harness.workload import Workload
+from benchmarks.harness.workload import Workload, cached_folder
 from shortlist_index.arrays import NO_ROWS, Floats, Mask, Matrix, Rows, unit_length
 from shortlist_index.errors import InputError
 from shortlist_index.kernels.dot import take_rows
@@ -35,6 +34,8 @@ WIDE_AND_FAR = {"far tenth": CATEGORIES // 10, "far half": CATEGORIES // 2}
 
 
 class ReleaseMetadata(msgspec.Struct):
+    """The part of a release's about.json that this benchmark reads."""
+
     tower: TowerSettings
 
 
@@ -42,14 +43,16 @@ class Sample(NamedTuple):
     """Queries, and the score of each one's true k-th result."""
 
     queries: Matrix
-    bars: Floats
+    thresholds: Floats
     length: int
     """Of a right answer: min(k, eligible)."""
 
     def recalls(self, vectors: Matrix, answers: Iterable[Rows]) -> Iterator[float]:
-        """Of answers to the first queries. One that ties with the true k-th result is no miss."""
-        for rows, query, bar in zip(answers, self.queries, self.bars, strict=False):
-            yield float(np.count_nonzero(vectors[rows[rows >= 0]] @ query >= bar)) / self.length
+        """The recall of each answer. A result that ties with the true k-th counts as a hit."""
+        for rows, query, threshold in zip(answers, self.queries, self.thresholds, strict=False):
+            yield (
+                float(np.count_nonzero(vectors[rows[rows >= 0]] @ query >= threshold)) / self.length
+            )
 
     def recall(self, vectors: Matrix, answers: Iterable[Rows]) -> float:
         return fmean(self.recalls(vectors, answers))
@@ -68,6 +71,8 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchSet:
+    """A data set for the search benchmark: vectors, queries, and attributes to filter on."""
+
     name: str
     folder: Path
     """Keeps every side's indexes."""
@@ -80,20 +85,20 @@ class SearchSet:
         filters = self._filters()
         truth = cached_folder(self.folder / "truth", partial(self._write_truth, filters=filters))
         cases = []
-        for at, (name, (filter, mask)) in enumerate(filters.items()):
-            scores = np.load(truth / f"{at}.npy")
+        for number, (name, (filter, mask)) in enumerate(filters.items()):
+            scores = np.load(truth / f"{number}.npy")
             for k in KS:
                 count = min(k, int(mask.sum()))
-                bars = scores[:, count - 1] - 1e-5 * np.abs(scores[:, 0])
+                thresholds = scores[:, count - 1] - 1e-5 * np.abs(scores[:, 0])
                 tuning, test = (
-                    Sample(self.queries[part], bars[part], count)
+                    Sample(self.queries[part], thresholds[part], count)
                     for part in (slice(TUNING_QUERIES), slice(TUNING_QUERIES, QUERIES))
                 )
                 cases.append(Case(name, k, filter, mask, tuning, test))
         return cases
 
     def _filters(self) -> dict[str, tuple[Mapping[str, Any], Mask]]:
-        """Each with its rows, worked out by NumPy and not by the compiler under test."""
+        """Each filter with its mask, which NumPy computes independently of the code under test."""
         prices = self.items["price"].to_numpy()
         categories = self.items["category"].combine_chunks().dictionary_encode()
         codes, names = categories.indices.to_numpy(), categories.dictionary.to_pylist()
@@ -103,18 +108,21 @@ class SearchSet:
         for share in (0.9, 0.3, 0.05, 0.01, 0.001):
             limit = float(np.quantile(prices, share))
             filters[f"{100 * share:g}%"] = {"price": {"$lte": limit}}, prices <= limit
-        closeness = np.bincount(codes, self.vectors @ self.queries.mean(axis=0))
-        far_first = np.argsort(closeness / np.bincount(codes))
+        similarity = np.bincount(codes, self.vectors @ self.queries.mean(axis=0))
+        far_first = np.argsort(similarity / np.bincount(codes))
         for name, count in ({"far category": 1} | WIDE_AND_FAR).items():
             kept = far_first[:count]
-            filters[name] = {"category": {"$in": [names[it] for it in kept]}}, np.isin(codes, kept)
+            filters[name] = (
+                {"category": {"$in": [names[code] for code in kept]}},
+                np.isin(codes, kept),
+            )
         return filters
 
     def _write_truth(self, folder: Path, filters: Mapping[str, tuple[Any, Mask]]) -> None:
-        for at, (_, mask) in enumerate(filters.values()):
+        for number, (_, mask) in enumerate(filters.values()):
             eligible = self.vectors[mask]
             scores, _ = faiss.knn(self.queries, eligible, max(KS), faiss.METRIC_INNER_PRODUCT)
-            np.save(folder / f"{at}.npy", scores)
+            np.save(folder / f"{number}.npy", scores)
 
 
 def of_workload(workload: Workload) -> SearchSet:
@@ -133,7 +141,7 @@ def of_vectors(path: Path, data: Path) -> SearchSet:
 
 
 def of_release(release: Path, data: Path) -> SearchSet:
-    """The item vectors of a release from `train`, and what its tower makes of its users."""
+    """The item vectors of a release from `train`, with its users' tower outputs as queries."""
     vectors, lines, offsets, events = (
         load_array(release / f"{name}.npy")
         for name in ("vectors", "item_lines", "histories.offsets", "histories.item")
@@ -141,15 +149,17 @@ def of_release(release: Path, data: Path) -> SearchSet:
     users = np.random.default_rng(0).permutation(np.flatnonzero(np.diff(offsets)))[:QUERIES]
     if len(users) < QUERIES:
         raise InputError(f"{release} has {len(users):,} users with events, and needs {QUERIES:,}.")
-    people: Any = [
-        SimpleNamespace(history=events[offsets[it] : offsets[it + 1]], seeds=NO_ROWS, context={})
-        for it in users
+    states: Any = [
+        SimpleNamespace(
+            history=events[offsets[user] : offsets[user + 1]], seeds=NO_ROWS, context={}
+        )
+        for user in users
     ]
     tables: Any = SimpleNamespace(item_vectors=partial(take_rows, vectors), item_lines=lines.take)
     tower = OnnxTower(
         release / TOWER_FILE, load_json(release / "about.json", ReleaseMetadata).tower
     )
-    return _with_attributes(f"Release {release.name}", data, vectors, tower.embed(people, tables))
+    return _with_attributes(f"Release {release.name}", data, vectors, tower.embed(states, tables))
 
 
 def _with_attributes(name: str, data: Path, vectors: Matrix, queries: Matrix) -> SearchSet:

@@ -16,11 +16,11 @@ from shortlist_models.ranker.clicks import fit_clicks
 from shortlist_models.ranker.impressions import slots_of, weights_of
 from shortlist_models.ranker.metrics import Numbers, click_scores
 
-_USER_FEATURES = [f"user_feature_{it}" for it in range(4)]
-_ITEM_CATEGORIES = [f"item_feature_{it}" for it in (1, 2, 3)]
+_USER_FEATURES = [f"user_feature_{number}" for number in range(4)]
+_ITEM_CATEGORIES = [f"item_feature_{number}" for number in (1, 2, 3)]
 
 
-def measure(folder: Path) -> None:
+def measure_open_bandit(folder: Path) -> None:
     """Learn from the earlier half of each log, and test on the later."""
     logs, rows = sorted(folder.glob("*-men.csv.gz")), []
     if not logs or not (folder / "items-men.csv").exists():
@@ -43,8 +43,8 @@ def measure(folder: Path) -> None:
         ):
             scores = astuple(click_scores(probabilities, clicked[later], user[later]))
             theirs = by_scikit_learn(probabilities, clicked[later], user[later])
-            gap = max(abs(it.mean - other) for it, other in zip(scores, theirs, strict=True))
-            figures = (f"{it.mean:.4f} ±{it.margin:.4f}" for it in scores)
+            gap = max(abs(score.mean - other) for score, other in zip(scores, theirs, strict=True))
+            figures = (f"{score.mean:.4f} ±{score.margin:.4f}" for score in scores)
             title = f"{path.name.partition('-')[0]}, {clicked[later].sum()} clicks"
             rows.append([title, name, *figures, f"{gap:.0e}"])
     print_table(["log", "model", "AUC", "GAUC", "LogLoss", "NE", "gap to scikit-learn"], rows)
@@ -52,31 +52,31 @@ def measure(folder: Path) -> None:
 
 def by_scikit_learn(probabilities: Numbers, clicked: Mask, user: Rows) -> list[float]:
     probabilities = probabilities.astype(np.float64)
-    groups = [user == it for it in np.intersect1d(user[clicked], user[~clicked])]
-    areas = [roc_auc_score(clicked[it], probabilities[it]) for it in groups]
+    groups = [user == code for code in np.intersect1d(user[clicked], user[~clicked])]
+    areas = [roc_auc_score(clicked[group], probabilities[group]) for group in groups]
     loss, flat = (
-        log_loss(clicked, it) for it in (probabilities, np.full(len(user), clicked.mean()))
+        log_loss(clicked, guess) for guess in (probabilities, np.full(len(user), clicked.mean()))
     )
-    grouped = np.average(areas, weights=[it.sum() for it in groups])
+    grouped = np.average(areas, weights=[group.sum() for group in groups])
     return [roc_auc_score(clicked, probabilities), grouped, loss, loss / flat]
 
 
 def _features(log: pa.Table, items: pa.Table) -> Matrix:
     item = log["item_id"].to_numpy()
     shown = items.take(item)
-    affinities = np.array([log[f"user-item_affinity_{it}"] for it in range(len(items))])
+    affinities = np.array([log[f"user-item_affinity_{row}"] for row in range(len(items))])
     columns = [
         shown["item_feature_0"].to_numpy(),
         np.log1p(affinities[item, np.arange(len(log))]),
-        *(_one_hot(_codes(shown, [it])) for it in _ITEM_CATEGORIES),
-        *(_one_hot(_codes(log, [it])) for it in _USER_FEATURES),
+        *(_one_hot(_codes(shown, [name])) for name in _ITEM_CATEGORIES),
+        *(_one_hot(_codes(log, [name])) for name in _USER_FEATURES),
     ]
     return np.vstack(columns).astype(np.float32)
 
 
 def _codes(table: pa.Table, names: list[str]) -> Rows:
     """A number for each set of values. The logs have no user ids, so this stands in for them."""
-    values = np.array([table[it].to_pylist() for it in names])
+    values = np.array([table[name].to_pylist() for name in names])
     return np.unique(values, axis=1, return_inverse=True)[1].ravel().astype(np.int32)
 
 

@@ -1,4 +1,4 @@
-"""Everything that the baseline server loads: neighbours, and the fastest Faiss index for each k."""
+"""The baseline server's data: item-to-item neighbours, and the fastest Faiss index for each k."""
 
 import math
 import time
@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.harness.output import say
-from benchmarks.harness.recall import TARGET_RECALL, Truth, first_unseen
+from benchmarks.harness.recall import TARGET_RECALL, GroundTruth, first_unseen
 from benchmarks.harness.workload import EVENTS_PER_USER, Workload
 from shortlist_index.arrays import Floats, Rows
 
@@ -25,8 +25,8 @@ CODECS = {"SQ8": (None,), "PQ64x4fs,RFlat": (1.5, 2.0, 3.0)}
 """Each with the depths of exact re-scoring to try, as multiples of k."""
 
 
-class Plan(msgspec.Struct, frozen=True):
-    """How to search for one k."""
+class SearchPlan(msgspec.Struct, frozen=True):
+    """The Faiss index and the search parameters that the baseline uses at one k."""
 
     factory: str
     probes: int
@@ -47,14 +47,14 @@ def index_path(folder: Path, k: int) -> str:
     return str(folder / f"k{k}.faiss")
 
 
-def read_plans(folder: Path) -> dict[int, Plan]:
-    return msgspec.json.decode((folder / PLANS_FILE).read_bytes(), type=dict[int, Plan])
+def read_plans(folder: Path) -> dict[int, SearchPlan]:
+    return msgspec.json.decode((folder / PLANS_FILE).read_bytes(), type=dict[int, SearchPlan])
 
 
-def build(folder: Path, workload: Workload, truth: Truth, ks: Sequence[int]) -> None:
+def build(folder: Path, workload: Workload, truth: GroundTruth, ks: Sequence[int]) -> None:
     vectors = np.load(workload.vectors, mmap_mode="r")
     np.save(folder / NEIGHBOURS_FILE, neighbours(workload.histories(), len(vectors)))
-    plans: dict[int, Plan] = {}
+    plans: dict[int, SearchPlan] = {}
     fastest_s = dict.fromkeys(ks, math.inf)
     for factory, index, rescorings in candidates(vectors):
         for k in ks:
@@ -100,12 +100,12 @@ def candidates(vectors: Floats) -> Iterator[tuple[str, Any, Sequence[float | Non
 
 
 def fewest_probes(
-    index: Any, factory: str, rescore: float | None, truth: Truth, k: int
-) -> Plan | None:
+    index: Any, factory: str, rescore: float | None, truth: GroundTruth, k: int
+) -> SearchPlan | None:
     """The cheapest plan that reaches the target recall, if any does."""
 
     def is_enough(probes: int) -> bool:
-        return recall_of(index, Plan(factory, probes, rescore), truth, k) >= TARGET_RECALL
+        return recall_of(index, SearchPlan(factory, probes, rescore), truth, k) >= TARGET_RECALL
 
     ceiling = 1
     while not is_enough(ceiling):
@@ -113,15 +113,15 @@ def fewest_probes(
             return None
         ceiling *= 2
     probes = bisect_left(range(ceiling), True, lo=ceiling // 2 + 1, key=is_enough)
-    return Plan(factory, probes, rescore)
+    return SearchPlan(factory, probes, rescore)
 
 
-def recall_of(index: Any, plan: Plan, truth: Truth, k: int) -> float:
+def recall_of(index: Any, plan: SearchPlan, truth: GroundTruth, k: int) -> float:
     _, rows = index.search(truth.queries, k + EVENTS_PER_USER, params=plan.parameters())
     return truth.recall(first_unseen(rows, truth.seen, k), k)
 
 
-def search_time_s(index: Any, plan: Plan, queries: Floats, k: int) -> float:
+def search_time_s(index: Any, plan: SearchPlan, queries: Floats, k: int) -> float:
     """The time for one query on one thread, as the server searches: the best of three passes."""
     parameters = plan.parameters()
 

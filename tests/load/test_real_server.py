@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from benchmarks.harness import workload, wrk
-from benchmarks.harness.processes import python, serving
-from benchmarks.harness.recall import Truth
+from benchmarks.harness.processes import serve_command, serving
+from benchmarks.harness.recall import GroundTruth
 from benchmarks.harness.releases import import_release
 from benchmarks.overload.client import arrivals, offer
 from benchmarks.serve import served_recall
@@ -25,7 +25,7 @@ def small(tmp_path_factory):
 def server(small, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     import_release(home, small)
-    command = python("shortlist", "serve", "--home", home, "--workers=1", "--budget-ms=30000")
+    command = serve_command(home, "--budget-ms=30000")
     with serving(command) as running:
         yield running
 
@@ -63,7 +63,7 @@ def test_load_exits_with_1_on_a_miss(load):
 
 
 def test_a_small_imported_workload_is_served_exactly(small, server):
-    assert served_recall(server.api, Truth.of(small, 20), 20) > 0.99
+    assert served_recall(server.api, GroundTruth.of(small, 20), 20) > 0.99
 
 
 @pytest.mark.skipif(not (shutil.which("wrk") and shutil.which("taskset")), reason="needs wrk")

@@ -1,4 +1,4 @@
-"""The journal's own tables, driven by SQLite alone: as a baseline, and to fill one quickly."""
+"""Direct SQLite access to the journal: a baseline for writes, and a fast way to fill one."""
 
 import sqlite3
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _FILL = f"""
 
 
 def fill(empty: Path, folder: Path, count: int, items: int) -> None:
-    """Users take turns, so that each one's events lie all over the file."""
+    """Write a journal of `count` events. Users take turns, so each one's events are spread out."""
     with closing(_copy(empty, folder / JOURNAL)) as journal:
         (index,) = journal.execute(_BY_USER).fetchone()
         journal.executescript("PRAGMA journal_mode = OFF; DROP INDEX events_by_user")
@@ -36,7 +36,7 @@ def fill(empty: Path, folder: Path, count: int, items: int) -> None:
 
 
 def bare_seconds(empty: Path, path: Path, batches: Sequence[Sequence[dict[str, str]]]) -> float:
-    """One durable commit a batch, into the same table and indexes."""
+    """The time that SQLite alone takes to commit each batch durably, into the same table."""
     insert = """INSERT INTO events (user_id, item_id, type, time, weight, event_id, fingerprint)
         VALUES (:user, :item, 'event', 0, 1, :id, random()) ON CONFLICT DO NOTHING"""
     with closing(_copy(empty, path)) as journal:

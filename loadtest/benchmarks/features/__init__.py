@@ -1,1 +1,0 @@
-"""`make bench`: each feature through each interface."""

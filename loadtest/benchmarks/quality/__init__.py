@@ -1,1 +1,0 @@
-"""`make bench-quality`: recommendations on public logs, beside ALS."""
