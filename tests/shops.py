@@ -1,5 +1,7 @@
 """Small releases, built through the command line."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,6 +25,16 @@ def import_release(home, items, vectors, events=(), *options):
     result = run_cli("import", "--home", home, *options)
     assert result.status == 0, result.err
     return home
+
+
+def to_toml(value):
+    """As an inline value."""
+    if isinstance(value, dict):
+        pairs = (f"{to_toml(key)} = {to_toml(held)}" for key, held in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(to_toml, value))}]"
+    return repr(value) if isinstance(value, float) else json.dumps(value)
 
 
 def fan(count):

@@ -1,0 +1,502 @@
+"""The request path in plain Python and NumPy, one request at a time, as an oracle for the Engine.
+
+    history and eligibility -> user tower -> sources -> blend -> backfill -> rank -> re-rank
+
+It reads a release's stored arrays, and shares no code with `shortlist.retrieval`. It leaves out
+the journal, budgets, exploration, the source `following` and users' own sources.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+from shortlist_models.counts.popularity import SortedScores, TrendCounts
+from shortlist_models.data.dataset import Events
+from shortlist_models.data.event_weights import weighed
+from tests.oracle import matches
+
+DEFAULT_SOURCES = ["ann", "related", "popular", "trending"]
+SOURCES = [*DEFAULT_SOURCES, "fresh", "again"]
+FIXED_WEIGHTS = {
+    "ann": ("lead", 3.0),
+    "related": ("lead", 1.5),
+    "popular": ("share", 0.4),
+    "trending": ("share", 0.3),
+    "fresh": ("rank", 5.0),
+    "again": ("rank", 5.0),
+}
+RELATIONS = ["after", "before", "with"]
+POSITIVE_TYPES = {"view", "click", "cart", "purchase"}
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request with rows in place of ids. Lists of a user's items are oldest first."""
+
+    request: dict
+    history: list
+    seeds: list
+    bought: list
+    shown: list
+    matching: set
+    """The rows that pass the filter."""
+    eligible: set
+    sources: list
+    depth: int
+    rank_count: int
+    vector: np.ndarray | None = None
+
+    @property
+    def k(self):
+        return self.request.get("k", 10)
+
+    @property
+    def recent(self):
+        return self.seeds or self.history
+
+    @property
+    def has_search(self):
+        return self.vector is not None and "ann" in self.sources
+
+
+class Candidate(NamedTuple):
+    row: int
+    score: float
+    sources: list
+
+
+def best(scores, eligible, count):
+    """The highest eligible entries of {row: score}. Ties keep their order."""
+    rows = sorted((row for row in scores if row in eligible), key=lambda row: -scores[row])
+    return {row: scores[row] for row in rows[:count]}
+
+
+def by_score(candidates):
+    return sorted(candidates, key=lambda candidate: -candidate.score)
+
+
+def without(candidates, others):
+    rows = {other.row for other in others}
+    return [candidate for candidate in candidates if candidate.row not in rows]
+
+
+def share_of_top(values):
+    return values / (values.max(initial=0) or 1)
+
+
+def hundredth_and_spread(scores):
+    """The hundredth of some descending scores, and how far the first is above it."""
+    hundredth = scores[:100][-1]
+    return hundredth, max(scores[0] - hundredth, 1e-3 * abs(scores[0]), 1e-30)
+
+
+class PlainPipeline:
+    def __init__(self, release):
+        self.release, self.metadata = release, release.metadata
+        self.items = release.items.table().to_pylist()
+        self.item_rows = {item["id"]: row for row, item in enumerate(self.items)}
+        user_ids = release.users.table()["id"].to_pylist()
+        self.user_rows = {user_id: row for row, user_id in enumerate(user_ids)}
+        self.vectors = np.array(release.vectors, float)
+        self.trending, self.priors = release.trending, release.priors
+        if not self.metadata.clock.users_a_half_life:  # An older release's trends are recounted.
+            offsets, *columns = release.histories
+            users = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+            events = Events(users, *columns, self.metadata.event_types)
+            counts = TrendCounts.of(weighed(events, {}), len(self.items))
+            self.trending, self.priors = SortedScores.of(counts.trend), counts.priors
+        self.tower = self.metadata.tower and self._session("user_tower.onnx")
+        self.ranker = self.metadata.ranker and self._session("ranker.onnx")
+
+    def _session(self, name):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        return onnxruntime.InferenceSession(self.release.folder / name, options)
+
+    def retrieve(self, request):
+        """The page and its flags. `request` holds the keys of its scenario too."""
+        query = self.decode(request)
+        query = replace(query, vector=self.query_vector(query))
+        candidates, scale = self.pre_rank(query)
+        if query.rank_count and candidates:
+            candidates, scale = self.rank(query, candidates), "probability"
+        flags = []
+        if query.vector is None and not query.recent:
+            flags.append("cold_start")
+        if len(query.eligible) < query.k:
+            flags.append("exhausted")
+        return self.rerank(query, candidates, scale), flags
+
+    # History and eligibility
+
+    def decode(self, request):
+        events = self.events_of(request.get("user"))
+        added, seeds = self.rows(request.get("history", [])), self.rows(request.get("seed", []))
+        history = [row for row, kind in events if kind in POSITIVE_TYPES] + added
+        hidden = {row for row, kind in events if kind == "dislike"}
+        bought = [row for row, kind in events if kind == "purchase" and row not in hidden]
+        shown = [row for row, kind in events if kind == "impression"]
+
+        sources = ["ann", "related"] if seeds and not history else DEFAULT_SOURCES
+        sources = [name for name in SOURCES if name in request.get("sources", sources)]
+
+        exclude_seen = request.get("exclude_seen", True)
+        seen_types = POSITIVE_TYPES if exclude_seen is True else exclude_seen or []
+        blocked = hidden | {row for row, kind in events if kind in seen_types}
+        if "again" in sources:
+            blocked -= {*bought}
+        if exclude_seen is True:
+            blocked |= {*added}
+        blocked |= {*seeds, *self.rows(request.get("exclude", []))}
+        matching = self.matching(request.get("filter", {}))
+
+        k = request.get("k", 10)
+        rank_count = request.get("rank", 0) if self.ranker and len(sources) > 1 else 0
+        depth = max(k, rank_count)
+        if request.keys() & {"boost", "cap", "diversity"}:
+            depth = max(depth, 2 * k, 100)
+        eligible = matching - blocked
+        return Query(
+            request, history, seeds, bought, shown, matching, eligible, sources, depth, rank_count
+        )
+
+    def rows(self, item_ids):
+        return [self.item_rows[item_id] for item_id in item_ids if item_id in self.item_rows]
+
+    def matching(self, filter):
+        return {row for row, item in enumerate(self.items) if matches(item, filter)}
+
+    def events_of(self, user_id):
+        """(row, type) pairs. A return takes back the user's latest positive event on its item."""
+        if user_id not in self.user_rows:
+            return []
+        histories, user, events = self.release.histories, self.user_rows[user_id], []
+        for event in range(histories.offsets[user], histories.offsets[user + 1]):
+            row, kind = int(histories.item[event]), self.metadata.event_types[histories.type[event]]
+            if kind != "return":
+                events.append((row, kind))
+                continue
+            for position, (earlier_row, earlier_kind) in reversed([*enumerate(events)]):
+                if earlier_row == row and earlier_kind in POSITIVE_TYPES:
+                    del events[position]
+                    break
+        return events
+
+    # The user tower
+
+    def query_vector(self, query):
+        if "vector" in query.request:
+            vector = np.array(query.request["vector"])
+        elif query.history and "ann" in query.sources:
+            vector = self.embed(query.history + query.seeds)
+        elif query.seeds and not query.history:
+            vector = self.vectors[query.seeds].mean(axis=0)
+        else:
+            return None
+        return vector / np.linalg.norm(vector) if self.metadata.metric == "cosine" else vector
+
+    def embed(self, history):
+        """By the trained tower, or else as a mean in which an item's weight halves every 10."""
+        if not self.tower:
+            latest = history[::-1][:50]
+            return np.average(self.vectors[latest], 0, 0.5 ** (np.arange(len(latest)) / 10))
+        length = self.metadata.tower.history_length
+        latest = history[-length:]
+        vectors = np.zeros((1, length, self.vectors.shape[1]), np.float32)
+        mask = np.zeros((1, length), np.float32)
+        vectors[0, -len(latest) :], mask[0, -len(latest) :] = self.vectors[latest], 1
+        return self.tower.run(None, {"history_vectors": vectors, "history_mask": mask})[0][0]
+
+    # The sources. Each proposes {row: score}, best first.
+
+    def propose(self, query):
+        limit = query.depth if len(query.sources) == 1 else max(query.depth, 100)
+        return {name: getattr(self, f"from_{name}")(query, limit) for name in query.sources}
+
+    def from_ann(self, query, limit):
+        if query.vector is None:
+            return {}
+        return best(dict(enumerate(self.vectors @ query.vector)), query.eligible, limit)
+
+    def from_related(self, query, limit):
+        return best(self.related_scores(query), query.eligible, limit)
+
+    def from_popular(self, query, limit):
+        return self.head(self.release.popular, query, 100 if query.has_search else limit)
+
+    def from_trending(self, query, limit):
+        return self.head(self.trending, query, 100 if query.has_search else limit)
+
+    def from_fresh(self, query, limit):
+        return self.head(self.release.fresh[self.metadata.fresh_fields[0]], query, limit)
+
+    def from_again(self, query, limit):
+        scores = defaultdict(float)
+        for age, row in enumerate(reversed(query.bought)):
+            scores[row] += 0.5 ** (age / 100)
+        return best(scores, query.eligible, limit)
+
+    def head(self, stored, query, count, with_zeros=False):
+        """The first eligible rows of a stored list."""
+        # Ties stay in the list's order, but go by row when the filter is narrow.
+        is_narrow = 4 * len(query.matching) ** 2 < count * len(self.items)
+        rows = sorted(query.matching) if is_narrow else stored.rows.tolist()
+        by_row = stored.by_row.tolist()
+        scores = {row: by_row[row] for row in rows if by_row[row] or with_zeros}
+        return best(scores, query.eligible, count)
+
+    def neighbour_sums(self, query):
+        """For each neighbour of the latest items: its scores, summed with two rates of decay."""
+        is_shallow = query.has_search and not self.metadata.blend
+        most_items, most_neighbours = (5, 20) if is_shallow else (150, 50)
+        latest = [(0, row) for row in reversed(query.seeds)]
+        latest += enumerate(reversed(query.history), start=1 if query.seeds else 0)
+        offsets, rows, scores = self.release.neighbours
+        sums = defaultdict(Counter)
+        for age, item in latest[: max(most_items, len(query.seeds))]:
+            for number, relation in enumerate(RELATIONS):
+                if age < 10 or relation == "with":
+                    span = slice(offsets[3 * item + number], offsets[3 * item + number + 1])
+                    neighbours = [*zip(rows[span].tolist(), scores[span].tolist(), strict=True)]
+                    for row, score in neighbours[:most_neighbours]:
+                        sums[row][f"quick_{relation}"] += score / (1 + age) ** 2
+                        sums[row][f"slow_{relation}"] += score / (1 + age / 20)
+        return sums
+
+    def related_scores(self, query):
+        weights = {"quick_after": 1, "quick_before": 0.4, "quick_with": 1, "slow_with": 2}
+        return {
+            row: sum(weight * sums[name] for name, weight in weights.items())
+            for row, sums in self.neighbour_sums(query).items()
+        }
+
+    # The blend, and backfill
+
+    def pre_rank(self, query):
+        """The best `depth` candidates, and what their scores stand for."""
+        proposals = self.propose(query)
+        if len(proposals) == 1:
+            (scores,) = proposals.values()
+            scale = "similarity" if "ann" in proposals else "count"
+        else:
+            rows = [*dict.fromkeys(row for proposal in proposals.values() for row in proposal)]
+            blended = self.blend(query, self.blend_features(query, proposals, rows))
+            scores, scale = dict(zip(rows, blended, strict=True)), "log_odds"
+        candidates = [
+            Candidate(row, score, [name for name in proposals if row in proposals[name]])
+            for row, score in best(scores, query.eligible, query.depth).items()
+        ]
+        return self.backfill(query, candidates), scale
+
+    def blend_features(self, query, proposals, rows):
+        """Every feature that a blend may weigh, by name, with a value for each row."""
+        zeros = np.zeros(len(rows))
+        features = {}
+
+        similarity = lead = gap = zeros
+        if searched := [*proposals.get("ann", {}).values()]:
+            similarity = self.vectors[rows] @ query.vector
+            hundredth, spread = hundredth_and_spread(searched)
+            lead, gap = (similarity - hundredth) / spread, similarity - searched[0]
+        features["ann.lead"] = lead / (1 - np.minimum(lead, 0))  # Never below -1.
+        features["ann.score"] = similarity
+        features["ann.gap"] = gap
+        features["ann.like_latest"] = self.like_latest(query, rows)
+        features["ann.like_content"] = zeros
+        if query.recent and len(self.release.contents):
+            contents = self.release.contents / 127  # Unit vectors, stored in 8 bits.
+            features["ann.like_content"] = contents[rows] @ contents[query.recent[-5:]].mean(0)
+
+        related, sums = self.related_scores(query), self.neighbour_sums(query)
+        features["related.lead"] = share_of_top(np.array([related.get(r, 0) for r in rows])) ** 0.5
+        for relation in RELATIONS:
+            for name in (f"quick_{relation}", f"slow_{relation}"):
+                features[f"related.{name}"] = np.sqrt([sums[row][name] for row in rows])
+
+        for name, stored in (("popular", self.release.popular), ("trending", self.trending)):
+            features[f"{name}.share"] = share_of_top(stored.by_row)[rows] ** 0.5
+            features[f"{name}.damped_share"] = share_of_top(stored.by_row)[rows] ** 0.25
+        for column, name in enumerate(["trending.quick", "trending.slow", "fresh.first_event"]):
+            features[name] = self.priors[rows, column]
+        features["base.history"] = zeros + np.log1p(len(query.history))
+
+        for name, proposal in proposals.items():
+            earliness = {row: 1 / (1 + position / 10) for position, row in enumerate(proposal)}
+            scores = np.array([proposal.get(row, 0) for row in rows])
+            features[f"{name}.rank"] = np.array([earliness.get(row, 0) for row in rows])
+            features[f"{name}.scaled_score"] = np.sign(scores) * share_of_top(np.abs(scores))
+        return features
+
+    def like_latest(self, query, rows):
+        if not query.recent:
+            return np.zeros(len(rows))
+        return self.vectors[rows] @ self.vectors[query.recent[-1]]
+
+    def uses_learned_blend(self, query):
+        """It was fitted on the default sources, with the tower's vector of a history."""
+        is_usual = query.sources == DEFAULT_SOURCES and "vector" not in query.request
+        return bool(self.metadata.blend and is_usual and query.history)
+
+    def blend(self, query, features):
+        if not self.uses_learned_blend(query):
+            fixed = [(name, *FIXED_WEIGHTS[name]) for name in query.sources]
+            return sum(weight * features[f"{name}.{feature}"] for name, feature, weight in fixed)
+        model = self.metadata.blend
+        inputs = np.stack([features[name] for name in model.features], axis=1)
+        hidden = np.maximum(inputs @ np.transpose(model.hidden) + model.bias, 0)
+        return inputs @ model.linear + hidden @ model.output
+
+    def backfill(self, query, candidates):
+        """Popular items follow, at a score that keeps the order."""
+        if query.sources == ["again"]:
+            return candidates
+        count = min(query.depth, len(query.eligible))
+        score = min([0, *(candidate.score for candidate in candidates)])
+        popular = self.head(self.release.popular, query, count, with_zeros=True)
+        spare = [Candidate(row, score, ["fill"]) for row in popular]
+        return (candidates + without(spare, candidates))[:count]
+
+    # The ranker
+
+    def rank(self, query, candidates):
+        """The leaders go by their probability of a click, and the rest follow in their order."""
+        leaders, rest = candidates[: query.rank_count], candidates[query.rank_count :]
+        of_candidates, of_user = self.ranker_features(query, leaders)
+        inputs = {
+            "candidate_features": np.float32([np.stack([*of_candidates.values()], axis=1)]),
+            "user_features": np.float32([[*of_user.values()]]),
+        }
+        probabilities = self.ranker.run(None, inputs)[0].ravel().tolist()
+        ranked = by_score(
+            leader._replace(score=probability)
+            for leader, probability in zip(leaders, probabilities, strict=True)
+        )
+        return ranked + [
+            other._replace(score=ranked[-1].score * np.exp(other.score - leaders[-1].score))
+            for other in rest
+        ]
+
+    def ranker_features(self, query, candidates):
+        """Those of each candidate and those of the user, by name, in the order of the inputs."""
+        rows = [candidate.row for candidate in candidates]
+        blended = np.array([candidate.score for candidate in candidates])
+        zeros = np.zeros(len(rows))
+        similarity = zeros if query.vector is None else self.vectors[rows] @ query.vector
+        searched = [*self.from_ann(query, 100).values()] if query.has_search else []
+        related = self.related_scores(query) if "related" in query.sources else {}
+        shown, clicks = self.release.impressions
+        if not len(shown):
+            shown = clicks = np.zeros(len(self.items))
+        click_rate = (clicks.sum() + 1) / (shown.sum() + 50)
+        of_candidates = {
+            "blend.score": blended,
+            "blend.gap": blended - blended[0],
+            "ann.score": similarity,
+            "ann.lead": similarity - searched[-1] if searched else zeros,
+            "related.score": np.sqrt([related.get(row, 0) for row in rows]),
+            "cross.like_latest": self.like_latest(query, rows),
+            "cross.shown": np.log1p([query.shown.count(row) for row in rows]),
+            "cross.taken": np.log1p([query.history.count(row) for row in rows]),
+            "item.popularity": np.log1p(self.release.popular.by_row[rows]),
+            "item.trend": share_of_top(self.trending.by_row)[rows] ** 0.5,
+            "item.shown": np.log1p(shown[rows]),
+            "item.click_rate": np.log((3 + clicks[rows]) / (3 + click_rate * shown[rows])),
+        }
+        lengths = {"user.history": len(query.history), "user.shown": len(query.shown)}
+        return of_candidates, {name: np.log1p(length) for name, length in lengths.items()}
+
+    # Re-ranking: boost, pin, cap and diversity
+
+    def rerank(self, query, candidates, scale):
+        candidates = self.boost(query, candidates, scale)
+        pins = self.pins(query, candidates)
+        page = self.select(query, [*pins.values()], candidates)
+
+        # While caps leave the page short, the sources are asked for the items that still fit.
+        latest = candidates
+        for _ in range(16 if len(candidates) < len(query.eligible) else 0):
+            if len(page) == query.k or len(latest) < query.depth:
+                break
+            full = self.full_labels(query, page)
+            fitting = {row for row in query.matching if not self.labels(query, row) & full}
+            eligible = (query.eligible & fitting) - {placed.row for placed in page}
+            deeper = replace(query, matching=fitting, eligible=eligible)
+            latest, floor = self.boost(query, *self.pre_rank(deeper)), candidates[-1].score
+            latest = [
+                more._replace(score=floor if scale == "probability" else min(more.score, floor))
+                for more in latest
+            ]
+            page = self.select(query, page, latest)
+
+        page = (page + without(candidates, page))[len(pins) : query.k]  # Over a cap, if need be.
+        for position, pin in pins.items():
+            page.insert(position - 1, pin)
+        return page
+
+    def boost(self, query, candidates, scale):
+        """Multiply the odds of the items that match, and sort again."""
+        boosted, scores = [], [candidate.score for candidate in candidates]
+        for row, score, sources in candidates:
+            boosts = query.request.get("boost", [])
+            by = np.prod(
+                [rule["by"] for rule in boosts if matches(self.items[row], rule["filter"])]
+            )
+            if scale == "log_odds":
+                score += np.log(by)
+            elif scale == "probability":
+                score = score * by / (score * by + 1 - score)
+            elif scale == "similarity":  # In the fixed blend, the spread is worth 3 in log-odds.
+                score += np.log(by) * hundredth_and_spread(scores)[1] / 3
+            else:
+                score *= by
+            # Counts of zero stay zero, but still pass one another.
+            tie_break = by if scale == "count" else 1
+            boosted.append((score, tie_break, Candidate(row, score, sources)))
+        boosted.sort(key=lambda entry: entry[:2], reverse=True)
+        return [candidate for _, _, candidate in boosted]
+
+    def pins(self, query, candidates):
+        """By position, the pins that are eligible. They score as the best candidate does."""
+        score = candidates[0].score if candidates else 0
+        return {
+            pin["position"]: Candidate(self.item_rows[pin["id"]], score, ["pin"])
+            for pin in sorted(query.request.get("pin", []), key=lambda pin: pin["position"])
+            if pin["position"] <= query.k and self.item_rows.get(pin["id"]) in query.eligible
+        }
+
+    def select(self, query, page, candidates):
+        """Extend the page greedily, within the caps, by maximal marginal relevance."""
+        page, candidates = [*page], without(candidates, page)
+        if not candidates:
+            return page
+        rows = [candidate.row for candidate in candidates]
+        relevance = share_of_top(np.array([c.score - candidates[-1].score for c in candidates]))
+        labels = [self.labels(query, row) for row in rows]
+        units = self.vectors / np.linalg.norm(self.vectors, axis=1, keepdims=True)
+        remaining = range(len(candidates))
+        while len(page) < query.k:
+            full = self.full_labels(query, page)
+            if not (remaining := [index for index in remaining if not labels[index] & full]):
+                break
+            gain = relevance
+            if (diversity := query.request.get("diversity", 0)) and len(page) < 100:
+                cosines = units[rows] @ units[[placed.row for placed in page]].T
+                gain = (1 - diversity) * relevance - diversity * cosines.max(axis=1, initial=0)
+            page.append(candidates[remaining.pop(gain[remaining].argmax())])
+        return page
+
+    def labels(self, query, row):
+        """An item's (attribute, value) pairs that caps count. A list gives one for each value."""
+        labels = set()
+        for name in query.request.get("cap", {}):
+            cell = self.items[row][name]
+            values = cell if isinstance(cell, list) else [cell]
+            labels |= {(name, value) for value in values if value is not None}
+        return labels
+
+    def full_labels(self, query, page):
+        uses = Counter(label for placed in page for label in self.labels(query, placed.row))
+        return {label for label, count in uses.items() if count >= query.request["cap"][label[0]]}
