@@ -11,7 +11,8 @@ from shortlist_index.errors import InputError, ReleaseError, ShortlistError, Una
 
 if TYPE_CHECKING:
     from shortlist.api.schema import Answer, Item
-    from shortlist.build.jobs import Built, Progress, ReleaseOptions, import_vectors, train
+    from shortlist.build.context import Progress
+    from shortlist.build.pipeline import Built, ReleaseOptions, import_vectors, train
     from shortlist.build.towers import TowerOptions
     from shortlist.client import AsyncClient, Client
     from shortlist.engine import Engine
@@ -49,7 +50,8 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "shortlist.build.jobs": ("Built", "Progress", "ReleaseOptions", "import_vectors", "train"),
+    "shortlist.build.context": ("Progress",),
+    "shortlist.build.pipeline": ("Built", "ReleaseOptions", "import_vectors", "train"),
     "shortlist.build.towers": ("TowerOptions",),
     "shortlist.client": ("AsyncClient", "Client"),
     "shortlist.engine": ("Engine",),

@@ -13,7 +13,7 @@ Id = str | int
 
 
 class Array(Protocol):
-    """Such as NumPy's or PyTorch's."""
+    """An array, such as NumPy's or PyTorch's."""
 
     def tolist(self) -> Any: ...
 
@@ -24,6 +24,8 @@ Fields = Mapping[str, Scalar | datetime | Sequence[str] | None]
 
 
 class Request(TypedDict, total=False):
+    """The arguments of `retrieve`."""
+
     user: Id | None
     history: Ids | None
     seed: Id | Ids | None
@@ -41,6 +43,8 @@ class Request(TypedDict, total=False):
 
 
 class Event(TypedDict, total=False):
+    """An event for `add_events`."""
+
     user: Required[Id]
     item: Required[Id]
     type: str
@@ -53,12 +57,16 @@ class Event(TypedDict, total=False):
 
 
 class ItemChange(TypedDict, total=False):
+    """A change to one item."""
+
     id: Required[Id]
     fields: Fields
     vector: Vector | None
 
 
 class UserChange(TypedDict, total=False):
+    """A change to one user."""
+
     id: Required[Id]
     fields: Fields
     follow: Ids

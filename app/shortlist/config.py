@@ -35,11 +35,15 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Boost(Struct, frozen=True, forbid_unknown_fields=True):
+    """A rule that multiplies the scores of the items that match a filter."""
+
     filter: dict[str, Any]
     by: Annotated[float, Meta(ge=1e-6, le=1e6)]
 
 
 class Pin(Struct, frozen=True, forbid_unknown_fields=True):
+    """A rule that puts one item at a fixed position."""
+
     id: Id
     position: _Count
 
@@ -86,11 +90,22 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether anything follows the blend. It is worked out once, as the file is read."""
 
     def under(self, table: Scenario) -> "ResolvedRequest":
-        """With a table of the file on top, less the keys that only a variant has."""
-        it = self.overlaid(Scenario(**{n: getattr(table, n) for n in Scenario.__struct_fields__}))
-        is_on = any((it.cap, it.boost, it.pin, it.diversity, it.explore, it.rank))
-        pins = sorted(it.pin, key=lambda pin: pin.position)
-        return msgspec.structs.replace(it, pin=pins, has_later_stages=is_on)
+        """Overlay a table of the file, ignoring the keys that only a variant has."""
+        resolved = self.overlaid(
+            Scenario(**{n: getattr(table, n) for n in Scenario.__struct_fields__})
+        )
+        is_on = any(
+            (
+                resolved.cap,
+                resolved.boost,
+                resolved.pin,
+                resolved.diversity,
+                resolved.explore,
+                resolved.rank,
+            )
+        )
+        pins = sorted(resolved.pin, key=lambda pin: pin.position)
+        return msgspec.structs.replace(resolved, pin=pins, has_later_stages=is_on)
 
     def overlaid(self, layer: Request) -> "ResolvedRequest":
         """What the layer gives wins, but filters and exclusions add up, and contexts merge."""
@@ -106,6 +121,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Variant(Struct, frozen=True):
+    """One arm of an experiment."""
+
     name: str
     share: float
     """The shares of an experiment add up to 1."""
@@ -114,6 +131,8 @@ class Variant(Struct, frozen=True):
 
 
 class Experiment(Struct, frozen=True):
+    """An A/B test of variants of one scenario."""
+
     name: str
     scenario: str | None
     goal: str
@@ -126,7 +145,9 @@ class Experiment(Struct, frozen=True):
 
     @property
     def control(self) -> Variant:
-        return next((it for it in self.variants if it.name == "control"), self.variants[0])
+        return next(
+            (variant for variant in self.variants if variant.name == "control"), self.variants[0]
+        )
 
 
 class SourceConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -152,6 +173,8 @@ class Config(Struct, frozen=True):
     running: dict[str | None, Experiment] = {}
     """By scenario."""
     sources: dict[str, SourceConfig] = {}
+    tower: str | None = None
+    """The class of the user tower that `train` uses by default, with an absolute file path."""
 
     def resolve(self, request: Request, variant: Variant | None = None) -> ResolvedRequest:
         """The request over its variant, over its scenario, over the defaults."""
@@ -166,18 +189,18 @@ class Config(Struct, frozen=True):
     def variants(self) -> dict[str, Variant]:
         """Those that are being served, by their key in the file."""
         return {
-            f"experiments.{experiment.name}.variants.{it.name}": it
+            f"experiments.{experiment.name}.variants.{variant.name}": variant
             for experiment in self.running.values()
-            for it in experiment.variants
-            if it.share
+            for variant in experiment.variants
+            if variant.share
         }
 
     def explores(self) -> bool:
-        tried = (it.request for it in self.variants().values())
-        return any(it.explore for it in (self.defaults, *self.scenarios.values(), *tried))
+        tried = (variant.request for variant in self.variants().values())
+        return any(request.explore for request in (self.defaults, *self.scenarios.values(), *tried))
 
     def for_variants(self) -> "Config":
-        """What the View of a variant's release needs. Its recipes come from this one."""
+        """What the View of a variant's release needs. Requests are resolved by this one."""
         return Config(self.events, ResolvedRequest(explore=self.explores()), sources=self.sources)
 
     def mentions(self, field: str) -> bool:
@@ -186,16 +209,22 @@ class Config(Struct, frozen=True):
 
     def releases(self) -> set[str]:
         """Those that any experiment names, running or not."""
-        variants = (it for experiment in self.experiments.values() for it in experiment.variants)
-        return {it.release for it in variants if it.release}
+        variants = (
+            variant for experiment in self.experiments.values() for variant in experiment.variants
+        )
+        return {variant.release for variant in variants if variant.release}
 
 
 class _VariantTable(Scenario, kw_only=True, forbid_unknown_fields=True):
+    """A variant, as the file gives it."""
+
     share: Annotated[float, Meta(ge=0, le=1e9)]
     release: str | None = None
 
 
 class _ExperimentTable(Struct, forbid_unknown_fields=True):
+    """An experiment, as the file gives it."""
+
     goal: Text
     variants: Annotated[dict[str, Any], Meta(min_length=2, max_length=20)]
     scenario: str | None = None
@@ -205,11 +234,14 @@ class _ExperimentTable(Struct, forbid_unknown_fields=True):
 
 
 class _File(Struct, forbid_unknown_fields=True):
+    """The top level of shortlist.toml."""
+
     events: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     scenarios: dict[str, Any] = {}
     experiments: dict[str, Any] = {}
     sources: dict[str, Any] = {}
+    tower: Text | None = None
 
 
 def read_config(home: Path) -> Config:
@@ -224,13 +256,20 @@ def read_config(home: Path) -> Config:
         raise InputError(f"{path}: {str(error).removesuffix('.')}.") from None
 
 
+def absolute_class_path(class_path: str, folder: Path) -> str:
+    """Resolve the file of `file.py:Class` against `folder`. A module's path stays as it is."""
+    is_file = class_path.rpartition(":")[0].endswith(".py")
+    return str(folder.absolute() / class_path) if is_file else class_path
+
+
 def _config(file: _File, home: Path) -> Config:
-    events = {name.lower(): _meaning(name, it) for name, it in file.events.items()}
+    events = {name.lower(): _event_weight(name, given) for name, given in file.events.items()}
     defaults = ResolvedRequest().under(_converted(file.defaults, Scenario, "defaults"))
     scenarios = {
-        name: defaults.under(it) for name, it in _named(file.scenarios, Scenario, "scenarios")
+        name: defaults.under(table) for name, table in _named(file.scenarios, Scenario, "scenarios")
     }
-    config = Config(events, defaults, scenarios, sources=_sources(file.sources, home))
+    tower = file.tower and absolute_class_path(file.tower, home)
+    config = Config(events, defaults, scenarios, sources=_sources(file.sources, home), tower=tower)
     for name, table in _named(file.experiments, _ExperimentTable, "experiments"):
         experiment = config.experiments[name] = _experiment(name, table, config)
         if table.running and config.running.setdefault(table.scenario, experiment).name != name:
@@ -264,10 +303,11 @@ def _experiment(name: str, table: _ExperimentTable, config: Config) -> Experimen
         raise ValueError(_no_scenario(f"{key}.scenario", table.scenario, config.scenarios))
     base = config.defaults if table.scenario is None else config.scenarios[table.scenario]
     tables = _named(table.variants, _VariantTable, f"{key}.variants")
-    if not (total := sum(it.share for _, it in tables)):
+    if not (total := sum(given.share for _, given in tables)):
         raise ValueError(f"`{key}.variants` all have a `share` of 0. Give one of them more.")
     variants = [
-        Variant(variant, it.share / total, it.release, base.under(it)) for variant, it in tables
+        Variant(variant, given.share / total, given.release, base.under(given))
+        for variant, given in tables
     ]
     design = msgspec.json.encode([name, table.scenario, tables], order="deterministic")
     kinds = table.goal.lower(), table.click.lower()
@@ -289,7 +329,7 @@ def _named(tables: dict[str, Any], kind: type[Body], key: str) -> list[tuple[str
                 f"The name {name!r:.80} in `{key}` must be 1 to 64 letters, digits, dots, dashes "
                 "or underscores."
             )
-    return [(name, _converted(it, kind, f"{key}.{name}")) for name, it in tables.items()]
+    return [(name, _converted(table, kind, f"{key}.{name}")) for name, table in tables.items()]
 
 
 def _converted(given: Any, kind: type[Body], key: str) -> Body:
@@ -306,7 +346,7 @@ def _converted(given: Any, kind: type[Body], key: str) -> Body:
             if getattr(table, name) is not None:
                 raise ValueError(f"`{key}.{name}` is for a request to give. Remove it.")
         pins = table.pin or []
-        if min(len({str(it.id) for it in pins}), len({it.position for it in pins})) < len(pins):
+        if min(len({str(pin.id) for pin in pins}), len({pin.position for pin in pins})) < len(pins):
             raise ValueError(f"`{key}.pin` repeats an id or a position. Give each once.")
     return table
 
@@ -316,7 +356,7 @@ def _no_scenario(key: str, name: str, scenarios: dict[str, ResolvedRequest]) -> 
     return f"`{key}` is {name!r:.80}, but the scenarios in {CONFIG_FILE} are: {choices}."
 
 
-def _meaning(name: str, given: Any) -> EventWeight:
+def _event_weight(name: str, given: Any) -> EventWeight:
     if name.lower() == IMPRESSION:
         raise ValueError(f'`events.{name}` always means "shown", and takes no weight')
     if given in ("undo", "hide"):

@@ -94,6 +94,13 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     """Of every field that has ever had a value. Format 1 has only its columns to go by."""
     fitted_sources: tuple[str, ...] = ()
     """The user's sources that have files in it. Only shortlist.toml says what code they are."""
+    tower_class: str | None = None
+    """The bare class name of a user's own trained tower. It is a label, and is never imported."""
+
+    @property
+    def has_own_ranker(self) -> bool:
+        """Whether the ranker is a user's ONNX file. A fitted one always has a verdict."""
+        return self.ranker is not None and self.verdict is None
 
 
 class Histories(NamedTuple):

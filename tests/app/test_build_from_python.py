@@ -17,19 +17,19 @@ from shortlist import (
 from tests.shops import fan, import_release
 
 NAMES = ["007", "7", "a/b", "NA", "1E2"]
-ITEMS = [{"id": it, "price": 1.5 * at, "tags": ["x", it]} for at, it in enumerate(NAMES)]
+ITEMS = [{"id": name, "price": 1.5 * row, "tags": ["x", name]} for row, name in enumerate(NAMES)]
 EVENTS = [
-    (f"u{user}", NAMES[(user + at) % 5], "view", datetime(2026, 1, 1 + at, tzinfo=UTC))
+    (f"u{user}", NAMES[(user + step) % 5], "view", datetime(2026, 1, 1 + step, tzinfo=UTC))
     for user in range(8)
-    for at in range(2)
+    for step in range(2)
 ]
 LOG = pa.table([*zip(*EVENTS, strict=True)], ["user_id", "item_id", "event_type", "timestamp"])
 
 
 def answers(home):
     with Engine.open(home) as engine:
-        asked = [{"user": f"u{it}", "fields": ["price", "tags"]} for it in range(9)]
-        return [it.items for it in engine.retrieve_batch(asked)]
+        asked = [{"user": f"u{user}", "fields": ["price", "tags"]} for user in range(9)]
+        return [answer.items for answer in engine.retrieve_batch(asked)]
 
 
 def test_frames_and_arrays_give_the_release_that_the_command_line_gives(tmp_path, capfd):

@@ -74,7 +74,7 @@ def test_a_dry_run_writes_nothing_and_loads_no_model_library(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "duckdb" in imported
     assert not imported & {"faiss", "torch", "onnxruntime", "numba"}
-    assert [it.name for it in tmp_path.iterdir()] == ["log.csv"]
+    assert [path.name for path in tmp_path.iterdir()] == ["log.csv"]
 
 
 def test_a_field_keeps_its_name_when_an_export_respells_its_header(cli, tmp_path):

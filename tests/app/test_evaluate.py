@@ -54,12 +54,12 @@ def test_a_release_is_tested_on_every_event_that_it_has_not_learned(cli, tmp_pat
 def test_nothing_after_the_cut_off_reaches_the_model(cli, tmp_path):
     items = np.random.default_rng(0).integers(300, size=(100, 12))
     events = [
-        (user, f"i{item}", "view", day(at))
+        (user, f"i{item}", "view", day(step))
         for user, own in enumerate(items)
-        for at, item in enumerate(own)
+        for step, item in enumerate(own)
     ]
     log = write_log(
-        tmp_path / "log.csv", events + [(it, "z", "view", day(99)) for it in range(100)]
+        tmp_path / "log.csv", events + [(user, "z", "view", day(99)) for user in range(100)]
     )
     result = cli("evaluate", log, "--epochs", 1, "--json", "--report", tmp_path / "report.html")
     (evaluation,) = json.loads(result.out)
@@ -80,8 +80,12 @@ def test_an_imported_model_learns_a_blend_only_given_its_cut_off(tmp_path, cut_o
     ]
     items, vectors = [f"i{row}" for row in range(300)], random.normal(size=(300, 8))
     engine = Engine.open(import_release(tmp_path / "home", items, vectors, events, *cut_off))
-    answers = [engine.retrieve(history=items[at : at + 6], k=1, explain=True) for at in range(200)]
-    right = np.mean([it.items[0].id == items[at + 6] for at, it in enumerate(answers)])
+    answers = [
+        engine.retrieve(history=items[start : start + 6], k=1, explain=True) for start in range(200)
+    ]
+    right = np.mean(
+        [answer.items[0].id == items[start + 6] for start, answer in enumerate(answers)]
+    )
     assert (right > 0.9) == bool(cut_off)
     best = answers[0].items[0]
     assert sum(best.parts.values()) == pytest.approx(best.score, abs=1e-4)
@@ -93,17 +97,19 @@ def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path
     events += [(user, "z", "view", day(2 + user % 2)) for user in range(20)]
     log = write_log(tmp_path / "log.csv", events)
     days = json.loads(cli("evaluate", log, "--split", "daily", "--dim", 8, "--json").out)
-    found = {it["period"]: it["scores"]["trending"]["recall_curve"][0] for it in days}
+    found = {result["period"]: result["scores"]["trending"]["recall_curve"][0] for result in days}
     assert found == {"2024-01-03": 0, "2024-01-04": 1}
 
 
 def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch):
     """Every user walks through the items in order, and fitting ranks neighbours last."""
     backwards = BlendModel.linear_only({"related.lead": -1.0}).for_features(LEARNED_FEATURES)
-    monkeypatch.setattr("shortlist.build.fitting.fit_blend_model", lambda *_, **__: backwards)
+    monkeypatch.setattr("shortlist.build.blend.fit_blend_model", lambda *_, **__: backwards)
     items = [f"i{row}" for row in range(300)]
     events = [
-        (f"u{n}", items[(n + at) % 300], "view", day(at)) for n in range(300) for at in range(4)
+        (f"u{n}", items[(n + step) % 300], "view", day(step))
+        for n in range(300)
+        for step in range(4)
     ]
     cut_off = "--trained-until", day(2).isoformat()
     home = import_release(tmp_path / "home", items, np.eye(300), events, *cut_off)

@@ -43,7 +43,7 @@ def objection(home, events, items=ITEMS, *options, vectors=None):
 def posted(home, events):
     with Engine.open(home) as engine:
         names = "user", "item", "type", "time"
-        post(engine, *(dict(zip(names, it, strict=True)) for it in events))
+        post(engine, *(dict(zip(names, event, strict=True)) for event in events))
 
 
 @pytest.fixture

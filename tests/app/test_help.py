@@ -52,7 +52,7 @@ def api(tmp_path, monkeypatch):
 
 def test_the_docs_page_needs_no_other_host_and_no_key(api):
     page = api.get("/docs").text
-    links = [it for it in re.findall(r'(?:src|href)="([^"]+)"', page) if it != "data:,"]
+    links = [link for link in re.findall(r'(?:src|href)="([^"]+)"', page) if link != "data:,"]
     assert len(links) == 2 and "//" not in page
     for link in links:
         assert len(api.get(urljoin("/docs", link)).content) > 100_000
@@ -65,11 +65,15 @@ def test_the_example_of_each_call_works_on_the_demo(api):
     for path, operations in paths.items():
         for method, operation in operations.items():
             parameters = operation.get("parameters", [])
-            query = {it["name"]: it["example"] for it in parameters if "example" in it}
+            query = {
+                parameter["name"]: parameter["example"]
+                for parameter in parameters
+                if "example" in parameter
+            }
             places = {
-                it["name"]: next(iter(it["examples"].values()))["value"]
-                for it in parameters
-                if it["in"] == "path"
+                parameter["name"]: next(iter(parameter["examples"].values()))["value"]
+                for parameter in parameters
+                if parameter["in"] == "path"
             }
             body = operation.get("requestBody")
             example = body and body["content"]["application/json"]["example"]

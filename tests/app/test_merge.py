@@ -128,7 +128,9 @@ def test_a_file_says_nothing_of_the_items_and_columns_that_it_lacks(shop):
 def test_only_a_put_or_a_later_file_brings_a_deleted_item_back(shop):
     shop.build().delete_item("c")
     without = {id: ITEMS[id] for id in "ab"}
-    assert [sorted(values(shop.build(items=it))) for it in (without, ITEMS)] == [["a", "b"]] * 2
+    assert [sorted(values(shop.build(items=items))) for items in (without, ITEMS)] == [
+        ["a", "b"]
+    ] * 2
     assert values(shop.build("--as-of", "now"))["c"] == values(shop.build())["c"] == 12
 
 
@@ -155,7 +157,7 @@ def test_a_users_file_follows_the_same_rule(shop):
     assert country(country="pt") == "pt"
     for written in ("es", "fr"):
         put_users(Engine.open(shop.home), {"id": "old", "fields": {"country": written}})
-    assert [country(country=it) for it in ("es", "es", "de", "de")] == ["fr", "fr", "de", "de"]
+    assert [country(country=code) for code in ("es", "es", "de", "de")] == ["fr", "fr", "de", "de"]
     assert shop.releases("reindex").get_user("old").fields == {"country": "de"}
 
 
@@ -231,9 +233,9 @@ def test_a_retry_has_the_same_id_user_item_and_type(shop):
     engine = shop.build()
     order = [{"user": "u", "item": item, "type": "purchase", "id": "order-17"} for item in "abc"]
     others = [order[0] | {"user": "v"}, order[0] | {"type": "refund"}]
-    answers = [engine.add_events(it) for it in (order, order + others)]
+    answers = [engine.add_events(events) for events in (order, order + others)]
     assert (history(engine, "u"), history(engine, "v")) == ([*"abca"], ["a"])
-    assert [(it.accepted, it.duplicates) for it in answers] == [(3, 0), (2, 3)]
+    assert [(answer.accepted, answer.duplicates) for answer in answers] == [(3, 0), (2, 3)]
 
 
 def test_a_retry_counts_once_after_its_event_was_pruned(shop):
@@ -294,18 +296,21 @@ def test_events_that_only_look_alike_stay_apart(shop):
 
 def test_exports_that_overlap_count_each_event_once(shop):
     first, second, third = (
-        ("u", it, "view", f"2024-02-0{n} 10:11:12") for n, it in enumerate("abc", 1)
+        ("u", item, "view", f"2024-02-0{n} 10:11:12") for n, item in enumerate("abc", 1)
     )
     coarse = [(*event[:3], event[3][:10]) for event in (second, third)]
     logs = [[first, second, second], [second, third], coarse]
     assert "also in another file (3)" in " ".join(shop.run(logs=logs).err.split())
     events = Engine.open(shop.home).get_user("u").history
-    assert [(event.item, event.time.second) for event in events] == [(it, 12) for it in "abbc"]
+    assert [(event.item, event.time.second) for event in events] == [(item, 12) for item in "abbc"]
 
 
 def test_ids_match_events_whatever_their_times(shop):
     engine = shop.build()
-    post(engine, *[{"user": "u", "item": it, "type": "buy", "id": f"order-{it}"} for it in "ab"])
+    post(
+        engine,
+        *[{"user": "u", "item": item, "type": "buy", "id": f"order-{item}"} for item in "ab"],
+    )
     late, same = f"{now() - 5 * HOUR:%F %T}", f"{now():%F %T}"
     first = [("u", "a", "buy", late, "order-a"), ("u", "b", "buy", same, "another-order")]
     second = [("u", "a", "buy", OLD[3], "order-a")]
@@ -449,7 +454,7 @@ def test_junk_types_block_no_known_type_and_a_build_frees_the_limit(shop):
     for batch in range(3):
         engine = shop.releases("reindex")
         post(engine, *[("u", "a", f"junk-{batch}-{n}") for n in range(100)])
-        post(engine, *[("u", "a", it) for it in ("purchase", "Add to cart", "quote", "watch")])
+        post(engine, *[("u", "a", kind) for kind in ("purchase", "Add to cart", "quote", "watch")])
         with pytest.raises(InputError, match="limit of 100"):
             post(engine, ("u", "a", "p.urchase"))
     assert len(history(shop.releases("reindex"), "u")) == 312

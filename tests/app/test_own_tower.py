@@ -53,7 +53,7 @@ class FeatureModel:
 
     def __call__(self, clicks=(), seed="", user="", country="other", age=30, device="web", hour=0):
         padded = (["<pad>"] * 4 + list(clicks))[-4:]
-        total = (self.positions * [self.look_up("clicks", it) for it in padded]).sum(axis=0)
+        total = (self.positions * [self.look_up("clicks", item) for item in padded]).sum(axis=0)
         for name, word in zip(list(self.words)[1:], (seed, user, country, device), strict=True):
             total += self.look_up(name, word)
         return total + age * self.age + hour * self.hour
@@ -92,7 +92,7 @@ class FeatureModel:
 def serve_features(tmp_path, model, *options):
     users = tmp_path / "users.csv"
     users.write_text("user_id,country,age\nbo,NA,\nana,fr,41.5\ncy,,19\n")
-    events = [("ana", it) for it in IDS[:6]] + [("bo", "007"), ("dee", "7")]
+    events = [("ana", item) for item in IDS[:6]] + [("bo", "007"), ("dee", "7")]
     options += ("--tower", model.save(tmp_path / "tower.onnx"), "--users", users)
     options += ("--feed", "clicks=history_ids", "--default", "clicks=<pad>")
     for default in ("user.country=other", "user.age=30", "context.device=web"):
@@ -142,8 +142,8 @@ def test_tower_reads_the_vectors_as_they_were_given(tmp_path, metric, index):
         ({"history": ["7"], "seed": ["NA"]}, VECTOR_OF["7"] + 1 - VECTOR_OF["NA"]),
     ]
 
-    def scaled(it):
-        return it / np.linalg.norm(it, axis=-1, keepdims=True) if metric == "cosine" else it
+    def scaled(item):
+        return item / np.linalg.norm(item, axis=-1, keepdims=True) if metric == "cosine" else item
 
     truths = [(request, scores(scaled(query), scaled(VECTORS))) for request, query in cases]
     assert_serves(serve(tmp_path, *options), truths)
@@ -152,7 +152,7 @@ def test_tower_reads_the_vectors_as_they_were_given(tmp_path, metric, index):
 def test_with_no_tower_recent_items_weigh_more(tmp_path):
     def mean(history):
         weights = 0.5 ** (np.arange(len(history))[::-1] / 10)
-        return np.average([VECTOR_OF[it] for it in history], axis=0, weights=weights)
+        return np.average([VECTOR_OF[item] for item in history], axis=0, weights=weights)
 
     cases = [({"history": IDS[:n]}, scores(mean(IDS[:n][-50:]))) for n in (1, 7, 80)]
     assert_serves(serve(tmp_path), cases)
@@ -162,7 +162,7 @@ def test_batch_fixed_at_one_still_serves_batches(tmp_path):
     table = random(1, len(IDS) + 1, WIDTH)
     tower = summing_tower(tmp_path / "tower.onnx", table, batch=1)
     engine = serve(tmp_path, "--tower", tower, "--padding-row", len(IDS))
-    cases = [({"history": [IDS[at]]}, scores(table[at] + 2 * table[-1])) for at in range(4)]
+    cases = [({"history": [IDS[row]]}, scores(table[row] + 2 * table[-1])) for row in range(4)]
     assert_serves(engine, cases)
 
 
@@ -174,7 +174,7 @@ def test_release_keeps_its_own_readable_copy_of_external_weights(tmp_path):
     (tmp_path / "weights.bin").unlink()
     engine = Engine.open(tmp_path / "home")
     assert_serves(engine, [({"history": IDS[:3]}, scores(table[1:4].sum(axis=0)))])
-    assert len({it.stat().st_mode for it in engine.view.release.folder.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in engine.view.release.folder.iterdir()}) == 1
 
 
 def test_user_and_seed_rows_follow_the_files(tmp_path):
@@ -222,9 +222,9 @@ def test_request_that_breaks_the_tower_is_degraded_alone(tmp_path, slot):
     table[1] = np.nan
     nodes = [node("Gather", "table context.slot", "query")]
     tower = save_tower(tmp_path / "tower.onnx", {"context.slot": (np.int64,)}, nodes, table=table)
-    requests = [{"context": {"slot": it}, "sources": ["ann"]} for it in (0, slot, 2)]
+    requests = [{"context": {"slot": value}, "sources": ["ann"]} for value in (0, slot, 2)]
     answers = answer_together(serve(tmp_path, "--tower", tower), requests)
-    assert [it["flags"] for it in answers] == [[], ["degraded"], []]
-    assert [len(it["items"]) for it in answers] == [10, 10, 10]
+    assert [answer["flags"] for answer in answers] == [[], ["degraded"], []]
+    assert [len(answer["items"]) for answer in answers] == [10, 10, 10]
     for row in (0, 2):
         assert answers[row]["items"][0]["id"] == IDS[(VECTORS @ table[row]).argmax()]

@@ -18,7 +18,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "own-tower.md").read_text()
 BRUTE_FORCE = """
 rng = np.random.default_rng(0)
 histories = [rng.choice(item_ids, n, replace=False).tolist() for n in (1, 2, 5, 11, 12, 13, 40)]
-scores = [(tower.items.weight[1:] @ tower(as_rows(it))[0]).tolist() for it in histories]
+scores = [(tower.items.weight[1:] @ tower(as_rows(past))[0]).tolist() for past in histories]
 Path("truth.json").write_text(json.dumps(list(zip(histories, scores))))
 """
 
@@ -40,7 +40,7 @@ def exported(tmp_path_factory):
 @pytest.fixture
 def run_import(cli, exported, tmp_path, monkeypatch):
     monkeypatch.chdir(exported)
-    (command,) = [it for it in blocks("sh") if it.startswith("shortlist import")]
+    (command,) = [block for block in blocks("sh") if block.startswith("shortlist import")]
     arguments = shlex.split(command.replace("\\\n", ""))[1:]
     return lambda *more: cli(*arguments, "--home", tmp_path, *more)
 
@@ -54,7 +54,7 @@ def test_transformer_is_served_as_pytorch_ranks(run_import, exported, tmp_path, 
     renumbered = (np.diff(engine.view.release.item_lines) != 1).any()
     assert renumbered == (index == "ivf-sq")
     cases = [
-        ({"history": history}, {f"sku-{at}": score for at, score in enumerate(scores)})
+        ({"history": history}, {f"sku-{row}": score for row, score in enumerate(scores)})
         for history, scores in json.loads((exported / "truth.json").read_text())
     ]
     assert_serves(engine, cases)

@@ -13,8 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.ranker.world import ATTENTION, World
 from shortlist.api.schema import Request
-from shortlist.build.assemble import Plan
-from shortlist.build.ranking_pages import Replay
+from shortlist.build.ranker import PageReplay
 from shortlist.engine import Engine
 from shortlist.engine.executor import Job
 from shortlist.retrieval.pipeline import Stopwatch
@@ -55,9 +54,11 @@ def test_a_trained_ranker_gives_better_pages_and_true_chances(trained):
     assert np.abs(attention - ATTENTION).mean() < 0.12
 
     def asked(**request):
-        items = [it for user in users for it in engine.retrieve(user=f"u{user}", **request).items]
-        pages = np.array([int(it.id[1:]) for it in items]).reshape(len(users), -1)
-        return world.appeal(users, pages).mean(), np.mean([it.score for it in items])
+        items = [
+            item for user in users for item in engine.retrieve(user=f"u{user}", **request).items
+        ]
+        pages = np.array([int(item.id[1:]) for item in items]).reshape(len(users), -1)
+        return world.appeal(users, pages).mean(), np.mean([item.score for item in items])
 
     (appeal, score), (blended, _) = asked(scenario="ranked"), asked()
     assert appeal > blended
@@ -86,11 +87,11 @@ def test_training_sees_what_serving_saw_before_the_impression(trained, tmp_path)
         hits = Hits(ranked.rows[:30], ranked.scores[:30])
         served = pipeline.ranker.features(query, proposals, hits, hits.scores[0])
         shown = view.items.ids.ids(hits.rows.tolist())
-        page = [(shown[0], "click", 600), *((it, "impression", 600) for it in shown)]
+        page = [(shown[0], "click", 600), *((item, "impression", 600) for item in shown)]
         lines = [f"new,{i},{t},{1_700_000_000 + s}" for i, t, s in [*earlier, *page]]
         (tmp_path / "log.csv").write_text("\n".join(["user,item,type,time", *lines]))
         dataset, _ = read_dataset([str(tmp_path / "log.csv")], None, None, ReadOptions())
-        (replayed,) = Replay(view, dataset, np.arange(len(lines)) > 2, Plan()).pages()
+        (replayed,) = PageReplay(view, dataset, np.arange(len(lines)) > 2).pages()
     for ours, theirs in zip(replayed.features, served, strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
@@ -117,9 +118,11 @@ def test_a_ranker_that_does_not_beat_the_blend_is_left_out(tmp_path):
     random, events = np.random.default_rng(0), []
     for visit in range(1500):
         user, time = f"u{visit % 100}", 1_700_000_000 + 3600 * visit
-        shown = [f"i{it}" for it in random.choice(200, 4, replace=False)]
-        events += [(user, it, "impression", time) for it in shown] + [(user, shown[0], "buy", time)]
-    items = [f"i{it}" for it in range(200)]
+        shown = [f"i{row}" for row in random.choice(200, 4, replace=False)]
+        events += [(user, item, "impression", time) for item in shown] + [
+            (user, shown[0], "buy", time)
+        ]
+    items = [f"i{row}" for row in range(200)]
     home = import_release(
         tmp_path / "home", items, fan(200), events, "--trained-until", "2024-01-01"
     )
@@ -159,7 +162,7 @@ def imported(tmp_path_factory):
 def test_an_imported_ranker_orders_the_first_candidates(imported):
     def order(**request):
         answer = imported.retrieve(history=["a"], **request)
-        scores = [it.score for it in answer.items]
+        scores = [item.score for item in answer.items]
         assert scores == sorted(scores, reverse=True)
         return "".join(ids(answer))
 
@@ -175,7 +178,7 @@ def test_the_ranker_is_cut_under_pressure(imported):
     request = Request(history=["a"], scenario="ranked", sources=["ann", "related"], k=2)
     (outcome,) = imported.answer([Job(request, perf_counter() - 1, may_degrade=True)], Stopwatch())
     answer = json.loads(outcome.body)
-    assert ([it["id"] for it in answer["items"]], answer["flags"]) == (["b", "c"], ["degraded"])
+    assert ([item["id"] for item in answer["items"]], answer["flags"]) == (["b", "c"], ["degraded"])
 
 
 def test_rank_costs_nothing_without_a_ranker(tmp_path):
@@ -201,3 +204,39 @@ def test_a_faulty_ranker_is_refused_before_it_is_published(model, message, tmp_p
     with pytest.raises(AssertionError, match=message):
         import_release(tmp_path / "home", "abcdef", fan(6), (), *options)
     assert not any((tmp_path / "home").glob("releases/*/about.json"))
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    """Trains on six items, of which a ranker that reads `candidate_rows` prefers the later."""
+    (tmp_path / "items.csv").write_text("\n".join(["id", *"abcdef"]))
+    (tmp_path / "log.csv").write_text("user,item\nu,a\nu,b\nv,a\nv,c\n")
+    files = tmp_path / "log.csv", "--items", tmp_path / "items.csv"
+    small = "--home", tmp_path, "--dim", 4, "--layers", 4, "--epochs", 1
+    return lambda *options, files=files: cli("train", *files, *small, *options)
+
+
+def test_train_takes_an_own_ranker_and_a_retrain_never_drops_it_silently(train, tmp_path):
+    def order():
+        return "".join(ids(opened(tmp_path).retrieve(history=["a"], scenario="ranked")))
+
+    ranker = own_ranker(tmp_path / "own.onnx", np.r_[0:6, np.zeros(300)], name="item")
+    options = "--ranker", ranker, "--feed", "item=candidate_rows", "--default", "context.sign=1"
+    assert train(*options).status == 0
+    assert order() == "fedcb"
+
+    ranker.unlink()
+    assert train(files=()).status == 0
+    assert order() == "fedcb"
+
+    refused = train()
+    assert refused.status == 2 and "rows, which new files may renumber" in refused.err
+    assert train("--ranker", "builtin").status == 0
+    assert opened(tmp_path).view.ranker is None
+
+
+def test_train_refuses_a_ranker_that_it_cannot_feed_before_training(train, tmp_path):
+    result = train("--ranker", own_ranker(tmp_path / "own.onnx", range(6), name="item"))
+    assert result.status == 2 and "'item' has no feed" in result.err
+    assert "Training" not in result.err
+    assert "but no --ranker" in train("--feed", "item=candidate_rows").err

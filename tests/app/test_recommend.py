@@ -38,7 +38,7 @@ def read(path):
 def test_one_user_gets_the_engines_answer(cli, home):
     expected = ids(Engine.open(home).retrieve(user="007", k=5))
     command = "recommend", "--home", home, "--user", "007", "-k", 5
-    assert [it["id"] for it in json.loads(cli(*command, "--json").out)["items"]] == expected
+    assert [item["id"] for item in json.loads(cli(*command, "--json").out)["items"]] == expected
     table = cli(*command, "--fields", "title").out
     assert [line.split()[0] for line in table.splitlines()[1:]] == expected
     assert "[red]é" in table
@@ -55,15 +55,21 @@ def test_everyone_gets_the_engines_answer(cli, home, tmp_path, monkeypatch, name
     engine, expected = Engine.open(home), {}
     for user in [*USERS, "newcomer"]:
         answer = engine.retrieve(user=user, k=5, filter=wanted, fields=["title"])
-        for rank, it in enumerate(answer.items, 1):
-            score, flags = pytest.approx(it.score, abs=1e-4), "|".join(answer.flags)
-            expected[user, rank] = it.id, score, "|".join(it.sources), flags, it.fields["title"]
+        for rank, item in enumerate(answer.items, 1):
+            score, flags = pytest.approx(item.score, abs=1e-4), "|".join(answer.flags)
+            expected[user, rank] = (
+                item.id,
+                score,
+                "|".join(item.sources),
+                flags,
+                item.fields["title"],
+            )
     assert expected["newcomer", 1][3] == "cold_start"
     assert expected == {
-        (it["user"], int(it["rank"])): (
-            (it["item"], float(it["score"]), it["sources"], it["flags"], it["title"])
+        (row["user"], int(row["rank"])): (
+            (row["item"], float(row["score"]), row["sources"], row["flags"], row["title"])
         )
-        for it in read(tmp_path / name)
+        for row in read(tmp_path / name)
     }
     if name == "all.parquet":
         assert pq.ParquetFile(tmp_path / name).num_row_groups == 2
@@ -76,10 +82,12 @@ def test_spreadsheet_runs_no_text_and_parquet_changes_none(cli, tmp_path):
         options = "--all", "--output", tmp_path / name, "--fields", "=note,tags"
         assert cli("recommend", "--home", home, *options).status == 0
         rows = read(tmp_path / name)
-        assert {(it["user"], it["item"], it[f"{mark}=note"]) for it in rows} == {
+        assert {(row["user"], row["item"], row[f"{mark}=note"]) for row in rows} == {
             (f"{mark}=u", mark + text, mark + text) for text in FORMULAS
         }
-    assert {it["tags"] for it in read(tmp_path / "all.csv")} == {f"'{it}|b" for it in FORMULAS}
+    assert {row["tags"] for row in read(tmp_path / "all.csv")} == {
+        f"'{formula}|b" for formula in FORMULAS
+    }
 
 
 @pytest.mark.parametrize("name", ["all.parquet", "all.csv"])
@@ -107,4 +115,4 @@ def test_bad_options_leave_the_old_file(cli, home, tmp_path, monkeypatch, option
     result = cli("recommend", "--home", home, *options.split())
     assert result.status == 2
     assert cause in result.err
-    assert [it.read_text() for it in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

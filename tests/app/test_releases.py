@@ -38,7 +38,10 @@ def releases(home, *arguments):
 
 
 def states(home):
-    return {it["id"]: it["state"] for it in json.loads(releases(home, "list", "--json").out)}
+    return {
+        release["id"]: release["state"]
+        for release in json.loads(releases(home, "list", "--json").out)
+    }
 
 
 @pytest.fixture
@@ -68,7 +71,7 @@ def test_releases_are_listed_promoted_and_rolled_back(home):
 def test_each_change_to_the_store_can_be_reported_as_json(home):
     build(home, "v3", "--no-promote")
     commands = ["promote", "v3"], ["rollback"], ["prune"]
-    reports = [json.loads(releases(home, *it, "--json").out) for it in commands]
+    reports = [json.loads(releases(home, *command, "--json").out) for command in commands]
     assert reports == [{"live": "v3"}, {"live": "v2"}, {"pruned": ["v3"]}]
     assert json.loads(releases(home, "reindex", "--json").out)["live"] is True
 
@@ -135,7 +138,7 @@ def test_retention_drops_only_events_that_every_release_holds(home):
             assert journal.execute("SELECT count(*) FROM events").fetchone() == (journalled,)
         assert releases(home, "reindex").status == 0
         engine.refresh()
-        assert [it.item for it in engine.get_user("u").history] == ["a"]
+        assert [event.item for event in engine.get_user("u").history] == ["a"]
 
 
 def test_erasure_takes_an_event_that_a_fast_clock_dated_later(home):
@@ -165,7 +168,7 @@ def test_a_wipe_that_a_reader_held_up_fails_and_stays_owed(home, monkeypatch):
         result = releases(home, "prune")
         assert (result.status != 0, "still reading" in result.err) == (True, True)
     assert releases(home, "prune").status == 0
-    assert not any(b"erased-user" in it.read_bytes() for it in home.glob("journal*"))
+    assert not any(b"erased-user" in path.read_bytes() for path in home.glob("journal*"))
 
 
 def test_a_newer_journal_is_refused_by_name(home):
@@ -367,7 +370,7 @@ def test_the_gate_passes_a_retrain_on_the_same_file(shop, tmp_path):
 def test_train_with_no_files_learns_what_was_written_and_forgets_who_was_erased(tmp_path):
     engine = Engine.open(home := demo_home(tmp_path))
     before = engine.get_user("u1").history
-    erased = max(engine.sample(10_000).users, key=lambda it: (len(it), it))
+    erased = max(engine.sample(10_000).users, key=lambda user: (len(user), user))
     post(engine, ("u1", "sku-0001"), ("newcomer", "sku-0002"), ("erased-user", "sku-0002"))
     for user in (erased, "erased-user"):
         engine.erase_user(user)
@@ -377,13 +380,15 @@ def test_train_with_no_files_learns_what_was_written_and_forgets_who_was_erased(
     assert releases(home, "reindex").status == 0
     engine.refresh()
     assert releases(home, "prune", "--previous").out == "Pruned demo, v2.\n"
-    assert not any(b"erased-user" in it.read_bytes() for it in home.rglob("*") if it.is_file())
+    assert not any(
+        b"erased-user" in path.read_bytes() for path in home.rglob("*") if path.is_file()
+    )
 
     # The release alone must now hold it all.
     shutil.copytree(home / "releases", tmp_path / "alone" / "releases")
     alone = Engine.open(tmp_path / "alone")
     assert alone.get_user("u1").history[:-1] == before
-    assert [it.item for it in alone.get_user("newcomer").history] == ["sku-0002"]
+    assert [event.item for event in alone.get_user("newcomer").history] == ["sku-0002"]
     assert ids(alone.retrieve(filter={"id": "sku-0003"})) == []
     assert erased not in alone.sample(10_000).users
 
@@ -403,7 +408,7 @@ def test_an_empty_home_gets_a_trained_release_from_writes_alone(tmp_path):
         assert server.post("/v1/events", json={"events": events}).status_code == 200
         assert len(server.ids(user="u0", k=20, filter={"taste": "tea"})) == 5
         eventually(lambda: server.get("/v1/status").json()["items_without_vector"] == 0, 120)
-        assert {tastes[it] for it in server.ids(user="u0", k=3)} == {"tea"}
+        assert {tastes[item] for item in server.ids(user="u0", k=3)} == {"tea"}
 
 
 def test_upkeep_builds_only_what_is_new_and_prunes_only_its_own(home, monkeypatch):
@@ -419,7 +424,7 @@ def test_upkeep_builds_only_what_is_new_and_prunes_only_its_own(home, monkeypatc
 def test_a_server_reindexes_by_itself_once_many_items_have_changed(home):
     with serving(home) as server:
         for start in (0, 10_000):
-            items = [{"id": at, "vector": [-1, -at]} for at in range(start, start + 10_000)]
+            items = [{"id": row, "vector": [-1, -row]} for row in range(start, start + 10_000)]
             assert server.put("/v1/items", json={"items": items}).status_code == 200
         # No request arrives meanwhile.
         eventually(lambda: ReleaseStore(home).promoted()[0] != "v2", 120)

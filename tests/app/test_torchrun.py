@@ -16,7 +16,9 @@ from tests.shops import fan, ids, import_release
 @contextmanager
 def two_ranks(home, *options):
     """Train on users who each keep to one of four tastes."""
-    rows = [f"u{it},t{it % 4}-{(it // 4 + step) % 10}" for it in range(80) for step in range(5)]
+    rows = [
+        f"u{user},t{user % 4}-{(user // 4 + step) % 10}" for user in range(80) for step in range(5)
+    ]
     (home / "log.csv").write_text("\n".join(["user_id,item_id", *rows]))
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -40,7 +42,11 @@ def listening(torchrun):
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # One has just ended.
             for process in (torchrun, *torchrun.children(recursive=True)):
                 sockets = process.net_connections()
-                addresses |= {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN}
+                addresses |= {
+                    connection.laddr.ip
+                    for connection in sockets
+                    if connection.status == psutil.CONN_LISTEN
+                }
         time.sleep(0.2)
     return addresses
 
@@ -55,8 +61,8 @@ def test_two_ranks_publish_one_release(tmp_path):
     assert built["quality"]["cases"] == 80  # So it trained twice.
     assert ReleaseStore(tmp_path).promoted() == [built["release"]]
     engine = Engine.open(tmp_path)
-    answers = [engine.retrieve(user=f"u{it}", k=1, sources=["ann"]) for it in range(4)]
-    assert [ids(it)[0][:2] for it in answers] == ["t0", "t1", "t2", "t3"]
+    answers = [engine.retrieve(user=f"u{user}", k=1, sources=["ann"]) for user in range(4)]
+    assert [ids(answer)[0][:2] for answer in answers] == ["t0", "t1", "t2", "t3"]
 
 
 def test_a_rank_that_dies_fails_the_build_and_leaves_the_live_release(tmp_path):
@@ -69,10 +75,10 @@ def test_a_rank_that_dies_fails_the_build_and_leaves_the_live_release(tmp_path):
             assert torchrun.poll() is None
             time.sleep(0.05)
         started = torchrun.children(recursive=True)
-        next(it for it in torchrun.children() if it.environ()["RANK"] == "1").kill()
+        next(child for child in torchrun.children() if child.environ()["RANK"] == "1").kill()
         torchrun.communicate(timeout=120)
     assert torchrun.returncode == 1
     _, left = psutil.wait_procs(started, timeout=10)
-    assert [it for it in left if it.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
     assert ReleaseStore(home).promoted() == live
     assert sorted(ids(Engine.open(home).retrieve())) == ["a", "b", "c"]

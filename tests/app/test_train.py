@@ -1,14 +1,16 @@
 import json
+import shutil
 import subprocess
 import sys
 from contextvars import Context, copy_context
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from shortlist.engine import Engine
 from shortlist_index.store.manifest import read_manifest
-from tests.shops import fan, ids, import_release
+from tests.shops import fan, ids, import_release, post
 
 
 def test_a_log_becomes_a_release_that_knows_its_users(cli, tmp_path):
@@ -35,7 +37,12 @@ def test_attributes_and_context_steer_the_tower_and_outlast_an_increment(cli, tm
         f"{user},{country}-{'old' if age > 45 else 'young'}-{device},{device}"
         for (user, country, age), device in zip(people, devices, strict=True)
     ]
-    users = ["id,country,age", *(",".join(map(str, it)) for it in people), "new,fr,66", "vague,,"]
+    users = [
+        "id,country,age",
+        *(",".join(map(str, person)) for person in people),
+        "new,fr,66",
+        "vague,,",
+    ]
     (tmp_path / "users.csv").write_text("\n".join(users))
 
     def train(rows, *more):
@@ -57,7 +64,7 @@ def test_attributes_and_context_steer_the_tower_and_outlast_an_increment(cli, tm
 def test_the_same_seed_gives_the_same_release(cli, tmp_path):
     items = np.random.default_rng(0).integers(50, size=(300, 5))
     rows = [
-        f"u{user},i{item},{at}" for user, own in enumerate(items) for at, item in enumerate(own)
+        f"u{user},i{item},{step}" for user, own in enumerate(items) for step, item in enumerate(own)
     ]
     (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]))
     checksums = []
@@ -102,3 +109,36 @@ def test_help_loads_no_heavy_library():
     script = "import sys, shortlist.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "numba", "faiss", "onnxruntime", "torch", "fastapi"} & set(loaded)
+
+
+def test_a_retrain_keeps_an_own_tower_or_stops(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    home = tmp_path / "home"
+    shutil.copy(Path(__file__).parents[2] / "examples" / "gru_tower.py", "gru.py")
+    Path("log.csv").write_text("user,item\nu,a\nu,b\nv,a\nv,c\n")
+
+    def run(*command):
+        return cli(*command, "--home", home)
+
+    def live():
+        return Engine.open(home).view.release
+
+    small = "--dim", 4, "--epochs", 1
+    assert run("train", "log.csv", *small, "--tower", "gru.py:GruTower").status == 0
+    assert "gru.py" not in (live().folder / "about.json").read_text()
+    post(Engine.open(home), ("w", "a"), ("w", "b"))
+    assert run("releases", "reindex").status == 0
+
+    monkeypatch.setattr("os.nice", lambda _: 0)
+    automatic = "releases", "upkeep", "--retrain"
+    for command in (automatic, ("train", "--incremental"), ("train", "log.csv")):
+        result = run(*command)
+        assert result.status == 2 and "your tower GruTower, but none is named" in result.err
+    assert "whose tower is GruTower" in run("train", "--incremental", "--tower", "builtin").err
+
+    shutil.move("gru.py", home)
+    (home / "shortlist.toml").write_text('tower = "gru.py:GruTower"')
+    assert run(*automatic).status == 0
+    assert live().id.endswith("-auto") and live().metadata.tower_class == "GruTower"
+    assert run("train", *small, "--tower", "builtin").status == 0
+    assert live().metadata.tower_class is None

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from shortlist.cli.understood import print_understood
+from shortlist.cli.read_report import print_understood
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset

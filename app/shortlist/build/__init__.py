@@ -1,1 +1,1 @@
-"""Turning files into a release."""
+"""Building a release. Start with `build` in pipeline.py, which shows every step."""

@@ -1,11 +1,14 @@
-"""Files or data frames in, a Dataset out. A frame is saved as Parquet, for the one reader."""
+"""The load step: files or data frames in, a Dataset out.
+
+A data frame is first saved as Parquet, so that one reader handles everything.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,10 +18,13 @@ from shortlist.config import Config, read_config
 from shortlist.journal.journal import take_snapshot
 from shortlist_index.errors import InputError
 from shortlist_index.store.location import open_store
-from shortlist_models.data.dataset import Dataset
+from shortlist_models.data.dataset import Dataset, no_events
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import Known, read_dataset
 from shortlist_models.data.report import ReadReport
+
+_NO_IDS = pa.table({"id": pa.array([], pa.string())})
+NO_DATA = Dataset(_NO_IDS, _NO_IDS, no_events())
 
 MANY_REPEATS = 0.2
 _LIST = r"\||^\["
@@ -37,15 +43,23 @@ Table = Place | Frame
 Log = Table | Sequence[Table]
 
 
-def read(
-    events: Log | None, items: Table | None, users: Table | None, options: ReadOptions, home: Path
-) -> tuple[Dataset, ReadReport]:
+class Tables(NamedTuple):
+    """The tables that a user gave, and how to read them."""
+
+    events: Log | None
+    items: Table | None
+    users: Table | None
+    options: ReadOptions
+
+
+def read(tables: Tables, home: Path) -> tuple[Dataset, ReadReport]:
+    events, items, users, options = tables
     config = read_config(home)
     known, options = _known(home, config, options)
     logs = [] if events is None else events if isinstance(events, list | tuple) else [events]
     with TemporaryDirectory(prefix="shortlist-") as scratch:
         dataset, report = read_dataset(
-            [str(_file(it, Path(scratch, f"events-{at}"))) for at, it in enumerate(logs)],
+            [str(_file(log, Path(scratch, f"events-{number}"))) for number, log in enumerate(logs)],
             None if items is None else _file(items, Path(scratch, "items")),
             None if users is None else _file(users, Path(scratch, "users")),
             options,
@@ -56,7 +70,7 @@ def read(
 
 
 def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, ReadOptions]:
-    """What the home knows, and the options with the text fields that only look like lists."""
+    """What the home already knows, and the options with its list-like text fields kept as text."""
     store, snapshot = open_store(home), take_snapshot(home, with_history=False)
     if not (store.promoted() or snapshot.position):
         return Known(config.events), options
@@ -66,12 +80,20 @@ def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, Rea
     live = live_release(store)
     types = known_types(live, snapshot)
     columns = [*live.items.columns.items(), *live.users.columns.items()] if live else []
-    texts = [(name, it.dictionary) for name, it in columns if pa.types.is_dictionary(it.type)]
-    barred = {name for name, it in texts if pc.any(pc.match_substring_regex(it, _LIST)).as_py()}
+    texts = [
+        (name, column.dictionary) for name, column in columns if pa.types.is_dictionary(column.type)
+    ]
+    barred = {
+        name for name, values in texts if pc.any(pc.match_substring_regex(values, _LIST)).as_py()
+    }
     for item in snapshot.items:
         written = item.fields.items()
-        barred |= {name for name, it in written if it.kind == "text" and "|" in (it.value or "")}
-    known = Known(config.events, types["items"], types["users"], [it.id for it in snapshot.items])
+        barred |= {
+            name for name, field in written if field.kind == "text" and "|" in (field.value or "")
+        }
+    known = Known(
+        config.events, types["items"], types["users"], [item.id for item in snapshot.items]
+    )
     return known, replace(options, text_cols=(*options.text_cols, *barred))
 
 
@@ -89,7 +111,7 @@ def _file(given: object, copy: Path) -> Path:
         return Path(fspath(given))
     try:
         table = pa.table(given)
-        names = [it for it in table.column_names if not it.startswith(_UNNAMED_INDEX)]
+        names = [name for name in table.column_names if not name.startswith(_UNNAMED_INDEX)]
         pyarrow.parquet.write_table(table.select(names), copy)
     except (pa.ArrowException, TypeError, ValueError, KeyError) as error:
         raise InputError(

@@ -1,7 +1,7 @@
-"""Whether a build has lost data that the live release has, as it does from a truncated export.
+"""The gate's check for lost data, such as a truncated or stale export causes.
 
-What the API was told is set aside: erasures, logins and deletions are no loss, and new writes
-do not make up for one.
+Writes through the API are left out of the comparison: erasures, logins and deletions do not count
+as a loss, and new writes do not make up for one.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist.build.holdout import rows_by_id
 from shortlist.build.merge.rows import owners_of
-from shortlist.build.replay import rows_by_id
 from shortlist.config import CONFIG_FILE, Config
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
@@ -42,7 +42,7 @@ class _Log(NamedTuple):
 
 
 def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
-    """The figures of each loss. `snapshot` holds only the events that the files lack."""
+    """Describe each loss, if there is any. `snapshot` holds only the events that the files lack."""
     since, until = (
         release.metadata.lineage.absorbed_of(snapshot.identity) for release in (live, new)
     )
@@ -80,7 +80,7 @@ def lost_data(new: Release, live: Release, snapshot: Snapshot) -> str | None:
 
 
 def lost_column(new: Release, live: Release, config: Config) -> str | None:
-    """A few written values keep such a field in being, so the release could still be served."""
+    """Describe a lost column that the config names. A few written values can hide its absence."""
     for name in live.metadata.lineage.file_columns:
         if name not in new.metadata.lineage.file_columns and config.mentions(name):
             return f"Its files lack the column {name!r}, which {CONFIG_FILE} names."
@@ -135,7 +135,7 @@ def _users(release: Release, events_by_user: Offsets, is_gone: Mask | bool = Fal
 
 
 def _served_items(new: Release, live: Release, snapshot: Snapshot, since: int) -> tuple[int, int]:
-    """The live release's less those deleted since, and the new one's less those only put since."""
+    """Count each release's items, ignoring those that the API has deleted or added in between."""
     was_served, is_served = (
         ~np.isin(np.arange(len(release.item_lines)), release.absent) for release in (live, new)
     )
@@ -151,7 +151,7 @@ def _served_items(new: Release, live: Release, snapshot: Snapshot, since: int) -
 
 
 def _end(release: Release, log: _Log, posted: _Log) -> int | None:
-    """Of the events that came from files, and were not in the future when it was built."""
+    """When the log ends, by the events that came from files and were not dated in the future."""
     # A history is in time order, so leaving out its last events leaves out the posted ones.
     log, posted = (
         events.where(events.time <= times.from_datetime(release.manifest.created) + times.DAY)

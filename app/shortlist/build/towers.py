@@ -1,7 +1,7 @@
-"""Matching an ONNX tower's inputs to feeds, and copying it into a release."""
+"""Matching the inputs of an ONNX tower or ranker to feeds, and copying it into a release."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from shortlist_models.onnx.feeds import (
     TowerSettings,
 )
 from shortlist_models.onnx.session import numpy_type, open_session
+from shortlist_models.ranker.model import CANDIDATE_FEEDS, Features, RankerSettings
 
 _USUAL_HISTORY_LENGTH = 50
 _LARGEST_INLINE_BYTES = 1024
@@ -32,6 +33,8 @@ _VALUES_AT_ONCE = 100_000
 
 @dataclass(frozen=True)
 class TowerOptions:
+    """How the inputs of an ONNX tower or ranker are fed."""
+
     feeds: Mapping[str, str] = field(default_factory=dict)
     """By input, for those that are not named as a feed is."""
     defaults: Mapping[str, str] = field(default_factory=dict)
@@ -46,19 +49,61 @@ class TowerOptions:
 
 
 def describe_tower(path: Path, options: TowerOptions, dataset: Dataset) -> TowerSettings:
-    return describe_inputs(open_session(path).get_inputs(), options, dataset)
+    return _describe_inputs(open_session(path).get_inputs(), options, dataset)
 
 
-def describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset) -> TowerSettings:
+def describe_ranker(path: Path, options: TowerOptions, dataset: Dataset) -> RankerSettings:
+    inputs = open_session(path).get_inputs()
+    feeds = {spec.name: options.feeds.get(spec.name, spec.name) for spec in inputs}
+    computed = {name: feed for name, feed in feeds.items() if feed in Features._fields}
+    listed = {
+        name: CANDIDATE_FEEDS[feed] for name, feed in feeds.items() if feed in CANDIDATE_FEEDS
+    }
+    own = [spec for spec in inputs if spec.name not in computed | listed]
+    named = {name: feed for name, feed in options.feeds.items() if name not in computed | listed}
+    # Candidates are never padded, so nothing can be taken for padding.
+    unpadded = replace(options, feeds=listed, defaults={}, history_length=None)
+    unpadded = replace(unpadded, padding_row=options.padding_row or 0)
+    try:
+        return RankerSettings(
+            _describe_inputs(own, replace(options, feeds=named), dataset),
+            _describe_inputs([spec for spec in inputs if spec.name in listed], unpadded, dataset),
+            computed,
+        )
+    except InputError as error:
+        more = ", ".join([*CANDIDATE_FEEDS, *Features._fields])
+        raise InputError(f"--ranker is fed as a tower is, and also takes {more}. {error}") from None
+
+
+def options_for(path: Path | None, options: TowerOptions, other: Path | None) -> TowerOptions:
+    """One model's share of the options, when a tower and a ranker are imported together."""
+    if other is None:
+        return options
+    if path is None:
+        return TowerOptions()
+    own, others = (_input_names(file, options) for file in (path, other))
+
+    def share(given: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in given.items() if name in own or name not in others}
+
+    return replace(options, feeds=share(options.feeds), defaults=share(options.defaults))
+
+
+def _input_names(path: Path, options: TowerOptions) -> set[str]:
+    names = {spec.name for spec in open_session(path).get_inputs()}
+    return names | {options.feeds.get(name, name) for name in names}
+
+
+def _describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset) -> TowerSettings:
     """Raises InputError unless every input can be fed, for every item and user."""
-    names = [it.name for it in inputs]
+    names = [spec.name for spec in inputs]
     for name in options.feeds.keys() - set(names):
         raise InputError(f"--feed names {name!r}, but the tower's inputs are: {', '.join(names)}.")
     feeds = {name: options.feeds.get(name, name) for name in names}
-    for it in inputs:
-        _check_feed(it.name, feeds[it.name], dataset)
-        _check_batch(it.name, it.shape)
-    histories = [it for it in inputs if feeds[it.name] in HISTORY_FEEDS]
+    for spec in inputs:
+        _check_feed(spec.name, feeds[spec.name], dataset)
+        _check_batch(spec.name, spec.shape)
+    histories = [spec for spec in inputs if feeds[spec.name] in HISTORY_FEEDS]
     settings = TowerSettings(
         feeds,
         _history_length(histories, options.history_length),
@@ -67,8 +112,8 @@ def describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset) 
         _user_rows(options, feeds.values()),
         _defaults(options.defaults, feeds),
     )
-    for it in inputs:
-        fed = Input(it.name, feeds[it.name], numpy_type(it), len(it.shape), settings)
+    for spec in inputs:
+        fed = Input(spec.name, feeds[spec.name], numpy_type(spec), len(spec.shape), settings)
         _check_default(fed)
         if fed.feed in ID_FEEDS:
             _check_ids(fed, dataset)
@@ -78,21 +123,21 @@ def describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset) 
 
 
 def check_width(path: Path, settings: TowerSettings, width: int) -> None:
-    for it in open_session(path).get_inputs():
-        taken = it.shape[-1]
-        if settings.feeds[it.name] in VECTOR_FEEDS and isinstance(taken, int) and taken != width:
+    for spec in open_session(path).get_inputs():
+        taken = spec.shape[-1]
+        if settings.feeds[spec.name] in VECTOR_FEEDS and isinstance(taken, int) and taken != width:
             raise InputError(
-                f"The tower's input {it.name!r} takes vectors of width {taken}, but the item "
+                f"The tower's input {spec.name!r} takes vectors of width {taken}, but the item "
                 f"vectors have width {width}. Export both from one model."
             )
 
 
-def copy_tower(source: Path, target: Path) -> None:
-    """Gather its weights, wherever they were, into one file that workers map and share."""
+def copy_onnx(source: Path, target: Path) -> None:
+    """Copy a model, and gather its weights into one file that workers map and share."""
     try:
         model = onnx.load(source, format="protobuf")
     except Exception as error:  # Protobuf's errors and ONNX's share no narrower base.
-        raise InputError(f"--tower {source} cannot be read with its weights: {error}") from None
+        raise InputError(f"{source} cannot be read with its weights: {error}") from None
     # Not `save_as_external_data`, which fails if the working folder has a file of that name.
     weights = target.with_name(f"{target.name}.data")
     for tensor in model.graph.initializer:
@@ -112,7 +157,9 @@ def _check_feed(name: str, feed: str, dataset: Dataset) -> None:
         raise InputError(f"The tower's input {name!r} is a row of the users file. Pass --users.")
     if feed.startswith("user."):
         usable = [
-            it.name for it in dataset.users.schema if field_kind(it.type) not in ("list", "time")
+            column.name
+            for column in dataset.users.schema
+            if field_kind(column.type) not in ("list", "time")
         ]
         if feed.removeprefix("user.") not in usable:
             raise InputError(
@@ -179,7 +226,7 @@ def _each(values: pa.Array | pa.ChunkedArray) -> Iterator[Any]:
 
 def _defaults(given: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, Any]:
     defaults = {feeds.get(name, name): value for name, value in given.items()}
-    open_to = [it for it in feeds.values() if it in ID_FEEDS or it.startswith(NAMED_FEEDS)]
+    open_to = [feed for feed in feeds.values() if feed in ID_FEEDS or feed.startswith(NAMED_FEEDS)]
     for feed in defaults.keys() - set(open_to):
         raise InputError(
             f"--default names {feed!r}, but this tower's feeds that take a default are: "
@@ -210,10 +257,12 @@ def _user_rows(options: TowerOptions, feeds: Collection[str]) -> Numbering:
 
 
 def _history_length(histories: list[Any], given: int | None) -> int:
-    for it in histories:
-        if len(it.shape) < 2:
-            raise InputError(f"The tower's input {it.name!r} needs the shape [batch, length, ...].")
-    fixed = {it.shape[1] for it in histories if isinstance(it.shape[1], int)}
+    for spec in histories:
+        if len(spec.shape) < 2:
+            raise InputError(
+                f"The tower's input {spec.name!r} needs the shape [batch, length, ...]."
+            )
+    fixed = {spec.shape[1] for spec in histories if isinstance(spec.shape[1], int)}
     if given and fixed - {given}:
         raise InputError(f"--history-length is {given}, but the tower takes {min(fixed)}. Drop it.")
     return given or min(fixed, default=_USUAL_HISTORY_LENGTH)

@@ -6,14 +6,14 @@ import typer
 
 from shortlist.cli import (
     backup,
-    building,
+    build,
     evaluate,
     experiments,
     journal,
     load,
     recommend,
     releases,
-    serving,
+    serve,
 )
 from shortlist.cli.examples import add_examples
 from shortlist_index.errors import ShortlistError
@@ -25,11 +25,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serving.demo)
-app.command()(building.train)
-app.command("import")(building.import_)
+app.command()(serve.demo)
+app.command()(build.train)
+app.command("import")(build.import_)
 app.command()(evaluate.evaluate)
-app.command()(serving.serve)
+app.command()(serve.serve)
 app.add_typer(releases.app, name="releases")
 app.add_typer(journal.app, name="journal")
 app.command()(backup.backup)

@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""The `evaluate` command."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from shortlist.cli.building import on_rank_0, planned
+from shortlist.cli.build import on_rank_0, progress_bars
 from shortlist.cli.groups import Items, Learning, Reading
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json
 from shortlist_index.errors import InputError
 
 if TYPE_CHECKING:
-    from shortlist.build.evaluation import Evaluation
+    from shortlist.build.evaluate import Evaluation
 
 
 @with_option_groups
@@ -41,15 +41,16 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure quality on held-out events: blended, for each source, and beside popularity."""
-    from shortlist.build import evaluation
-    from shortlist.build.evaluation_page import page
-    from shortlist.config import Config
+    from shortlist.build.context import BuildContext
+    from shortlist.build.evaluate import evaluate_daily, evaluate_release, evaluate_split, html_page
+    from shortlist.config import read_config
     from shortlist.release import Release
-    from shortlist.state.view import View
     from shortlist_index.store.location import open_store
 
     if release and split == "daily":
         raise InputError("--split daily trains day by day. Drop --release, or use another split.")
+    if release and learning.tower:
+        raise InputError("--release tests a model that is already trained. Drop it, or --tower.")
     options = learning.options()
     tested = Release.open(open_store(home).folder(release)) if release else None
     dataset, _ = reading.read(events, items, home)
@@ -61,30 +62,26 @@ def evaluate(
     # A release that knows no user has no histories to ask with, so the log must give them.
     tests_all = not split and tested is not None and len(tested.users.ids) > 0
     split = split or ("time" if has_times else "last")
-    with planned(home) as plan, TemporaryDirectory() as scratch:
-        files = Path(scratch, "model")
-        files.mkdir()
+    with progress_bars() as progress, TemporaryDirectory() as scratch:
+        context = BuildContext(read_config(home), Path(scratch, "model"), progress)
+        context.model_folder.mkdir()
         if split == "daily":
-            results = evaluation.evaluate_daily(files, dataset, days, options, plan)
+            results = evaluate_daily(dataset, days, options, context)
         elif tested:
-            view = View(tested, Config(dict(plan.event_weights), sources=dict(plan.sources)))
-            if tests_all:
-                results = [evaluation.evaluate_unlearned(view, dataset, plan)]
-            else:
-                results = [evaluation.evaluate_release(view, dataset, split, plan)]
+            results = [evaluate_release(tested, dataset, None if tests_all else split, context)]
         else:
-            results = [evaluation.evaluate_log(files, dataset, split, options, plan)]
+            results = [evaluate_split(dataset, split, options, context)]
     if json:
         print_json(results)
     else:
         for result in results:
             _print_table(result)
     if report:
-        report.write_text(page(results), encoding="utf-8")
+        report.write_text(html_page(results), encoding="utf-8")
 
 
 def _print_table(result: "Evaluation") -> None:
-    from shortlist.build.evaluation_page import tables
+    from shortlist.build.evaluate import tables
 
     console = Console(width=max(Console().width, 110), highlight=False)
     for title, columns, rows in tables(result):

@@ -11,6 +11,7 @@ EXAMPLES = {
         "shortlist train events.csv --items items.csv": "A log needs a user and an item column.",
         "shortlist train sales.csv --where 'Quantity > 0' --dry-run": "See how it would be read.",
         "shortlist train --incremental": "Learn from what the API was sent since the last build.",
+        "shortlist train events.csv --tower gru.py:GruTower": "Train your own PyTorch user tower.",
     },
     "import": {
         "shortlist import --items items.csv --vectors items.npy": "Row i of each is one item.",

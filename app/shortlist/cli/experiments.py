@@ -1,4 +1,4 @@
-"""`experiments`: the results of A/B tests."""
+"""The `experiments` commands, which report on A/B tests."""
 
 from typing import Annotated
 
@@ -35,16 +35,18 @@ def report(
         print_json(result)
     else:
         _print_report(result)
-    guardrails = [state for it in result.variants for state in (it.latency, it.coverage)]
+    guardrails = [
+        state for variant in result.variants for state in (variant.latency, variant.coverage)
+    ]
     if not result.sample_ratio_ok or "breached" in guardrails:
         raise typer.Exit(1)
 
 
 def _print_report(result: ExperimentReport) -> None:
-    columns = [_cells(it) for it in result.variants]
-    table = Table("", *(it.name for it in result.variants), box=None)
+    columns = [_cells(variant) for variant in result.variants]
+    table = Table("", *(variant.name for variant in result.variants), box=None)
     for measure in columns[0]:
-        table.add_row(measure, *(it[measure] for it in columns))
+        table.add_row(measure, *(column[measure] for column in columns))
     Console(width=max(Console().width, 32 * (1 + len(columns)))).print(table)
     split = "as planned" if result.sample_ratio_ok else "not as planned"
     print(f"\nThe goal is `{printable(result.goal)}`, and intervals are 95%.")
@@ -55,18 +57,20 @@ def _print_report(result: ExperimentReport) -> None:
     print(printable(result.summary))
 
 
-def _cells(it: VariantReport) -> dict[str, str]:
+def _cells(variant: VariantReport) -> dict[str, str]:
     return {
-        "users (planned share)": f"{it.users:,} ({it.share:.0%})",
-        "conversion": _percent(it.conversion),
-        "  change, in points": _percent(it.conversion_change, "+"),
-        "click rate": _percent(it.click_rate),
-        "  change, in points ": _percent(it.click_rate_change, "+"),
-        "p50, p99": "" if it.p50_ms is None else f"{it.p50_ms:.2f}, {it.p99_ms:.2f} ms",
-        "late or degraded": _percent(it.slow),
-        "  guardrail": it.latency or "",
-        "items shown": f"{it.items_shown:,}",
-        "  guardrail ": it.coverage or "",
+        "users (planned share)": f"{variant.users:,} ({variant.share:.0%})",
+        "conversion": _percent(variant.conversion),
+        "  change, in points": _percent(variant.conversion_change, "+"),
+        "click rate": _percent(variant.click_rate),
+        "  change, in points ": _percent(variant.click_rate_change, "+"),
+        "p50, p99": ""
+        if variant.p50_ms is None
+        else f"{variant.p50_ms:.2f}, {variant.p99_ms:.2f} ms",
+        "late or degraded": _percent(variant.slow),
+        "  guardrail": variant.latency or "",
+        "items shown": f"{variant.items_shown:,}",
+        "  guardrail ": variant.coverage or "",
     }
 
 
@@ -74,6 +78,6 @@ def _percent(estimate: Estimate | None, sign: str = "") -> str:
     if estimate is None:
         return ""
     value, low, high = (
-        f"{100 * it:{sign}.2f}" for it in (estimate.value, estimate.low, estimate.high)
+        f"{100 * share:{sign}.2f}" for share in (estimate.value, estimate.low, estimate.high)
     )
     return f"{value}{'' if sign else '%'} ({low} to {high})"

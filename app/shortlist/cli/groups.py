@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from shortlist.cli.output import stderr
-from shortlist.cli.understood import print_understood
+from shortlist.cli.read_report import print_understood
 from shortlist_index import times
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.two_tower.options import TrainOptions
 
 if TYPE_CHECKING:
-    from shortlist.build.jobs import ReleaseOptions
+    from shortlist.build.pipeline import ReleaseOptions
     from shortlist.build.towers import TowerOptions
     from shortlist_models.data.dataset import Dataset
     from shortlist_models.data.report import ReadReport
@@ -33,6 +33,8 @@ def _column(help: str) -> Any:
 
 @dataclass
 class Reading:
+    """The options for reading files."""
+
     users: Annotated[Path | None, Option(metavar="FILE", help="Users and their attributes.")] = None
     user_col: Annotated[str | None, _column("Who acted. Usual names are recognised.")] = None
     item_col: Annotated[str | None, _column("On which item.")] = None
@@ -69,10 +71,10 @@ class Reading:
     def read(
         self, events: list[str], items: Path | None, home: Path
     ) -> "tuple[Dataset, ReadReport]":
-        from shortlist.build.inputs import read
+        from shortlist.build.inputs import Tables, read
 
         with stderr.status("Reading"):
-            dataset, report = read(events, items, self.users, self.options(), home)
+            dataset, report = read(Tables(events, items, self.users, self.options()), home)
         print_understood(report, stderr)
         return dataset, report
 
@@ -81,12 +83,16 @@ class Reading:
         del given["users"]
         given["field_types"] = _pairs("--field-type", given.pop("field_type"))
         for name in ("item_fields", "context_cols", "text_cols"):
-            given[name] = tuple(it.strip() for it in given[name].split(",") if it.strip())
+            given[name] = tuple(
+                column.strip() for column in given[name].split(",") if column.strip()
+            )
         return ReadOptions(**given)
 
 
 @dataclass
 class Learning:
+    """The options for training."""
+
     epochs: Annotated[int | None, _in("The model", "Passes; chosen to suit the log.", min=1)] = None
     dim: Annotated[int, _in("The model", "The vectors' width.", min=2, max=1024)] = TrainOptions.dim
     seed: Annotated[int, _in("The model", "The same seed gives the same model.", min=0)] = 0
@@ -103,10 +109,14 @@ class Learning:
     device: Annotated[
         Literal["cpu", "cuda"], _in("The model", "Where to train; cuda in mixed precision.")
     ] = "cpu"
+    tower: Annotated[
+        str | None,
+        _in("The model", "Your own user tower: file.py:Class, module:Class or builtin.", "CLASS"),
+    ] = None
 
     def options(self) -> TrainOptions:
-        sizes = [it.strip() for it in self.layers.split(",")]
-        if len(sizes) > 4 or not all(it.isdecimal() and 0 < int(it) <= 4096 for it in sizes):
+        sizes = [size.strip() for size in self.layers.split(",")]
+        if len(sizes) > 4 or not all(size.isdecimal() and 0 < int(size) <= 4096 for size in sizes):
             raise InputError(
                 f"--layers takes one to four sizes up to 4096, as in 1024,512, not {self.layers!r}."
             )
@@ -116,6 +126,8 @@ class Learning:
 
 @dataclass
 class Publishing:
+    """The options for a release."""
+
     index: Annotated[
         Literal["auto", "exact", "ivf-sq", "ivf-pq", "hnsw"],
         _in("The release", "`auto` is exact when small, and else the fastest as measured."),
@@ -136,7 +148,7 @@ class Publishing:
     ] = None
 
     def options(self) -> "ReleaseOptions":
-        from shortlist.build.jobs import ReleaseOptions
+        from shortlist.build.pipeline import ReleaseOptions
 
         as_of = time_option("--as-of", self.as_of)
         return ReleaseOptions(self.index, self.recall, self.name, not self.no_promote, as_of)
@@ -144,23 +156,30 @@ class Publishing:
 
 @dataclass
 class Feeding:
+    """The options for the inputs of an ONNX tower or ranker."""
+
     feed: Annotated[
-        list[str] | None, _in("The tower", "What an input is fed. Repeatable.", "INPUT=FEED")
+        list[str] | None, _in("ONNX inputs", "What an input is fed. Repeatable.", "INPUT=FEED")
     ] = None
     default: Annotated[
-        list[str] | None, _in("The tower", "For a missing value. Repeatable.", "FEED=VALUE")
+        list[str] | None, _in("ONNX inputs", "For a missing value. Repeatable.", "FEED=VALUE")
     ] = None
     history_length: Annotated[
-        int | None, _in("The tower", "If the model leaves it open; 50.", min=1, max=10_000)
+        int | None, _in("ONNX inputs", "If the model leaves it open; 50.", min=1, max=10_000)
     ] = None
     padding_side: Annotated[
-        Literal["left", "right"] | None, _in("The tower", "Where a short history is padded; left.")
+        Literal["left", "right"] | None,
+        _in("ONNX inputs", "Where a short history is padded; left."),
     ] = None
-    row_offset: Annotated[int | None, _in("The tower", "Its row for the first item; 0.")] = None
-    padding_row: Annotated[int | None, _in("The tower", "Its row for padding; 0.")] = None
-    unknown_row: Annotated[int | None, _in("The tower", "Its row for a new item; padding.")] = None
-    user_row_offset: Annotated[int | None, _in("The tower", "Its first user row; 0.")] = None
-    unknown_user_row: Annotated[int | None, _in("The tower", "Its row for other users; 0.")] = None
+    row_offset: Annotated[int | None, _in("ONNX inputs", "Its row for the first item; 0.")] = None
+    padding_row: Annotated[int | None, _in("ONNX inputs", "Its row for padding; 0.")] = None
+    unknown_row: Annotated[int | None, _in("ONNX inputs", "Its row for a new item; padding.")] = (
+        None
+    )
+    user_row_offset: Annotated[int | None, _in("ONNX inputs", "Its first user row; 0.")] = None
+    unknown_user_row: Annotated[int | None, _in("ONNX inputs", "Its row for other users; 0.")] = (
+        None
+    )
 
     def options(self) -> "TowerOptions":
         from shortlist.build.towers import TowerOptions

@@ -1,4 +1,4 @@
-"""`journal`: what was written through the API."""
+"""The `journal` commands, which move or replace the store of API writes."""
 
 from typing import Annotated
 

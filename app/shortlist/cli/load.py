@@ -1,4 +1,4 @@
-"""`shortlist load`: does a running server keep its latency budget at a given rate?"""
+"""The `load` command, which tests a running server against its latency budget."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -56,7 +56,7 @@ def load(
         print(*(map(_one_line, runs) if capacity else _details(runs[0])), verdict, sep="\n")
     if html:
         html.write_text(report_page(verdict, runs), "utf-8")
-    if not any(it.passed for it in runs):
+    if not any(run.passed for run in runs):
         raise typer.Exit(1)
 
 
@@ -65,7 +65,7 @@ def _details(report: "Report") -> list[str]:
         f"  {name:<6}{took_ms:>10,.2f} ms{'  over budget' if took_ms > report.budget_ms else ''}"
         for name, took_ms in report.latency_ms.items()
     ]
-    kinds = ", ".join(f"{kind} {it:,.2f} ms" for kind, it in report.p99_ms_by_kind.items())
+    kinds = ", ".join(f"{kind} {p99:,.2f} ms" for kind, p99 in report.p99_ms_by_kind.items())
     heading = f"{report.requests:,} requests at {report.achieved_rate:,.1f} a second"
     return [
         f"{heading}, each timed from when it was due:",

@@ -24,24 +24,26 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass, whose fields Typer then sees as options of their own."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
-        name: it.annotation
-        for name, it in parameters.items()
-        if dataclasses.is_dataclass(it.annotation)
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
     }
 
     @functools.wraps(command)
     def regrouped(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = group(**{it.name: given.pop(it.name) for it in dataclasses.fields(group)})
+            given[name] = group(
+                **{field.name: given.pop(field.name) for field in dataclasses.fields(group)}
+            )
         command(**given)
 
     flat = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, it in parameters.items()
+        for name, declared in parameters.items()
         for parameter in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [it]
+            inspect.signature(groups[name]).parameters.values() if name in groups else [declared]
         )
     ]
     regrouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    regrouped.__annotations__ = {it.name: it.annotation for it in flat}
+    regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return regrouped

@@ -1,4 +1,4 @@
-"""Results go to stdout, and progress to stderr."""
+"""Output of the commands: results go to stdout, and progress to stderr."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

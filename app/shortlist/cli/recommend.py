@@ -1,4 +1,4 @@
-"""`recommend`: answers without a server."""
+"""The `recommend` command, which answers without a server."""
 
 from pathlib import Path
 from time import perf_counter
@@ -76,7 +76,9 @@ def _print_table(answer: Answer, fields: list[str]) -> None:
         table.add_column(Text(printable(header)), overflow="fold")
     for item in answer.items:
         values = [(item.fields or {})[name] for name in fields]
-        shown = [it if isinstance(it, str) else encode_json(it).decode() for it in values]
+        shown = [
+            value if isinstance(value, str) else encode_json(value).decode() for value in values
+        ]
         cells = (item.id, f"{item.score:.3f}", " ".join(item.sources), *shown)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     Console().print(table)

@@ -1,4 +1,4 @@
-"""`releases`: the store, which running servers follow."""
+"""The `releases` commands, which manage the store that running servers follow."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from shortlist.cli import building
+from shortlist.cli import build
 from shortlist.cli.groups import span_option
 from shortlist.cli.options import DEFAULT_HOME, Home, Json
 from shortlist.cli.output import print_json
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, promote, roll back, verify and prune releases.", no_args_is_help=True)
 
-_UPKEEP_KEEPS = 3
+_AUTOMATIC_RELEASES_KEPT = 3
 
 
 def _store(home: Path) -> "ReleaseStore":
@@ -39,7 +39,7 @@ def _prune(store: "ReleaseStore", candidates: list[str], spare_previous: bool = 
     from shortlist.config import read_config
 
     named = read_config(store.home).releases()
-    return store.prune([it for it in candidates if it not in named], spare_previous)
+    return store.prune([name for name in candidates if name not in named], spare_previous)
 
 
 def _say_live(release_id: str, json: bool) -> None:
@@ -59,15 +59,15 @@ def list_(home: Home = DEFAULT_HOME, json: Json = False) -> None:
         print_json(releases)
         return
     table = Table("id", "", "created", "made by", "index", "recall", "NDCG@10", box=None)
-    for it in releases:
+    for release in releases:
         table.add_row(
-            it.id,
-            it.state,
-            f"{it.created:%Y-%m-%d %H:%M}" if it.created else "",
-            it.origin,
-            it.index,
-            f"{it.recall:.3f}" if it.recall else "",
-            f"{it.quality.ndcg_at_10:.4f}" if it.quality else "",
+            release.id,
+            release.state,
+            f"{release.created:%Y-%m-%d %H:%M}" if release.created else "",
+            release.origin,
+            release.index,
+            f"{release.recall:.3f}" if release.recall else "",
+            f"{release.quality.ndcg_at_10:.4f}" if release.quality else "",
         )
     Console(width=max(Console().width, 100)).print(table)
 
@@ -156,7 +156,7 @@ def reindex(home: Home = DEFAULT_HOME, json: Json = False) -> None:
     from shortlist_index.store.location import open_store
     from shortlist_index.store.releases import REINDEX
 
-    building.rebuild(home, open_store(home).new_id() + REINDEX, retrain=False, json=json)
+    build.rebuild(home, open_store(home).new_id() + REINDEX, retrain=False, json=json)
 
 
 @app.command(hidden=True)
@@ -174,7 +174,10 @@ def upkeep(retrain: bool = False, home: Home = DEFAULT_HOME) -> None:
     if journal.head().position == modelled:  # Nothing has been written since.
         return
     try:
-        building.rebuild(home, store.new_id() + REINDEX * (not retrain) + AUTOMATIC, retrain)
+        build.rebuild(home, store.new_id() + REINDEX * (not retrain) + AUTOMATIC, retrain)
     finally:
-        own, recent = [*filter(is_automatic, store.ids())], store.promoted()[:_UPKEEP_KEEPS]
-        _prune(store, [name for name in own[:-_UPKEEP_KEEPS] if name not in recent])
+        own, recent = (
+            [*filter(is_automatic, store.ids())],
+            store.promoted()[:_AUTOMATIC_RELEASES_KEPT],
+        )
+        _prune(store, [name for name in own[:-_AUTOMATIC_RELEASES_KEPT] if name not in recent])

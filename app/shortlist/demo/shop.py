@@ -96,6 +96,8 @@ PRICE_LEVELS = {"Basic": 0.6, "Everyday": 0.85, "Plus": 1.2, "Pro": 1.8}
 
 
 class Item(NamedTuple):
+    """One product of the shop."""
+
     kind: Kind
     brand: str
     level: str
@@ -107,6 +109,8 @@ class Item(NamedTuple):
 
 
 class Shopper(NamedTuple):
+    """A user, with the preferences that generate their events."""
+
     id: str
     brands: dict[str, str]  # Their favourite brand, for each of their tastes.
     level: str
@@ -115,6 +119,8 @@ class Shopper(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One row of events.csv."""
+
     time: datetime
     user_id: str
     item_id: str
@@ -197,8 +203,8 @@ def _visit(shopper: Shopper, shelves: Shelves, rng: random.Random) -> Iterator[E
     while to_browse:
         kind = to_browse.pop()
         on_sale = [item for item in shelves[kind] if item.added <= time]
-        liking = [_liking(shopper, item) for item in on_sale]
-        compared = list(dict.fromkeys(rng.choices(on_sale, liking, k=rng.randint(1, 4))))
+        preference = [_preference(shopper, item) for item in on_sale]
+        compared = list(dict.fromkeys(rng.choices(on_sale, preference, k=rng.randint(1, 4))))
         checkout = rng.choice([[], [], ["cart"], ["cart", "purchase"], ["cart", "purchase"]])
         steps = [(item, "view") for item in compared] + [(compared[-1], step) for step in checkout]
         for item, event_type in steps:
@@ -208,7 +214,7 @@ def _visit(shopper: Shopper, shelves: Shelves, rng: random.Random) -> Iterator[E
             to_browse += [other for other in KINDS if other.accessory_of == kind.name]
 
 
-def _liking(shopper: Shopper, item: Item) -> float:
+def _preference(shopper: Shopper, item: Item) -> float:
     loyalty = 4 if item.brand == shopper.brands.get(item.kind.taste) else 1
     cheaper, dearer = sorted([PRICE_LEVELS[item.level], PRICE_LEVELS[shopper.level]])
     return item.appeal * loyalty * (cheaper / dearer) ** 3

@@ -1,15 +1,19 @@
-"""The one rule that merges a build's files with the journal, as docs/writes.md states it.
+"""The merge step: combining a build's files with the journal, by the rule in docs/writes.md.
 
 `merge` is the whole sequence, and each module beside this one is one part of the rule.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
-from shortlist.build.merge.erasure import files_less_erased, release_less_erased, standing_events
+from shortlist.build.merge.erasure import (
+    files_without_erased,
+    release_without_erased,
+    standing_events,
+)
 from shortlist.build.merge.events import with_events
 from shortlist.build.merge.field_types import typed_table
 from shortlist.build.merge.rows import (
@@ -23,22 +27,17 @@ from shortlist.build.merge.values import (
     Comparison,
     TableRecord,
     absent_items,
-    item_rivals,
+    item_conflicts,
     standing_writes,
-    user_rivals,
+    user_conflicts,
 )
 from shortlist.journal.fields import NO_RELEASE, ReleaseSchema, current_types
 from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
-from shortlist_index.catalogue.values import (
-    FieldType,
-    Subject,
-)
+from shortlist_index.catalogue.values import FieldType, Subject
 from shortlist_index.errors import InputError
 from shortlist_index.store.files import load_json
-from shortlist_models.data.dataset import (
-    Dataset,
-)
+from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.event_weights import EventWeight
 from shortlist_models.data.names import spelled
 from shortlist_models.data.options import ReadOptions
@@ -47,16 +46,6 @@ from shortlist_models.data.values import chosen_types
 RECORD_FILE = "merge.json"
 
 TypesBySubject = dict[Subject, dict[str, FieldType]]
-
-
-@dataclass(frozen=True)
-class Files:
-    """What a build was given. The live release stands in for whatever is missing."""
-
-    dataset: Dataset | None = None
-    as_of: int | None = None
-    """When the items and users were exported."""
-    options: ReadOptions = field(default_factory=ReadOptions)
 
 
 class MergeRecord(msgspec.Struct, frozen=True):
@@ -68,6 +57,8 @@ class MergeRecord(msgspec.Struct, frozen=True):
 
 
 class Merged(NamedTuple):
+    """All the data that the next release holds."""
+
     dataset: Dataset
     field_types: TypesBySubject
     file_columns: tuple[str, ...]
@@ -77,46 +68,52 @@ class Merged(NamedTuple):
 
 
 def merge(
-    files: Files, snapshot: Snapshot, live: Release | None, event_weights: Mapping[str, EventWeight]
+    given: Dataset | None,
+    snapshot: Snapshot,
+    live: Release | None,
+    event_weights: Mapping[str, EventWeight],
+    reading: ReadOptions,
+    as_of: int | None,
 ) -> Merged:
-    """Everything that the next release holds."""
+    """The live release supplies whatever `given` lacks. `as_of` is when the files were exported."""
     earlier, known = _record_of(live, snapshot), known_types(live, snapshot)
-    given = files.dataset and with_known_sessions(files.dataset, snapshot)
+    given = given and with_known_sessions(given, snapshot)
     given = given and with_known_spellings(given, known)
     has_log = given is not None and len(given.events) > 0
 
     held, erased_rows = None, earlier.erased_rows
     absorbed = live.metadata.lineage.absorbed_of(snapshot.identity) if live else 0
     if live and (not has_log or any(user.erased_position > absorbed for user in snapshot.people)):
-        held, misdated = release_less_erased(live.dataset(), snapshot, absorbed)
+        held, misdated = release_without_erased(live.dataset(), snapshot, absorbed)
         erased_rows |= misdated
     if given:
-        given, misdated = files_less_erased(given, snapshot, erased_rows)
+        given, misdated = files_without_erased(given, snapshot, erased_rows)
         erased_rows |= misdated
 
     written = standing_events(snapshot)
     base = with_rows_for(with_owners(files_or_release(given, held), snapshot), written, snapshot)
     events, journal_only = with_events(base, written, has_log, event_weights)
 
-    _check_named_fields(files.options, base, known)
-    chosen, as_of = chosen_types(files.options), files.as_of
-    rivals = item_rivals(snapshot, given, live)
-    item_writes, of_items = standing_writes(rivals, earlier.items, snapshot, known["items"], as_of)
+    _check_named_fields(reading, base, known)
+    chosen = chosen_types(reading)
+    conflicts = item_conflicts(snapshot, given, live)
+    item_writes, of_items = standing_writes(
+        conflicts, earlier.items, snapshot, known["items"], as_of
+    )
     items, item_types = typed_table(base.items, item_writes, known["items"], chosen)
-    rivals = user_rivals(snapshot, given, live)
-    user_writes, of_users = standing_writes(rivals, earlier.users, snapshot, known["users"], as_of)
+    conflicts = user_conflicts(snapshot, given, live)
+    user_writes, of_users = standing_writes(
+        conflicts, earlier.users, snapshot, known["users"], as_of
+    )
     users, user_types = typed_table(base.users, user_writes, known["users"], chosen)
 
     absent, events = absent_items(base, item_writes), replace(events, origin=None)
     has_users = given is not None and given.listed_users > 0
+    live_columns = live.metadata.lineage.file_columns if live else ()
     return Merged(
         replace(base, items=items, users=users, events=events, absent=absent),
         {"items": item_types, "users": user_types},
-        tuple(given.items.column_names)
-        if given
-        else live.metadata.lineage.file_columns
-        if live
-        else (),
+        tuple(given.items.column_names) if given else live_columns,
         MergeRecord(
             TableRecord(snapshot.position if given else earlier.items.position, of_items),
             TableRecord(snapshot.position if has_users else earlier.users.position, of_users),
@@ -127,7 +124,7 @@ def merge(
 
 
 def known_types(live: Release | None, snapshot: Snapshot) -> TypesBySubject:
-    """Of the fields that the live release or the journal has."""
+    """The type of each field that the live release or the journal has."""
     released = NO_RELEASE
     if live:
         absorbed = live.metadata.lineage.absorbed_of(snapshot.identity)

@@ -1,4 +1,4 @@
-"""What an erasure covers: everything from before it, whatever time a row bears."""
+"""Removing erased users' data from the files, the live release and the journal's events."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,26 +13,22 @@ from shortlist.journal.records import fingerprint
 from shortlist.journal.snapshot import Snapshot
 from shortlist_index import times
 from shortlist_index.arrays import Mask, Offsets, Times
-from shortlist_models.data.dataset import (
-    Dataset,
-    Events,
-)
-from shortlist_models.data.duplicates import (
-    FURTHEST_ZONE,
-    HOUR,
-)
+from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.duplicates import FURTHEST_ZONE, HOUR
 
 _WIDEST_ZONE_GAP = 26 * HOUR
 
 
 class Cleaned(NamedTuple):
+    """A dataset with erased users' data removed."""
+
     dataset: Dataset
     erased_rows: set[int]
     """The fingerprints of erased rows whose dates lie so far ahead that they would pass as new."""
 
 
 def standing_events(snapshot: Snapshot) -> pa.Table:
-    """The journal's, under their users' own ids, less any that an erasure has yet to purge."""
+    """The journal's events, with aliases resolved and without those of erased users."""
     events = snapshot.events
     coded = pc.dictionary_encode(events["user"].combine_chunks())
     erased = _erasures(coded.dictionary, snapshot, "erased_position")
@@ -40,18 +36,18 @@ def standing_events(snapshot: Snapshot) -> pa.Table:
     return events.filter(events["position"].to_numpy() > erased[coded.indices.to_numpy()])
 
 
-def release_less_erased(held: Dataset, snapshot: Snapshot, absorbed: int) -> Cleaned:
-    """All that a release holds of a user goes, if the user was erased after it was built."""
+def release_without_erased(held: Dataset, snapshot: Snapshot, absorbed: int) -> Cleaned:
+    """Remove all of a release's data on the users who were erased after it was built."""
     erased = _erasures(held.users["id"], snapshot, "erased_time", after=absorbed)
     if not erased.any():
         return Cleaned(held, set())
     erased_time = _of_each_event(erased, held.events)
     misdated = _row_fingerprints(held, _dated_later(held, erased_time), erased_time)
-    return Cleaned(_less_erased(held, erased > 0, erased_time == 0), {*misdated})
+    return Cleaned(_without_erased(held, erased > 0, erased_time == 0), {*misdated})
 
 
-def files_less_erased(given: Dataset, snapshot: Snapshot, erased_rows: set[int]) -> Cleaned:
-    """Of an erased user's rows, only those stay that are surely from a later visit."""
+def files_without_erased(given: Dataset, snapshot: Snapshot, erased_rows: set[int]) -> Cleaned:
+    """Remove an erased user's rows, except those that are surely from a later visit."""
     erased = _erasures(given.users["id"], snapshot, "erased_time")
     if not erased.any():
         return Cleaned(given, set())
@@ -64,7 +60,7 @@ def files_less_erased(given: Dataset, snapshot: Snapshot, erased_rows: set[int])
         for days in (-1, 0, 1):  # Another export may give the row in another zone.
             fingerprints = _row_fingerprints(given, later, erased_time, days)
             is_kept[later] &= np.array([row not in erased_rows for row in fingerprints], np.bool_)
-    return Cleaned(_less_erased(given, erased > 0, is_kept), {*misdated})
+    return Cleaned(_without_erased(given, erased > 0, is_kept), {*misdated})
 
 
 def _erasures(user_ids: pa.Array, snapshot: Snapshot, column: str, after: int = 0) -> Times:
@@ -89,14 +85,14 @@ def _dated_later(dataset: Dataset, erased_time: Times) -> Offsets:
 def _row_fingerprints(
     dataset: Dataset, rows: Offsets, erased_time: Times, days: int = 0
 ) -> list[int]:
-    """By erasure, item and day. The erasure's time stands for the user and all their aliases."""
+    """Hash each row's erasure time, item and day. That time identifies a user and its aliases."""
     events = dataset.events.where(rows)
     day = [] if events.time is None else (events.time // times.DAY + days).tolist()
     item_ids = dataset.items["id"].take(events.item).to_pylist()
     return [*map(fingerprint, erased_time[rows].tolist(), item_ids, day)]
 
 
-def _less_erased(dataset: Dataset, is_erased: Mask, is_kept: Mask) -> Dataset:
+def _without_erased(dataset: Dataset, is_erased: Mask, is_kept: Mask) -> Dataset:
     """A users file's lines stay, blank, since a tower may know the other users by their lines."""
     ids, lines = dataset.users["id"].combine_chunks(), np.arange(len(is_erased))
     blanks = pa.array([f"{ERASED_PREFIX}{line}" for line in lines[is_erased]], pa.string())

@@ -1,4 +1,4 @@
-"""How an event that is both in the files and in the journal comes to count once."""
+"""Joining the files' events with the journal's, so that an event in both counts once."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,18 +10,8 @@ import pyarrow.compute as pc
 from shortlist.api.schema import GENERATED_ID_PREFIX
 from shortlist.build.merge.rows import rows_in
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import (
-    EXPOSURE,
-    ORIGIN,
-    Dataset,
-    Events,
-    or_blank,
-)
-from shortlist_models.data.duplicates import (
-    Copies,
-    exact_copies,
-    exported_copies,
-)
+from shortlist_models.data.dataset import EXPOSURE, ORIGIN, Dataset, Events, or_blank
+from shortlist_models.data.duplicates import Copies, exact_copies, exported_copies
 from shortlist_models.data.event_weights import EventWeight, type_weights
 
 _MOST_EVENT_TYPES = 2**16 - 1

@@ -1,4 +1,4 @@
-"""How a field keeps its type. The reader has already held the files' cells to it."""
+"""Applying written values to a table, while each field keeps its type."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which items and users a release has, and whose each event is."""
+"""Deciding which items and users a release has, and which user each event belongs to."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,14 +10,8 @@ import pyarrow.compute as pc
 from shortlist.journal.fields import FieldTypes
 from shortlist.journal.snapshot import Snapshot
 from shortlist_index.arrays import Rows
-from shortlist_index.catalogue.values import (
-    Subject,
-)
-from shortlist_models.data.dataset import (
-    Dataset,
-    Events,
-    with_ids,
-)
+from shortlist_index.catalogue.values import Subject
+from shortlist_models.data.dataset import Dataset, Events, with_ids
 from shortlist_models.data.names import spelled
 
 
@@ -41,7 +35,9 @@ def with_known_sessions(given: Dataset, snapshot: Snapshot) -> Dataset:
     given = replace(given, sessions=None)
     if sessions is None or not snapshot.position:
         return given
-    marked = {it.digest for it in snapshot.people if it.erased_position or it.owner != it.digest}
+    marked = {
+        user.digest for user in snapshot.people if user.erased_position or user.owner != user.digest
+    }
     is_known = np.zeros(len(sessions), np.bool_)
     if marked:
         is_known[:] = [snapshot.digest(id) in marked for id in sessions["id"].to_pylist()]

@@ -1,4 +1,4 @@
-"""Which is newer for each field: the value in a file, or the one that was written.
+"""Choosing, for each field, between the value in a file and the one written through the API.
 
 A dated file is compared with each write by time. An undated one wins where it has changed since the
 previous file, unless its new value only echoes a write that has been superseded since then.
@@ -18,13 +18,8 @@ from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
 from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.catalogue import Catalogue, plain_values
-from shortlist_index.catalogue.values import (
-    Subject,
-    kind_of,
-)
-from shortlist_models.data.dataset import (
-    Dataset,
-)
+from shortlist_index.catalogue.values import Subject, kind_of
+from shortlist_models.data.dataset import Dataset
 
 EXISTS = "id"
 """The name under which an item's existence is compared, as if it were a field."""
@@ -39,10 +34,10 @@ class Unchecked(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """How the files have stood towards one written field."""
+    """The state of one written field's comparison with the files."""
 
     file_value: Any = None
-    """What the latest file to speak of it said. For EXISTS, None if no file has listed the item."""
+    """Its value in the latest file that had it. For EXISTS, None if no file has listed the item."""
     overruled: int = 0
     """The position up to which writes to it have lost to a file."""
 
@@ -56,12 +51,12 @@ class TableRecord(msgspec.Struct, frozen=True):
     """By item id, or by the digest of a user's id, and then by field."""
 
 
-class Rivals(NamedTuple):
-    """All that was written of one item or user, and what the files say of it."""
+class Conflict(NamedTuple):
+    """The written values of one item or user, beside its values in the file and the release."""
 
     id: str
     key: str
-    """What a release may remember it by."""
+    """Its key in `TableRecord.comparisons`."""
     salt: str
     """What the journal hashed its superseded values with."""
     written: Mapping[str, WrittenValue]
@@ -71,26 +66,30 @@ class Rivals(NamedTuple):
     """Where nothing had been written, this is what the previous file said."""
 
 
-def item_rivals(snapshot: Snapshot, given: Dataset | None, live: Release | None) -> list[Rivals]:
+def item_conflicts(
+    snapshot: Snapshot, given: Dataset | None, live: Release | None
+) -> list[Conflict]:
     ids = [item.id for item in snapshot.items]
     in_file, in_release = _in_file(given, "items", ids), _in_release(live, "items", ids)
     return [
-        Rivals(item.id, item.id, item.id, {EXISTS: item.present, **item.fields}, now, before)
+        Conflict(item.id, item.id, item.id, {EXISTS: item.present, **item.fields}, now, before)
         for item, now, before in zip(snapshot.items, in_file, in_release, strict=True)
     ]
 
 
-def user_rivals(snapshot: Snapshot, given: Dataset | None, live: Release | None) -> list[Rivals]:
+def user_conflicts(
+    snapshot: Snapshot, given: Dataset | None, live: Release | None
+) -> list[Conflict]:
     users = {user.id: user for user in snapshot.people if user.id and user.fields}
     in_file, in_release = _in_file(given, "users", [*users]), _in_release(live, "users", [*users])
     return [
-        Rivals(user_id, user.digest, user.salt, user.fields, now, before)
+        Conflict(user_id, user.digest, user.salt, user.fields, now, before)
         for (user_id, user), now, before in zip(users.items(), in_file, in_release, strict=True)
     ]
 
 
 def standing_writes(
-    rivals: Sequence[Rivals],
+    conflicts: Sequence[Conflict],
     earlier: TableRecord,
     snapshot: Snapshot,
     types: FieldTypes,
@@ -99,37 +98,39 @@ def standing_writes(
     """By id, the written values that no file has overruled. Also the comparisons to remember."""
     superseded = snapshot.superseded_after(earlier.position)
 
-    def compare(rival: Rivals, name: str, write: WrittenValue) -> Comparison:
-        first = Comparison((rival.in_release or {}).get(name))
-        before = earlier.comparisons.get(rival.key, {}).get(name, first)
-        now, old = rival.in_file.get(name), before.file_value
-        if name not in rival.in_file or (name == EXISTS and not now and old is None):
+    def compare(conflict: Conflict, name: str, write: WrittenValue) -> Comparison:
+        first = Comparison((conflict.in_release or {}).get(name))
+        before = earlier.comparisons.get(conflict.key, {}).get(name, first)
+        now, old = conflict.in_file.get(name), before.file_value
+        if name not in conflict.in_file or (name == EXISTS and not now and old is None):
             return before
         if as_of is not None:
             return Comparison(now, snapshot.position if as_of > write.time else 0)
         if name == EXISTS:
             # A file that lists a deleted item may only be stale, and the item may be recalled.
             has_changed = write.value is not False and now != bool(old)
-            fingerprint = value_fingerprint(rival.salt, name, now, "boolean")
+            fingerprint = value_fingerprint(conflict.salt, name, now, "boolean")
         else:
             kind = kind_of(types.get(name, "text"))
-            fingerprint = value_fingerprint(rival.salt, name, now, kind)
-            has_changed = fingerprint != value_fingerprint(rival.salt, name, old, kind)
-        is_news = has_changed and rival.in_release is not None and fingerprint not in superseded
+            fingerprint = value_fingerprint(conflict.salt, name, now, kind)
+            has_changed = fingerprint != value_fingerprint(conflict.salt, name, old, kind)
+        is_news = has_changed and conflict.in_release is not None and fingerprint not in superseded
         return Comparison(now, snapshot.position if is_news else before.overruled)
 
     standing, comparisons = {}, {}
-    for rival in rivals:
-        compared = {name: compare(rival, name, write) for name, write in rival.written.items()}
+    for conflict in conflicts:
+        compared = {
+            name: compare(conflict, name, write) for name, write in conflict.written.items()
+        }
         values = {
             name: write.value if write.is_checked or name == EXISTS else Unchecked(write.value)
-            for name, write in rival.written.items()
+            for name, write in conflict.written.items()
             if write.position > compared[name].overruled
         }
         if values.get(EXISTS) and compared[EXISTS].file_value is False:
             # Only the write keeps this item, so it keeps the values that its last file gave it.
-            values = (rival.in_release or {}) | values
-        standing[rival.id], comparisons[rival.key] = values, compared
+            values = (conflict.in_release or {}) | values
+        standing[conflict.id], comparisons[conflict.key] = values, compared
     return standing, comparisons
 
 

@@ -1,4 +1,4 @@
-"""Show what the reader made of the user's files."""
+"""Printing the report on how the user's files were read."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -48,8 +48,8 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
         yield "Note", advice
 
 
-def _type(name: str, count: int, meaning: "EventWeight") -> str:
-    return f"{name} ({count:,}; {meaning if isinstance(meaning, str) else f'weight {meaning:g}'})"
+def _type(name: str, count: int, weight: "EventWeight") -> str:
+    return f"{name} ({count:,}; {weight if isinstance(weight, str) else f'weight {weight:g}'})"
 
 
 def _table(table: "TableReport") -> str:

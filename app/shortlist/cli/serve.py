@@ -1,4 +1,4 @@
-"""`serve` and `demo`."""
+"""The `serve` and `demo` commands."""
 
 import os
 import shutil
@@ -62,7 +62,7 @@ def serve(
     if period := span_option("--retrain-every", retrain_every):
         settings = replace(settings, retrain_seconds=period / SECOND)
     if (empty or period) and not open_store(home).promoted():
-        from shortlist.build.publishing import publish_empty
+        from shortlist.build.pipeline import publish_empty
 
         publish_empty(home)
     if device == "cuda" or (device == "auto" and find_spec("cupy")):

@@ -1,4 +1,4 @@
-"""Running an imported tower before it is published."""
+"""Trying a user's own ONNX tower and ranker on real requests before they are published."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from shortlist.api.schema import Request
-from shortlist.build.assemble import sample_requests
+from shortlist.build.writer import sample_requests
 from shortlist.retrieval.pipeline import Pipeline
 from shortlist.retrieval.query import Query
 from shortlist.state.view import View
-from shortlist_index.arrays import Floats, is_usable
+from shortlist_index.arrays import Floats, Hits, is_usable
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
 from shortlist_models.onnx.feeds import TowerSettings
@@ -20,10 +20,16 @@ from shortlist_models.onnx.session import ModelError
 
 _TOLERANCE = 1e-3
 _USUAL_REQUESTS = 64
-_ADVICE = "Check --padding-side, --row-offset, --padding-row, --history-length and --default."
+_TOWER_ADVICE = "Check --padding-side, --row-offset, --padding-row, --history-length and --default."
+_RANKER_ADVICE = (
+    "It is given one request at a time, with any number of candidates on its inputs' second axis, "
+    "and its first output must be the probability of a click on each."
+)
 
 
 class _Case(msgspec.Struct, forbid_unknown_fields=True):
+    """A line of the --check file."""
+
     request: Request
     vector: list[float]
 
@@ -35,9 +41,9 @@ def check_tower(view: View, cases: Path | None) -> None:
             raise InputError("--check compares a tower with your model, but there is no --tower.")
         return
     decode = Pipeline(view).decoder.decode
-    requests = trying_requests(view, view.release.metadata.tower)
+    requests = _test_requests(view, view.release.metadata.tower)
     queries = [query for query in map(decode, requests) if view.tower.knows(query.user)]
-    _check_batch(view, queries, [_embed(view, it) for it in queries])
+    _check_batch(view, queries, [_embed(view, query) for query in queries])
     for number, case in enumerate(_read_cases(cases) if cases else [], 1):
         try:
             _check_case(view, decode(case.request), case)
@@ -45,12 +51,31 @@ def check_tower(view: View, cases: Path | None) -> None:
             raise InputError(f"--check {cases}, case {number}: {error}") from None
 
 
-def trying_requests(view: View, settings: TowerSettings) -> list[Request]:
-    return [*sample_requests(view, _USUAL_REQUESTS), *_furthest_requests(view, settings)]
+def check_ranker(view: View) -> None:
+    """Refuse a user's ranker that fails on real requests, or on the last line of the items file."""
+    if not (view.release.metadata.has_own_ranker and (ranker := view.ranker)):
+        return
+    last = np.array([view.release.item_lines.argmax()], np.int32)
+    requests = _test_requests(view, ranker.settings.fed)
+    pipeline = Pipeline(view)
+    retrievals = pipeline.retrieve([*map(pipeline.decoder.decode, requests)])
+    for request, (query, proposals, ranked) in zip(requests, retrievals, strict=True):
+        page = Hits(ranked.rows, ranked.scores)
+        for hits in (page, Hits(last, np.zeros(1, np.float32))) if len(page.rows) else ():
+            try:
+                features = pipeline.ranker.features(query, proposals, hits, hits.scores[0])
+                ranker.probabilities(query.user, hits.rows, features, view)
+            except ModelError as error:
+                shown = msgspec.json.encode(request).decode()
+                raise InputError(f"--ranker, for {shown}: {error}\n{_RANKER_ADVICE}") from None
 
 
-def _furthest_requests(view: View, settings: TowerSettings) -> list[Request]:
-    """The last lines of the files and the highest ids find a look-up table that is too short."""
+def _test_requests(view: View, settings: TowerSettings) -> list[Request]:
+    return [*sample_requests(view, _USUAL_REQUESTS), *_boundary_requests(view, settings)]
+
+
+def _boundary_requests(view: View, settings: TowerSettings) -> list[Request]:
+    """Requests for the last lines and the highest ids, which expose a short embedding table."""
     metadata, feeds = view.release.metadata, set(settings.feeds.values())
     items = view.items.ids.ids(
         [int(view.item_lines(np.arange(len(view.items.ids), dtype=np.int32)).argmax())]
@@ -60,7 +85,9 @@ def _furthest_requests(view: View, settings: TowerSettings) -> list[Request]:
         items.append(_highest_id(view.release.items))
     if "user_id" in feeds and len(view.users.ids):
         users.append(_highest_id(view.users.catalogue))
-    return [Request(history=[it], seed=it) for it in items] + [Request(user=it) for it in users]
+    return [Request(history=[item], seed=item) for item in items] + [
+        Request(user=user) for user in users
+    ]
 
 
 def _highest_id(catalogue: Catalogue) -> str:
@@ -75,7 +102,9 @@ def _embed(view: View, query: Query) -> Floats:
     try:
         vectors = view.tower.embed([query.user], view)
     except ModelError as error:
-        raise InputError(f"The tower fails for {shown}: {error.__cause__}\n{_ADVICE}") from None
+        raise InputError(
+            f"The tower fails for {shown}: {error.__cause__}\n{_TOWER_ADVICE}"
+        ) from None
     if vectors.shape != (1, view.items.width):
         raise InputError(
             f"For one request the tower's first output has shape {vectors.shape}, but the item "
@@ -83,7 +112,7 @@ def _embed(view: View, query: Query) -> Floats:
             "Export both from one model, with the query vector as its first output."
         )
     if not is_usable(vectors).all():
-        raise InputError(f"The tower gives NaN or infinity for {shown}. {_ADVICE}")
+        raise InputError(f"The tower gives NaN or infinity for {shown}. {_TOWER_ADVICE}")
     return vectors[0]
 
 
@@ -106,10 +135,10 @@ def _check_case(view: View, query: Query, case: _Case) -> None:
     if len(found) != len(expected):
         raise InputError(f"`vector` has {len(expected)} values, but the tower gives {len(found)}.")
     if not _agree(found, expected):
-        at = np.abs(found - expected).argmax()
+        worst = np.abs(found - expected).argmax()
         raise InputError(
-            f"The tower gives {found[at]:.4g} where your model gave {expected[at]:.4g} "
-            f"(dimension {at}). {_ADVICE}"
+            f"The tower gives {found[worst]:.4g} where your model gave {expected[worst]:.4g} "
+            f"(dimension {worst}). {_TOWER_ADVICE}"
         )
 
 

@@ -1,6 +1,7 @@
-"""Asking a release about held-out events, through the serving path: for fitting and evaluating."""
+"""Held-out events: choosing them, and replaying them as requests through the serving path."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -9,28 +10,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shortlist.api.schema import Request, Scalar
+from shortlist.release import Release
 from shortlist.retrieval.pipeline import Pipeline
 from shortlist.retrieval.query import Query
 from shortlist.state.users import NO_EVENTS
 from shortlist_index.arrays import Counts, Mask, Offsets, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
+from shortlist_index.errors import InputError
 from shortlist_models.blend.optimiser import Example
-from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
+from shortlist_models.data.timeline import Split, hold_out
 from shortlist_models.metrics import PerCase, ndcg, recall
 
 DEPTH = 100
-
+LEAST_CASES = 50
+_ENOUGH_CASES_BY_TIME = 300
+_MOST_CASES = 25_000
 _BATCH = 64
 
 
 class Case(NamedTuple):
-    """What a user had done, and the items new to them that they took up next. It holds only ids."""
+    """One test case: a request with a user's past, and the ids of the new items they chose next."""
 
     request: Request
     targets: list[str]
 
 
 class Replayed(NamedTuple):
+    """The answers to some cases, with the targets marked."""
+
     rows: Rows
     """[cases, DEPTH], padded with -1."""
     hits: Mask
@@ -43,17 +51,77 @@ class Replayed(NamedTuple):
         return recall(self.hits, self.relevant)
 
 
-def cases_of(dataset: Dataset, held: Mask, at_most: int, needs_past: bool = True) -> list[Case]:
-    """One for each user with positive events on both sides, in a random order that repeats.
+class Holdout(NamedTuple):
+    """A split of a log into events to learn from and events to test on."""
 
-    Without `needs_past`, held ones are enough.
+    split: Split
+    held: Mask
+    cases: list[Case]
+
+
+def without(dataset: Dataset, held: Mask) -> Dataset:
+    return replace(dataset, events=dataset.events.where(~held))
+
+
+def choose_holdout(dataset: Dataset, split: Split | None = None) -> Holdout | None:
+    """Hold out the latest events if enough users also have earlier ones, or else each user's last.
+
+    `dataset` must be weighted. Returns None if the log is too small to hold anything out.
+    """
+    tries: list[tuple[Split, int]] = [("last", LEAST_CASES)]
+    if dataset.events.time is not None and split != "last":
+        tries.insert(0, ("time", _ENOUGH_CASES_BY_TIME))
+    for kind, least in tries:
+        held = hold_out(dataset.events, len(dataset.items), kind)
+        if len(cases := cases_of(dataset, held, _MOST_CASES)) >= least:
+            return Holdout(kind, held, cases)
+    return None
+
+
+def holdout_after(dataset: Dataset, cut_off: int) -> Holdout:
+    """Hold out the events after a time. `dataset` must be weighted."""
+    if dataset.events.time is None:
+        raise InputError("--trained-until needs --events with times.")
+    held = dataset.events.time > cut_off
+    cases = cases_of(dataset, held, _MOST_CASES)
+    if len(cases) < LEAST_CASES:
+        raise InputError(
+            f"Only {len(cases)} users have events on both sides of --trained-until, and fitting "
+            f"needs {LEAST_CASES}. Pass newer events, or drop the option for fixed weights."
+        )
+    return Holdout("time", held, cases)
+
+
+def new_to(live: Release, dataset: Dataset) -> Mask:
+    """Mark the events whose pair of user and item is not in the release's log.
+
+    Anonymous sessions have no ids to compare, so theirs are new if they are later than its log.
+    """
+    events, known = dataset.events, live.histories
+    users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
+    is_action = np.array([name != IMPRESSION for name in live.metadata.event_types])[known.type]
+    is_named = events.user < len(dataset.users)
+    user = rows_by_id(live.users, dataset.users)[events.user[is_named]]
+    item = rows_by_id(live.items, dataset.items)[events.item[is_named]]
+    new = np.ones(len(events), np.bool_)
+    if events.time is not None and live.metadata.clock:
+        new = events.time > live.metadata.clock.newest
+    # An unknown user or item makes a negative pair, which matches none.
+    new[is_named] = ~np.isin(user << 32 | item, (users << 32 | known.item)[is_action])
+    return new
+
+
+def cases_of(dataset: Dataset, held: Mask, at_most: int, needs_past: bool = True) -> list[Case]:
+    """A case for each user with positive events on both sides of the split, in a seeded order.
+
+    Without `needs_past`, held-out events alone are enough.
     """
     events = dataset.events
     is_positive, is_seen = events.is_positive(), ~events.is_impression()
     users = np.unique(events.user[held & is_positive])
     if needs_past:
         users = np.intersect1d(users, events.user[~held & is_positive])
-    item_ids, user_ids = (it["id"].combine_chunks() for it in (dataset.items, dataset.users))
+    item_ids, user_ids = (table["id"].combine_chunks() for table in (dataset.items, dataset.users))
     offsets, cases = events.offsets(int(users.max(initial=0)) + 1), []
     for user in np.random.default_rng(0).permutation(users).tolist():
         own = slice(offsets[user], offsets[user + 1])
@@ -74,7 +142,7 @@ def cases_of(dataset: Dataset, held: Mask, at_most: int, needs_past: bool = True
 
 
 def replay(pipeline: Pipeline, cases: Sequence[Case], sources: list[str] | None = None) -> Replayed:
-    """A target that the release doesn't know counts as missed."""
+    """Answer each case. A target that the release doesn't know counts as missed."""
     rows, hits = np.full((len(cases), DEPTH), -1, np.int32), np.zeros((len(cases), DEPTH), np.bool_)
     for start, queries in _batches(pipeline, cases, sources):
         for case, (_, _, ranked) in enumerate(pipeline.retrieve(queries), start):
@@ -84,7 +152,7 @@ def replay(pipeline: Pipeline, cases: Sequence[Case], sources: list[str] | None 
 
 
 def examples_of(pipeline: Pipeline, cases: Sequence[Case]) -> list[Example]:
-    """The cases in which some source proposed a target, as the pipeline's blend sees them."""
+    """Training examples for the blend: the features of each case in which a target was proposed."""
     examples = []
     for start, decoded in _batches(pipeline, cases, None):
         queries = pipeline.tower.embed(decoded)

@@ -1,4 +1,4 @@
-"""`train` and `import`."""
+"""The `train` and `import` commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,16 +10,20 @@ from typer import Argument, Exit, Option
 from shortlist.cli.groups import Feeding, Items, Learning, Publishing, Reading, time_option
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, with_option_groups
 from shortlist.cli.output import print_json, stderr, steps
-from shortlist.cli.ranking import describe_verdict
-from shortlist.cli.understood import print_understood
+from shortlist.cli.read_report import print_understood
 
 if TYPE_CHECKING:
-    from shortlist.build.assemble import Plan
-    from shortlist.build.jobs import Built, Progress
+    from shortlist.build.context import Progress
+    from shortlist.build.pipeline import Built
+    from shortlist_models.ranker.model import RankerReport
 
 _WHY_UNMEASURED = {
     "train": "Too few events are new to hold any out",
     "import": "The model was imported without --trained-until",
+}
+_UNFITTED = {
+    "no times": "No ranker was fitted: the log has impressions, but no times.",
+    "too few": "No ranker was fitted: the held-out days have too few users, impressions or clicks.",
 }
 
 
@@ -37,6 +41,7 @@ def on_rank_0() -> Iterator[None]:
 def train(
     reading: Reading,
     learning: Learning,
+    feeding: Feeding,
     publishing: Publishing,
     events: Annotated[
         list[str] | None,
@@ -45,6 +50,10 @@ def train(
         ),
     ] = None,
     items: Items = None,
+    ranker: Annotated[
+        Path | None,
+        Option(metavar="FILE.onnx", help="Your own click model, or `builtin` to fit one again."),
+    ] = None,
     incremental: Annotated[
         bool, Option("--incremental", help="Go on from the live release, with what is new to it.")
     ] = False,
@@ -61,17 +70,19 @@ def train(
         if json:
             print_json({"read": report})
         return
-    from shortlist.build import jobs
+    from shortlist.build import pipeline
 
-    with _shown() as progress:
-        built = jobs.train(
+    with progress_bars() as progress:
+        built = pipeline.train(
             events or None,
             items,
             reading.users,
             home=home,
             incremental=incremental,
+            ranker=ranker,
             reading=reading.options(),
             training=training,
+            feeding=feeding.options(),
             release=publishing.options(),
             progress=progress,
         )
@@ -103,10 +114,10 @@ def import_(
     json: Json = False,
 ) -> None:
     """Publish your own item vectors and ONNX user tower."""
-    from shortlist.build import jobs
+    from shortlist.build import pipeline
 
-    with _shown() as progress:
-        built = jobs.import_vectors(
+    with progress_bars() as progress:
+        built = pipeline.import_vectors(
             items,
             vectors,
             home=home,
@@ -126,28 +137,19 @@ def import_(
 
 
 def rebuild(home: Path, name: str | None, retrain: bool, json: bool = False) -> None:
-    from shortlist.build import jobs
+    from shortlist.build import pipeline
 
-    with _shown() as progress:
-        built = jobs.rebuild(home, name, retrain, progress)
+    with progress_bars() as progress:
+        built = pipeline.rebuild(home, name, retrain, progress)
     _report(built, home, json)
 
 
 @contextmanager
-def planned(home: Path) -> Iterator["Plan"]:
-    """A build's plan, which shows its progress."""
-    from shortlist.build.jobs import plan_for
-
-    with _shown() as progress:
-        yield plan_for(home, progress)
-
-
-@contextmanager
-def _shown() -> Iterator["Progress"]:
-    from shortlist.build.jobs import Progress
+def progress_bars() -> Iterator["Progress"]:
+    from shortlist.build.context import Progress
 
     with steps() as bars:
-        yield Progress(lambda it: print_understood(it, stderr), bars.announce, bars.advance)
+        yield Progress(lambda report: print_understood(report, stderr), bars.announce, bars.advance)
 
 
 def _report(built: "Built", home: Path, json: bool) -> None:
@@ -165,7 +167,7 @@ def _report(built: "Built", home: Path, json: bool) -> None:
                 f"NDCG@10 {quality.ndcg_at_10:.4f} (popularity: {quality.popular_ndcg_at_10:.4f})."
             )
         if built.ranker:
-            print(describe_verdict(built.ranker))
+            print(_describe_verdict(built.ranker))
     if built.held_back:
         stderr.print(built.held_back, soft_wrap=True, markup=False)
         raise Exit(1)
@@ -174,3 +176,16 @@ def _report(built: "Built", home: Path, json: bool) -> None:
         stderr.print(
             f"{_WHY_UNMEASURED[built.origin]}, so quality is not measured.{passed}", soft_wrap=True
         )
+
+
+def _describe_verdict(verdict: "RankerReport") -> str:
+    if verdict.loss_saved is None:
+        return _UNFITTED[verdict.outcome]
+    saved = verdict.loss_saved
+    figures = f"LogLoss {-saved.mean:+.4f} ±{saved.margin:.4f}"
+    if verdict.gauc is not None:
+        figures += f", GAUC {verdict.gauc:.3f} against {verdict.blend_gauc:.3f}"
+    comparison = f"the blend on {verdict.impressions:,} held-out impressions ({figures})"
+    if verdict.outcome == "used":
+        return f"The ranker beat {comparison}. It is used wherever shortlist.toml sets `rank`."
+    return f"The ranker did not beat {comparison}, so it is left out."

@@ -1,0 +1,185 @@
+"""The fit step of `train`: the towers, then the blend, then the ranker."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shortlist.build.blend import fit_blend
+from shortlist.build.context import BuildContext, Model
+from shortlist.build.holdout import Holdout, choose_holdout, new_to
+from shortlist.build.ranker import fit_ranker
+from shortlist.build.towers import TowerOptions, copy_onnx, describe_ranker, describe_tower
+from shortlist.config import CONFIG_FILE, Config, absolute_class_path
+from shortlist.release import Release
+from shortlist_index.arrays import Mask
+from shortlist_index.errors import InputError
+from shortlist_models.data.dataset import Dataset
+from shortlist_models.onnx.feeds import TOWER_FILE, VECTOR_FEEDS
+from shortlist_models.onnx.session import open_session
+from shortlist_models.ranker.model import RANKER_FILE, RankerSettings
+from shortlist_models.two_tower.context import MISSING_NUMBER
+from shortlist_models.two_tower.launch import (
+    CHECKPOINT_FILE,
+    TrainingJob,
+    WarmStart,
+    one_trainer,
+    train_towers,
+)
+from shortlist_models.two_tower.options import TrainOptions
+
+BUILT_IN = "builtin"
+"""Given as the tower or the ranker, it asks for Shortlist's own in place of the user's."""
+
+_SPACE_FEEDS = {*VECTOR_FEEDS, "query_vector"}
+_ROW_FEEDS = {"history_rows", "seed_row", "user_row"}
+
+
+@dataclass(frozen=True)
+class TrainTask:
+    """What `train` was asked for."""
+
+    options: TrainOptions
+    incremental: bool = False
+    ranker: Path | None = None
+    feeding: TowerOptions = field(default_factory=TowerOptions)
+
+
+def train_model(
+    task: TrainTask,
+    given: Dataset | None,
+    dataset: Dataset,
+    live: Release | None,
+    context: BuildContext,
+) -> Model:
+    """Train on `dataset`, which is the `given` tables merged with the journal."""
+    if not len(dataset.events):
+        raise InputError("There are no events to learn from. Name a log, or post some to a server.")
+    # Both choices can be refused, so they come before the slow part.
+    options = with_tower(task.options, context.config)
+    _check_tower_is_kept(task, options, live, context.config)
+    ranker_file, ranker = _choose_ranker(task, given, dataset, live)
+
+    if not task.incremental:
+        holdout = choose_holdout(context.weighted(dataset))
+        model = train_from_scratch(dataset, holdout, options, context, fits_ranker=not ranker)
+        model = replace(model, training=replace(options, tower=None))
+    elif live:
+        model = train_incrementally(dataset, live, new_to(live, dataset), options, context)
+    else:
+        raise InputError("--incremental goes on from the live release, and there is none.")
+
+    if ranker_file:
+        copy_onnx(ranker_file, context.model_folder / RANKER_FILE)
+        model = replace(model, ranker=ranker, verdict=None)
+    return replace(model, tower_class=_class_name(options))
+
+
+@one_trainer()
+def train_from_scratch(
+    dataset: Dataset,
+    holdout: Holdout | None,
+    options: TrainOptions,
+    context: BuildContext,
+    *,
+    fits_ranker: bool = True,
+    final_pass: bool = True,
+) -> Model:
+    """Train without the holdout, fit the blend and the ranker on it, and then learn from it too."""
+    context.progress.announce("Training")
+    weighted = context.weighted(dataset)
+    model = _train_towers(
+        TrainingJob(weighted, options, holdout.held if holdout else None), context
+    )
+    if holdout:
+        model = fit_blend(dataset, holdout, model, context)
+    if fits_ranker:
+        model = fit_ranker(dataset, holdout, model, context)
+    if not (holdout and final_pass):
+        return model
+    context.progress.announce("Learning from the held-out events")
+    warm_start = WarmStart(context.model_folder, holdout.held, in_time_order=False)
+    final = _train_towers(TrainingJob(weighted, options, warm_start=warm_start), context)
+    return replace(model, vectors=final.vectors, tower=final.tower)
+
+
+def train_incrementally(
+    dataset: Dataset, live: Release, new: Mask, options: TrainOptions, context: BuildContext
+) -> Model:
+    """Continue from `live` with one pass over the `new` events. Keep its blend and ranker."""
+    if not (live.folder / CHECKPOINT_FILE).exists():
+        raise InputError(
+            f"--incremental goes on from the live release, but {live.id} was not trained by "
+            "Shortlist and has no checkpoint. Train once without --incremental."
+        )
+    context.progress.announce("Learning from the new events")
+    warm_start = WarmStart(live.folder, new, in_time_order=True)
+    job = TrainingJob(context.weighted(dataset), options, warm_start=warm_start)
+    kept = live.metadata
+    model = replace(_train_towers(job, context), training=kept.training, blend=kept.blend)
+    if kept.ranker and not kept.has_own_ranker:
+        shutil.copy(live.folder / RANKER_FILE, context.model_folder)
+        model = replace(model, ranker=kept.ranker)
+    return replace(model, verdict=kept.verdict)
+
+
+def with_tower(options: TrainOptions, config: Config) -> TrainOptions:
+    """Settle the user tower: the one in the options, else the config's, else the built-in one."""
+    tower = options.tower or config.tower or BUILT_IN
+    return replace(options, tower=None if tower == BUILT_IN else absolute_class_path(tower, Path()))
+
+
+def _class_name(options: TrainOptions) -> str | None:
+    return options.tower.rpartition(":")[2] if options.tower else None
+
+
+def _check_tower_is_kept(
+    task: TrainTask, options: TrainOptions, live: Release | None, config: Config
+) -> None:
+    """A release stores only its tower's class name, so a retrain must be told where the code is."""
+    if not live or live.metadata.origin != "train":
+        return
+    before, now = live.metadata.tower_class, _class_name(options)
+    if before and not (task.options.tower or config.tower):
+        raise InputError(
+            f"The live release was trained with your tower {before}, but none is named now. Set "
+            f'tower = "FILE.py:{before}" at the top of {CONFIG_FILE}, or pass it as --tower. '
+            f"To return to the built-in tower, pass --tower {BUILT_IN}."
+        )
+    if task.incremental and before != now:
+        raise InputError(
+            f"--incremental goes on from the live release, whose tower is {before or BUILT_IN}, "
+            f"not {now or BUILT_IN}. Name the same tower, or train once without --incremental."
+        )
+
+
+def _choose_ranker(
+    task: TrainTask, given: Dataset | None, dataset: Dataset, live: Release | None
+) -> tuple[Path, RankerSettings] | tuple[None, None]:
+    """The user's ranker, if any: the one that was passed, else the one that `train` last got."""
+    if task.ranker and task.ranker != Path(BUILT_IN):
+        return task.ranker, describe_ranker(task.ranker, task.feeding, given or dataset)
+    if task.feeding != TowerOptions():
+        raise InputError("Options that describe a ranker's inputs were given, but no --ranker.")
+    if task.ranker or not (live and live.metadata.origin == "train"):
+        return None, None
+    if not (live.metadata.has_own_ranker and (ranker := live.metadata.ranker)):
+        return None, None
+    feeds = {*ranker.fed.feeds.values(), *ranker.candidates.feeds.values()}
+    if feeds.union(ranker.computed.values()) & _SPACE_FEEDS:
+        cause = "vectors, which training changes"
+    elif given and feeds & _ROW_FEEDS:
+        cause = "rows, which new files may renumber"
+    else:
+        return live.folder / RANKER_FILE, ranker
+    raise InputError(
+        f"The live release has your own ranker, and it cannot be kept: it is fed {cause}. "
+        f"Pass one with --ranker FILE.onnx, or pass --ranker {BUILT_IN} to drop it."
+    )
+
+
+def _train_towers(job: TrainingJob, context: BuildContext) -> Model:
+    vectors = train_towers(job, context.model_folder, context.progress.advance)
+    file = context.model_folder / TOWER_FILE
+    inputs = open_session(file).get_inputs()
+    numbers = {spec.name: str(MISSING_NUMBER) for spec in inputs if spec.type == "tensor(double)"}
+    return Model(vectors, describe_tower(file, TowerOptions(defaults=numbers), job.dataset))
