@@ -24,6 +24,14 @@ ODD_ID = "a/b?c#'$(echo d)"
 ITEMS = [{"id": f"i{n}", "title": f"Lamp {n}", "price": n} for n in range(39)]
 ITEMS.insert(1, {"id": ODD_ID, "title": MARKUP, "price": 99})
 SCENARIO = '[scenarios.cheap]\nfilter = { price = { "$lt" = 5 } }\n'
+OWN_SOURCE = """
+import shortlist
+
+
+class Backwards(shortlist.Source):
+    def propose(self, queries):
+        return [query.best(range(40)) for query in queries]
+"""
 EXPERIMENT = """
 [experiments.{}]
 scenario = "cheap"
@@ -35,8 +43,8 @@ variants.bold = {{ share = 50, diversity = 0.1 }}
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as it:
-        yield it
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -52,15 +60,15 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(home):
-    with serving(home, SHORTLIST_ADMIN_KEY=KEY, SHORTLIST_READ_KEY="reader") as it:
-        it.headers["Authorization"] = f"Bearer {KEY}"
-        yield it
+    with serving(home, SHORTLIST_ADMIN_KEY=KEY, SHORTLIST_READ_KEY="reader") as server:
+        server.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
 
 
 @pytest.fixture
 def page(browser, server):
-    with watched_page(browser, server.url) as it:
-        yield it
+    with watched_page(browser, server.url) as page:
+        yield page
 
 
 @pytest.fixture
@@ -83,6 +91,26 @@ def experiment(home, server, request):
     eventually(lambda: not reports(server))
 
 
+@pytest.fixture
+def own(home, server):
+    """The names of some sources of the user's own, which are served and counted in the status."""
+    names = ["ab", "ba", "p50", "a_source_with_a_longish_name"]  # The first two hash alike.
+    tables = [f'[sources.{name}]\nclass = "backwards.py:Backwards"\n' for name in names]
+
+    def proposing():
+        return {*server.post("/v1/retrieve", json={"user": "ana"}).json()["items"][0]["sources"]}
+
+    def counted():
+        return {*server.get("/v1/status").json()["latency"]["sources"]}
+
+    (home / "backwards.py").write_text(OWN_SOURCE)
+    (home / "shortlist.toml").write_text(SCENARIO + "".join(tables))
+    eventually(lambda: {*names} <= proposing() & counted())
+    yield names
+    (home / "shortlist.toml").write_text(SCENARIO)
+    eventually(lambda: proposing().isdisjoint(names))
+
+
 def reports(server):
     return server.get("/v1/experiments").json()["experiments"]
 
@@ -97,8 +125,8 @@ def press(page, name):
 
 
 def expect_answers(page, server, **request):
-    titles = {it["id"]: it["title"] for it in ITEMS}
-    expected = [titles[it] for it in server.ids(k=12, **request)]
+    titles = {item["id"]: item["title"] for item in ITEMS}
+    expected = [titles[item_id] for item_id in server.ids(k=12, **request)]
     expect(page.locator(".card .title")).to_have_text(expected)
 
 
@@ -120,7 +148,7 @@ def test_the_overview_is_empty_until_there_is_traffic(page, visit, server):
     expect(page.get_by_text("No answers in the last minute")).to_be_visible()
     press(page, "Send sample requests")
     chart = page.get_by_role("img", name="against a budget of 60,000 ms")
-    expect(chart.locator("path[data-series=p99]")).to_have_attribute("d", re.compile(r"^M[\d.]+ 0"))
+    expect(chart.locator("path[data-series=P99]")).to_have_attribute("d", re.compile(r"^M[\d.]+ 0"))
     expect(page.get_by_text("Within budget")).to_be_visible()
     expect(page.get_by_role("region", name="Time by stage")).to_contain_text("search")
     expect(page.get_by_text("No answers in the last minute")).to_be_hidden()
@@ -134,7 +162,7 @@ def test_the_overview_is_empty_until_there_is_traffic(page, visit, server):
     expect(page.get_by_role("row", name="v1")).to_be_visible()
 
     def charted():
-        return sum(it["count"] for it in server.get("/v1/console/timeline").json())
+        return sum(second["count"] for second in server.get("/v1/console/timeline").json())
 
     eventually(lambda: charted() == server.get("/v1/status").json()["latency"]["count"])
 
@@ -240,9 +268,30 @@ def test_a_copied_request_runs_and_gives_the_same_answers(page, visit, server, m
     monkeypatch.setenv("SHORTLIST_ADMIN_KEY", KEY)
     monkeypatch.setenv("no_proxy", "*")
     printed = subprocess.run(["sh", "-c", copied("curl")], capture_output=True).stdout
-    assert [it["id"] for it in json.loads(printed)["items"]] == expected
+    assert [item["id"] for item in json.loads(printed)["items"]] == expected
     exec(copied("Python"), variables)
-    assert [it.id for it in variables["answer"].items] == expected
+    assert [item.id for item in variables["answer"].items] == expected
+
+
+def test_each_own_source_has_a_label_and_a_colour_of_its_own(page, visit, own):
+    def colours(marks):
+        return marks.evaluate_all(
+            """marks => Object.fromEntries(marks.map(mark => [mark.dataset.series,
+                getComputedStyle(mark).fill]))"""
+        )
+
+    visit("overview")
+    shares = page.get_by_role("region", name="Sources")
+    expect(shares.locator("dt")).to_contain_text(sorted(own))
+    in_shares = colours(shares.locator("rect[data-series]"))
+    assert len({*in_shares.values()}) == len(in_shares) > len(own)
+
+    page.get_by_role("link", name="Try it").click()
+    card = page.locator(".card", has_text=own[-1]).first
+    expect(card.locator(".legend li")).to_contain_text(own)
+    expect(card.locator(".sources")).to_contain_text(", ".join(own))
+    in_card = colours(card.locator("rect[data-series]"))
+    assert [in_card[name] for name in own] == [in_shares[name] for name in own]
 
 
 def test_promote_and_rollback_change_what_is_served(page, visit, server):
@@ -265,7 +314,9 @@ def test_promote_and_rollback_change_what_is_served(page, visit, server):
 
 
 def test_a_release_that_the_config_does_not_suit_is_refused(server, home):
-    import_release(home, [it["id"] for it in ITEMS], fan(40), (), "--name", "bare", "--no-promote")
+    import_release(
+        home, [item["id"] for item in ITEMS], fan(40), (), "--name", "bare", "--no-promote"
+    )
     response = server.post("/v1/console/releases/bare/promote")
     assert (response.status_code, "does not suit release bare" in response.text) == (409, True)
 
@@ -285,15 +336,15 @@ def test_a_better_variant_is_drawn_clear_of_zero(page, visit, server, experiment
             "variant"
         ]
 
-    buyers = [it for it in map(str, range(60)) if variant(it) == "bold"]
-    events = [{"user": it, "item": "i30", "type": "purchase"} for it in buyers[1:]]
+    buyers = [user for user in map(str, range(60)) if variant(user) == "bold"]
+    events = [{"user": user, "item": "i30", "type": "purchase"} for user in buyers[1:]]
     server.post("/v1/events", json={"events": events})
     visit("experiments")
     row = page.get_by_role("row", name="bold")
     expect(row.locator(".badge")).to_have_text("better")
     expect(row).to_contain_text(f"{1 - 1 / len(buyers):.2%}")
     change = row.locator("[data-title^=Change]")
-    zero, low = (change.locator(it).get_attribute("x1") for it in (".mark", ".range"))
+    zero, low = (change.locator(selector).get_attribute("x1") for selector in (".mark", ".range"))
     assert float(zero.rstrip("%")) < float(low.rstrip("%"))
 
 

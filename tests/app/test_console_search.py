@@ -20,7 +20,7 @@ def shop(tmp_path_factory):
     items = [{"id": id, "title": title} for id, title in titles.items()]
     engine = Engine.open(import_release(tmp_path_factory.mktemp("shop") / "home", items, fan(100)))
     written = {"i1": "Renamed", "late": "Red shoe"}
-    put_items(engine, *({"id": id, "fields": {"title": it}} for id, it in written.items()))
+    put_items(engine, *({"id": id, "fields": {"title": title}} for id, title in written.items()))
     engine.delete_item("i2")
     del titles["i2"]
     with pytest.MonkeyPatch.context() as patch:
@@ -46,7 +46,7 @@ def test_searching_on_finds_each_match_once(shop, words):
 def test_a_search_that_runs_out_of_time_still_finds_an_exact_id(shop, monkeypatch):
     monkeypatch.setattr(title_search, "SCAN_SECONDS", -1)
     found = find_items(shop[0], "late", 0)
-    assert ([it.id for it in found.items], found.next, found.rows) == (["late"], 16, 101)
+    assert ([item.id for item in found.items], found.next, found.rows) == (["late"], 16, 101)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 // Items, as the cards of an answer and as lines of a list.
 
-import { scoreBars } from "./charts.js";
+import { scoreBars, series } from "./charts.js";
 import { fill, html } from "./dom.js";
 import * as format from "./format.js";
 import { badge } from "./parts.js";
 
 const DETAILS = 3;
+const SHORT_NAME = "following".length;
 const MOTION = { duration: 450, easing: "cubic-bezier(0.2, 0, 0, 1)" };
 
 /** The attributes that a card shows: the title, then the first few texts and numbers. */
@@ -18,18 +19,18 @@ export const titleOf = (item, names) => item.fields?.[names[0]] || item.id;
 
 export const detailsOf = (item, names) =>
   [item.id, ...names.slice(1).map((name) => item.fields?.[name])]
-    .filter((it) => it != null)
+    .filter((detail) => detail != null)
     .join(" · ");
 
 /** Draws an answer in `list`. Cards that were there already slide to their new places. */
 export function showCards(list, items, names, onPick) {
   const before = new Map(
-    [...list.children].map((it, place) => [it.dataset.id, { place, ...corner(it) }]),
+    [...list.children].map((card, place) => [card.dataset.id, { place, ...corner(card) }]),
   );
-  const focused = [...list.children].findIndex((it) => it.contains(document.activeElement));
-  const bar = scoreBars(items.map((it) => it.parts));
+  const focused = [...list.children].findIndex((card) => card.contains(document.activeElement));
+  const bar = scoreBars(items.map((item) => item.parts));
 
-  const card = (item, place) =>
+  const draw = (item, place) =>
     html(
       "li.card",
       { "data-id": item.id },
@@ -52,20 +53,23 @@ export function showCards(list, items, names, onPick) {
       ),
     );
 
-  fill(list, items.map(card));
+  fill(list, items.map(draw));
   if (focused >= 0)
     (list.children[focused] ?? list.lastChild)
       ?.querySelector("button")
       .focus({ preventScroll: true });
   if (before.size && !matchMedia("(prefers-reduced-motion)").matches) {
-    for (const it of list.children) slide(it, before.get(it.dataset.id));
+    for (const card of list.children) slide(card, before.get(card.dataset.id));
   }
 }
 
 const corner = (element) => ({ x: element.offsetLeft, y: element.offsetTop });
 
 const part = ([name, value]) =>
-  html("li", { "data-series": name }, name, html("span", format.signed(value)));
+  series(
+    name,
+    html(name.length > SHORT_NAME ? "li.wide" : "li", name, html("span", format.signed(value))),
+  );
 
 function movement(places) {
   if (Number.isNaN(places)) return badge("new", "good");

@@ -3,23 +3,54 @@
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 
-const at = (share) => `${100 * share}%`;
+// base.css colours these. The percentiles are in capitals, which no source's name can be.
+const BUILT_IN =
+  /^(P50|P99|ann|related|popular|trending|fresh|following|again|fill|pin|explore|ranker|base|boost)$/;
+const GOLDEN_RATIO = 0.618;
+const hueOwners = [];
+
+/** Marks an element as part of a named series, such as a source, which gives it a colour. */
+export function series(name, element) {
+  element.dataset.series = name;
+  if (!BUILT_IN.test(name)) {
+    element.classList.add("own");
+    element.style.setProperty("--hue", hueOf(name));
+  }
+  return element;
+}
+
+/** The hue of a user's own source: by a hash of its name, or the next that no other has taken. */
+function hueOf(name) {
+  let slot = [...name].reduce((sum, letter) => sum + letter.charCodeAt(0), 0) % 8;
+  while ((hueOwners[slot] ??= name) !== name) slot++;
+  return 215 + 300 * ((slot * GOLDEN_RATIO) % 1); // Well spread, and never the teal of `ann`.
+}
+
+const percent = (share) => `${100 * share}%`;
 const chart = (kind, label, ...marks) =>
   svg(`svg.chart.${kind}`, { role: "img", "aria-label": label }, marks);
-const across = (kind, y) => svg(`line.${kind}`, { x1: 0, x2: "100%", y1: at(y), y2: at(y) });
-const upright = (kind, x) => svg(`line.${kind}`, { x1: at(x), x2: at(x), y1: 0, y2: "100%" });
-const level = (y, label) => [across("grid", y), svg("text.end", { x: -8, y: at(y), dy: 4 }, label)];
+const across = (kind, y) =>
+  svg(`line.${kind}`, { x1: 0, x2: "100%", y1: percent(y), y2: percent(y) });
+const upright = (kind, x) =>
+  svg(`line.${kind}`, { x1: percent(x), x2: percent(x), y1: 0, y2: "100%" });
+const level = (y, label) => [
+  across("grid", y),
+  svg("text.end", { x: -8, y: percent(y), dy: 4 }, label),
+];
 const span = (from, to, attributes) =>
   svg("rect", {
-    x: at(Math.min(from, to)),
-    width: at(Math.abs(to - from)),
+    x: percent(Math.min(from, to)),
+    width: percent(Math.abs(to - from)),
     height: "100%",
     ...attributes,
   });
 
 /** p50 and p99 for each second, on a logarithmic scale that holds the budget too. */
 export function latencyChart(seconds, budget) {
-  const times = [budget, ...seconds.flatMap((it) => (it.count ? [it.p50_ms, it.p99_ms] : []))];
+  const times = [
+    budget,
+    ...seconds.flatMap((second) => (second.count ? [second.p50_ms, second.p99_ms] : [])),
+  ];
   const low = Math.floor(Math.log10(Math.min(...times)));
   const high = Math.ceil(Math.log10(1.5 * Math.max(...times)));
   const x = (place) => (place + 0.5) / seconds.length;
@@ -27,15 +58,17 @@ export function latencyChart(seconds, budget) {
   const decades = Array.from({ length: high - low + 1 }, (_, step) => 10 ** (low + step));
 
   const line = (name) => {
-    const points = seconds.map((it, place) => it.count && `${x(place)} ${y(it[`${name}_ms`])}`);
-    // A quiet second breaks the line, and `h0` leaves a dot where one stands alone.
-    const steps = points.map((it, place) =>
-      it ? (points[place - 1] ? `L${it}` : `M${it}h0`) : "",
+    const points = seconds.map(
+      (second, place) => second.count && `${x(place)} ${y(second[`${name}_ms`])}`,
     );
-    return svg("path", { d: steps.join(""), "data-series": name });
+    // A quiet second breaks the line, and `h0` leaves a dot where one stands alone.
+    const steps = points.map((point, place) =>
+      point ? (points[place - 1] ? `L${point}` : `M${point}h0`) : "",
+    );
+    return series(name.toUpperCase(), svg("path", { d: steps.join("") }));
   };
-  const hint = (it, place) => {
-    const text = `${format.plural(it.count, "answer")}, p50 ${format.ms(it.p50_ms)}, p99 ${format.ms(it.p99_ms)}`;
+  const hint = (second, place) => {
+    const text = `${format.plural(second.count, "answer")}, p50 ${format.ms(second.p50_ms)}, p99 ${format.ms(second.p99_ms)}`;
     const column = span(place / seconds.length, (place + 1) / seconds.length, { class: "hint" });
     column.append(svg("title", text));
     return column;
@@ -45,7 +78,11 @@ export function latencyChart(seconds, budget) {
     `p50 and p99 over the last minute, against a budget of ${format.ms(budget)}`,
     decades.map((ms) => level(y(ms), format.ms(ms))),
     across("budget", y(budget)),
-    svg("text.budget.end", { x: "100%", y: at(y(budget)), dy: -6 }, `Budget ${format.ms(budget)}`),
+    svg(
+      "text.budget.end",
+      { x: "100%", y: percent(y(budget)), dy: -6 },
+      `Budget ${format.ms(budget)}`,
+    ),
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, line("p99"), line("p50")),
     seconds.map(hint),
   );
@@ -53,11 +90,11 @@ export function latencyChart(seconds, budget) {
 
 /** The answers of each second. It sits under the latency chart, and carries the time axis of both. */
 export function rateChart(seconds) {
-  const most = Math.max(...seconds.map((it) => it.count), 1);
+  const most = Math.max(...seconds.map((second) => second.count), 1);
   const column = ({ count }, place) =>
     span((place + 0.15) / seconds.length, (place + 0.85) / seconds.length, {
-      y: at(1 - count / most),
-      height: at(count / most),
+      y: percent(1 - count / most),
+      height: percent(count / most),
       rx: 1,
     });
   const time = (kind, x, label) => svg(`text.${kind}`, { x, y: "100%", dy: 18 }, label);
@@ -77,23 +114,21 @@ export const meter = (label, shares, mark) =>
     "meter",
     label,
     span(0, 1, { class: "track", rx: 3 }),
-    Object.entries(shares).map(([name, share]) =>
-      span(0, share || 0, { "data-series": name, rx: 3 }),
-    ),
+    Object.entries(shares).map(([name, share]) => series(name, span(0, share || 0, { rx: 3 }))),
     mark >= 0 && upright("mark", mark),
   );
 
 /** Returns what draws any of these scores on one scale: gains right of zero, and losses left. */
 export function scoreBars(scores) {
-  const total = (parts, side) => Object.values(parts).reduce((sum, it) => sum + side(it, 0), 0);
-  const low = Math.min(0, ...scores.map((it) => total(it, Math.min)));
-  const high = Math.max(0, ...scores.map((it) => total(it, Math.max)));
+  const total = (parts, side) => Object.values(parts).reduce((sum, part) => sum + side(part, 0), 0);
+  const low = Math.min(0, ...scores.map((parts) => total(parts, Math.min)));
+  const high = Math.max(0, ...scores.map((parts) => total(parts, Math.max)));
   const x = (score) => (score - low) / (high - low || 1);
   return (parts) => {
     const reached = { gains: 0, losses: 0 };
     const pieces = Object.entries(parts).map(([name, value]) => {
       const side = value < 0 ? "losses" : "gains";
-      return span(x(reached[side]), x((reached[side] += value)), { "data-series": name });
+      return series(name, span(x(reached[side]), x((reached[side] += value))));
     });
     return chart(
       "meter",
@@ -108,7 +143,7 @@ export function scoreBars(scores) {
 /** Returns what draws any of these estimates on one scale, with a line at `reference` if given. */
 export function intervals(estimates, describe, reference) {
   const ends = [
-    ...estimates.flatMap((it) => (it ? [it.low, it.high] : [])),
+    ...estimates.flatMap((estimate) => (estimate ? [estimate.low, estimate.high] : [])),
     reference ?? [],
   ].flat();
   const low = Math.min(...ends);
@@ -125,12 +160,12 @@ export function intervals(estimates, describe, reference) {
       across("grid", 0.5),
       reference != null && upright("mark", x(reference)),
       svg("line.range", {
-        x1: at(x(estimate.low)),
-        x2: at(x(estimate.high)),
+        x1: percent(x(estimate.low)),
+        x2: percent(x(estimate.high)),
         y1: "50%",
         y2: "50%",
       }),
-      svg("circle", { cx: at(x(estimate.value)), cy: "50%", r: 4.5 }),
+      svg("circle", { cx: percent(x(estimate.value)), cy: "50%", r: 4.5 }),
     );
     return html("div", html("p.figure", html("b", value), html("span.note", range)), drawing);
   };

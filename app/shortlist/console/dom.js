@@ -10,7 +10,7 @@ export const svg = (selector, ...rest) =>
 
 /** Lists among the children are flattened, and null, undefined, false and "" are dropped. */
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((it) => it || it === 0));
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return element;
 }
 

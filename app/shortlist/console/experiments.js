@@ -27,27 +27,29 @@ const none = () =>
     html("pre", EXAMPLE),
   );
 
-function report(it) {
+function report(experiment) {
   const facts = [
-    `Goal: ${it.goal}`,
-    it.scenario && `scenario ${it.scenario}`,
-    format.plural(it.users, "user") +
-      (it.planned_users ? ` of ${format.count(it.planned_users)} planned` : ""),
-    it.started && `since ${format.day(it.started)}`,
+    `Goal: ${experiment.goal}`,
+    experiment.scenario && `scenario ${experiment.scenario}`,
+    format.plural(experiment.users, "user") +
+      (experiment.planned_users ? ` of ${format.count(experiment.planned_users)} planned` : ""),
+    experiment.started && `since ${format.day(experiment.started)}`,
   ];
   return panel(
-    it.name,
-    it.running ? badge("running", "good") : badge("stopped"),
+    experiment.name,
+    experiment.running ? badge("running", "good") : badge("stopped"),
     note(facts.filter(Boolean).join(" · ")),
-    it.sample_ratio_ok ? html("p.notice", prose(it.summary)) : alert(it.summary),
-    variants(it),
+    experiment.sample_ratio_ok
+      ? html("p.notice", prose(experiment.summary))
+      : alert(experiment.summary),
+    variants(experiment),
   );
 }
 
 function variants({ variants, control }) {
   const scale = (name, ...rest) =>
     intervals(
-      variants.map((it) => it[name]),
+      variants.map((variant) => variant[name]),
       ...rest,
     );
   const percent = (share) => `${format.fixed(100 * share)}%`;
@@ -56,12 +58,12 @@ function variants({ variants, control }) {
   const change = scale("conversion_change", (share) => format.signed(100 * share), 0);
   const columns = {
     Variant: identity,
-    Conversion: (it) => conversion(it.conversion),
-    "Change, in points": (it) =>
-      it.name === control
+    Conversion: (variant) => conversion(variant.conversion),
+    "Change, in points": (variant) =>
+      variant.name === control
         ? html("span.note", "The baseline")
-        : change(it.conversion_change, TONES[it.finding]),
-    "Click rate": (it) => clickRate(it.click_rate),
+        : change(variant.conversion_change, TONES[variant.finding]),
+    "Click rate": (variant) => clickRate(variant.click_rate),
     Guardrails: guardrails,
   };
   return table(columns, variants);
@@ -75,12 +77,12 @@ const identity = ({ name, finding, users, share, release }) => [
   ),
 ];
 
-function guardrails(it) {
+function guardrails(variant) {
   const line = (figure, state) =>
     note(figure, state && [" · ", html(`span.${TONES[state] ?? "plain"}`, state)]);
   return html(
     "div",
-    line(`p99 ${format.ms(it.p99_ms)}`, it.latency),
-    line(`${format.plural(it.items_shown, "item")} shown`, it.coverage),
+    line(`p99 ${format.ms(variant.p99_ms)}`, variant.latency),
+    line(`${format.plural(variant.items_shown, "item")} shown`, variant.coverage),
   );
 }

@@ -20,7 +20,7 @@ export async function basis({ user, seed, history }, names, change) {
       .reverse(),
     ...events.slice(-SHOWN_EVENTS).map(stored).reverse(),
   ];
-  const ids = [...new Set(entries.map((it) => it.item))];
+  const ids = [...new Set(entries.map((entry) => entry.item))];
   const titles = new Map(
     await Promise.all(
       ids.map(async (id) => [id, titleOf((await record("items", id)) ?? { id }, names)]),

@@ -115,7 +115,7 @@ async function sendSample(signal) {
 }
 
 function charts(latency, seconds) {
-  const percentiles = () => legend(["p50", "p50"], ["p99", "p99"]);
+  const percentiles = () => legend(["P50", "p50"], ["P99", "p99"]);
   const sources = Object.entries(latency.sources).map(([name, share]) =>
     row(name, meter(`${format.percent(share)} of items`, { [name]: share }), format.percent(share)),
   );
@@ -139,10 +139,10 @@ function charts(latency, seconds) {
 }
 
 function timings(byName) {
-  const measured = Object.entries(byName).filter(([, it]) => it.count);
-  const longest = Math.max(...measured.map(([, it]) => it.p99_ms));
+  const measured = Object.entries(byName).filter(([, times]) => times.count);
+  const longest = Math.max(...measured.map(([, times]) => times.p99_ms));
   const rows = measured.map(([name, { p50_ms, p99_ms }]) =>
-    row(name, meter("p50 and p99", { p99: p99_ms / longest, p50: p50_ms / longest }), [
+    row(name, meter("p50 and p99", { P99: p99_ms / longest, P50: p50_ms / longest }), [
       format.brief(p50_ms),
       html("span.note", ` / ${format.ms(p99_ms)}`),
     ]),

@@ -3,7 +3,8 @@
 import { html } from "./dom.js";
 
 /** A message of the server's, with what it puts in backticks set as code. */
-export const prose = (text) => text.split("`").map((it, at) => (at % 2 ? html("code", it) : it));
+export const prose = (text) =>
+  text.split("`").map((piece, index) => (index % 2 ? html("code", piece) : piece));
 
 export const heading = (title, about, ...actions) =>
   html("header.heading", html("div", html("h1", title), html("p", about)), actions);

@@ -32,7 +32,7 @@ export async function releases() {
   }
 
   function draw(list) {
-    const previous = list.find((it) => it.state === "previous");
+    const previous = list.find((release) => release.state === "previous");
     const rollBack = () =>
       change(`${PATH}/${previous.id}/rollback`, "Roll back", `Roll back to ${previous.id}?`);
     const promote = ({ id }) => change(`${PATH}/${id}/promote`, "Promote", `Make ${id} live?`);
@@ -58,18 +58,21 @@ export async function releases() {
 
 function comparison(list, promote) {
   const best = Math.max(
-    ...list.flatMap(({ quality: it }) => (it ? [it.ndcg_at_10, it.popular_ndcg_at_10] : [])),
+    ...list.flatMap(({ quality }) =>
+      quality ? [quality.ndcg_at_10, quality.popular_ndcg_at_10] : [],
+    ),
   );
-  const ndcg = ({ quality: it }) => measure(it?.ndcg_at_10, 1.1 * best, it?.popular_ndcg_at_10);
-  const action = (it) =>
-    /live|unreadable/.test(it.state)
+  const ndcg = ({ quality }) =>
+    measure(quality?.ndcg_at_10, 1.1 * best, quality?.popular_ndcg_at_10);
+  const action = (release) =>
+    /live|unreadable/.test(release.state)
       ? null
-      : button("Promote", () => promote(it), { "aria-label": `Promote ${it.id}` });
+      : button("Promote", () => promote(release), { "aria-label": `Promote ${release.id}` });
   const columns = {
     Release: identity,
     "NDCG@10": ndcg,
-    "Recall@100": (it) => measure(it.quality?.recall_at_100, 1),
-    "Index recall": (it) => measure(it.recall, 1),
+    "Recall@100": (release) => measure(release.quality?.recall_at_100, 1),
+    "Index recall": (release) => measure(release.recall, 1),
     "": action,
   };
   return table(columns, list);
@@ -79,7 +82,7 @@ const identity = ({ id, state, created, origin, index }) => [
   html(
     "p.name",
     html("b", id),
-    state.match(/\w+/g)?.map((it) => badge(it, TONES[it])),
+    state.match(/\w+/g)?.map((word) => badge(word, TONES[word])),
   ),
   created && note(`${format.moment(created)} · ${origin} · ${index}`),
 ];
@@ -91,6 +94,6 @@ function measure(value, full, baseline) {
   return html(
     "div",
     html("p.figure", html("b", figure), aside),
-    meter(figure, { p50: value / full }, baseline / full),
+    meter(figure, { P50: value / full }, baseline / full),
   );
 }

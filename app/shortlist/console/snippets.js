@@ -60,6 +60,8 @@ export function snippets() {
     }
   }
 
-  const buttons = Object.keys(LANGUAGES).map((it) => button(`Copy as ${it}`, () => copy(it)));
+  const buttons = Object.keys(LANGUAGES).map((language) =>
+    button(`Copy as ${language}`, () => copy(language)),
+  );
   return { show, element: panel("Request", html("div.actions", outcome, buttons), code) };
 }

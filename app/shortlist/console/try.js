@@ -123,7 +123,7 @@ const stateOf = (query) => ({
 /** `user` stays even when it is empty, since an address with nothing in it picks one at random. */
 function queryOf(state) {
   const pairs = Object.entries(state).flatMap(([name, value]) =>
-    [value].flat().map((it) => [name, it]),
+    [value].flat().map((entry) => [name, entry]),
   );
   return new URLSearchParams(pairs.filter(([name, value]) => value || name === "user"));
 }
@@ -139,7 +139,7 @@ function requestOf(state, fields) {
 }
 
 const factsOf = ({ flags, experiment, variant, items, explain, release }) => [
-  flags.map((it) => badge(it.replace("_", " "))),
+  flags.map((flag) => badge(flag.replace("_", " "))),
   experiment && badge(`${experiment}: ${variant}`),
   html(
     "span.note",
