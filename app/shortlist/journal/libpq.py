@@ -1,8 +1,8 @@
 """A PostgreSQL connection that drives libpq directly, in its pipeline mode.
 
-psycopg's cursors cannot give up on a server that has gone silent. With these timeouts, a frozen
-server costs a read 0.52 s and a write 5.02 s before its 503 (docs/scaling.md). The pipeline also
-sends all the statements of a batch in one round trip.
+psycopg's cursors cannot give up on a server that has gone silent. With this module and a frozen
+server, reads got their 503 within 0.52 s and writes within 5.02 s (docs/scaling.md). The pipeline
+also sends all the statements of a batch in one round trip.
 
 The plain version is sqlite.py, which runs the same SQL through the standard driver. The tests of
 writes and of experiments run on both, and tests/app/test_postgres.py compares their tables.

@@ -22,7 +22,7 @@ from shortlist_index.store.location import open_store, shared_url
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that this process may run on, within the quota of its container or its service."""
+    """The number of cores that this process may use, within any cgroup's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for files in _quota_files(root):
         with suppress(OSError, ValueError):  # No such group, or its quota is "max".
@@ -33,7 +33,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quota_files(root: Path) -> Iterator[list[Path]]:
-    """Of our cgroups and all above them, in v2 or v1. A container has its own at the very top."""
+    """The CPU quota files of this process's cgroups and their ancestors, in cgroup v2 or v1."""
     mount = root / "sys/fs/cgroup"
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -102,6 +102,8 @@ _RESTART_PAUSE_SECONDS = 0.5
 
 
 class _Child(NamedTuple):
+    """A child process, and the pipe on which it reports that it is ready or has failed."""
+
     process: BaseProcess
     pipe: Connection
 
@@ -117,19 +119,21 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         os.environ[name] = "1"  # For the workers, each of which has one core.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _claim_port(settings) as listener, tempfile.TemporaryDirectory() as shared:
-        family = _Family(settings, listener, Path(shared))
+        supervisor = _Supervisor(settings, listener, Path(shared))
         try:
-            family.start()
+            supervisor.start()
             host, port = listener.getsockname()[:2]
             on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-            family.keep_alive()
+            supervisor.keep_alive()
         except KeyboardInterrupt:
             pass
         finally:
-            family.stop()
+            supervisor.stop()
 
 
-class _Family:
+class _Supervisor:
+    """The owner of a server's child processes. It starts them, replaces them and stops them."""
+
     def __init__(self, settings: Settings, listener: socket.socket, shared: Path) -> None:
         self._settings, self._listener, self._shared = settings, listener, shared
         self._workers: list[_Child] = []
@@ -148,20 +152,21 @@ class _Family:
 
     def keep_alive(self) -> None:
         while True:
-            while not wait([it.process.sentinel for it in self._workers + self._gpu_owners], 0.5):
+            sentinels = [child.process.sentinel for child in self._workers + self._gpu_owners]
+            while not wait(sentinels, 0.5):
                 self._upkeep.tick()
             time.sleep(_RESTART_PAUSE_SECONDS)
             if not all(owner.process.is_alive() for owner in self._gpu_owners):
                 raise DeviceError(
                     "The process that owns the GPU has ended. Start the server again."
                 )
-            for at, (process, pipe) in enumerate(self._workers):
+            for index, (process, pipe) in enumerate(self._workers):
                 if not process.is_alive():
                     cause = f"status {process.exitcode}"
                     with suppress(EOFError):
                         cause = pipe.recv() or cause
                     print(f"Worker {process.pid} ended ({cause}). Replacing it.", file=sys.stderr)
-                    self._workers[at] = self._start_worker()
+                    self._workers[index] = self._start_worker()
 
     def stop(self) -> None:
         self._upkeep.stop()
