@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
 from time import perf_counter
 from urllib.parse import urlencode
@@ -19,8 +20,10 @@ from shortlist.server.bodies import request_from_body, request_from_query
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.manifest import MANIFEST, seal, verify
 from tests.servers import demo_home
+from tests.shops import to_toml
 
-fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 100))
+DEMO_WIDTH = 16
 
 FIELDS = ["id", "category", "price", "in_stock", "tags", "added"]
 OPERATORS = ["$eq", "$ne", "$in", "$nin", "$gt", "$gte", "$lt", "$lte", "$exists", "$not"]
@@ -39,13 +42,27 @@ def objects(keys, held, most=2):
     return st.dictionaries(st.sampled_from(keys), held, min_size=1, max_size=most)
 
 
-filters = st.recursive(
-    objects(FIELDS, scalars | objects(OPERATORS, values, 1), 1),
+def either(*strategies):
+    """Each as often as the others. `|` would flatten them, and favour the one with most parts."""
+    return st.sampled_from(strategies).flatmap(lambda strategy: strategy)
+
+
+# Arbitrary values are nearly always refused, so some inputs are drawn with the right types.
+comparisons = objects(["$eq", "$ne", "$gt", "$lte"], st.integers(-9, 99) | st.floats(-1e30, 1e30))
+typed_filters = objects(["price"], comparisons) | objects(["category", "tags"], st.text(max_size=5))
+any_filters = st.recursive(
+    objects(FIELDS, scalars | objects(OPERATORS, values, 1), 1) | typed_filters,
     lambda inner: objects(["$and", "$or", "$not"], inner | st.lists(inner, max_size=3), 1),
     max_leaves=3,
 )
-vectors = st.sampled_from(NUMBERS).map(lambda it: [it] * 24)
-requests = objects(Request.__struct_fields__, values) | st.fixed_dictionaries({"vector": vectors})
+filters = either(typed_filters, any_filters)
+vectors = st.sampled_from(NUMBERS).map(lambda number: [number] * DEMO_WIDTH)
+typed_requests = st.fixed_dictionaries(
+    {"k": st.integers(1, 10_000)},
+    optional={"seed": st.sampled_from(WORDS), "filter": typed_filters, "explain": st.booleans()},
+)
+any_requests = objects(Request.__struct_fields__, values) | objects(["vector"], vectors)
+requests = either(typed_requests, any_requests)
 
 
 @pytest.fixture(scope="module")
@@ -53,87 +70,108 @@ def engine(tmp_path_factory):
     return Engine.open(demo_home(tmp_path_factory.mktemp("fuzz")))
 
 
-def answer(engine, request):
-    (outcome,) = engine.answer([Job(request, perf_counter())], Stopwatch())
-    if not isinstance(outcome, InputError):
-        parse(outcome.body, Answer)  # A score of NaN would be a null, and fail the test.
+def fuzz(is_accepted, *strategies, count=2 * EXAMPLES):
+    """Call `is_accepted` on seeded inputs. Some must be accepted, and some refused."""
+    outcomes = Counter()
+
+    def run(arguments):
+        outcomes[is_accepted(*arguments)] += 1
+
+    settings(max_examples=count)(given(st.tuples(*strategies))(run))()
+    assert min(outcomes[True], outcomes[False]) >= count // 20, outcomes
 
 
-def ask(engine, read, text):
+def is_answered(engine, read, text):
     try:
         request = read(text)
     except InputError:
-        return
-    answer(engine, request)
+        return False
+    (outcome,) = engine.answer([Job(request, perf_counter())], Stopwatch())
+    if isinstance(outcome, InputError):
+        return False
+    parse(outcome.body, Answer)  # A score of NaN would be a null, and fail the test.
+    return True
 
 
-@fuzz
-@given(filters)
-def test_any_filter_is_answered_or_refused(engine, source):
-    ask(engine, request_from_body, json.dumps({"user": "u1", "filter": source}).encode())
+def is_body_answered(engine, fields):
+    return is_answered(engine, request_from_body, json.dumps({"user": "u1"} | fields).encode())
 
 
-@fuzz
-@given(requests)
-def test_any_body_is_answered_or_refused(engine, fields):
-    ask(engine, request_from_body, json.dumps({"user": "u1"} | fields).encode())
+def test_any_filter_is_answered_or_refused(engine):
+    fuzz(lambda filter: is_body_answered(engine, {"filter": filter}), filters)
 
 
-@fuzz
-@given(requests, st.just(b"") | st.binary(max_size=4))
-def test_any_query_string_is_answered_or_refused(engine, fields, noise):
-    pairs = {name: it if isinstance(it, str) else json.dumps(it) for name, it in fields.items()}
-    ask(engine, request_from_query, urlencode(pairs, errors="surrogatepass").encode() + noise)
+def test_any_body_is_answered_or_refused(engine):
+    assert is_body_answered(engine, {"vector": [1] * DEMO_WIDTH})
+    fuzz(lambda fields: is_body_answered(engine, fields), requests)
 
 
-@fuzz
-@given(
-    objects(["user", "item", "type", "time", "weight", "id", "position"], scalars, 1),
-    st.sampled_from(["u1", "sku-0001"]) | scalars,
-    objects([*FIELDS, "new", *ODD], values, 1),
-    st.none() | vectors,
-)
-def test_no_accepted_write_breaks_a_later_read(engine, event, name, fields, vector):
-    for write, kind, body in [
-        (engine.write_events, Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
-        (engine.write_items, ItemChanges, {"items": [{"id": name, "fields": fields}]}),
-        (engine.write_items, ItemChanges, {"items": [{"id": name, "vector": vector}]}),
-        (engine.write_users, UserChanges, {"users": [{"id": name, "fields": fields}]}),
-    ]:
-        with suppress(InputError):
-            write(parse(json.dumps(body).encode(), kind))
-    assert len(engine.retrieve(user="u1", k=2000, fields=FIELDS[1:]).items) > 100
-    assert engine.get_user("u1").history
+def test_any_query_string_is_answered_or_refused(engine):
+    def is_accepted(fields, noise):
+        pairs = {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in fields.items()
+        }
+        text = urlencode(pairs, errors="surrogatepass").encode() + noise
+        return is_answered(engine, request_from_query, text)
+
+    fuzz(is_accepted, requests, st.just(b"") | st.binary(max_size=4))
 
 
-def toml(value):
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{toml(key)} = {toml(it)}" for key, it in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(toml, value))}]"
-    return repr(value) if isinstance(value, float) else json.dumps(value)
+def test_no_accepted_write_breaks_a_later_read(engine):
+    def are_all_accepted(event, name, fields, vector):
+        writes = [
+            (engine.write_events, Events, {"events": [{"user": "u1", "item": "sku-0001"} | event]}),
+            (engine.write_items, ItemChanges, {"items": [{"id": name, "fields": fields}]}),
+            (engine.write_items, ItemChanges, {"items": [{"id": name, "vector": vector}]}),
+            (engine.write_users, UserChanges, {"users": [{"id": name, "fields": fields}]}),
+        ]
+        accepted = 0
+        for write, kind, body in writes:
+            with suppress(InputError):
+                write(parse(json.dumps(body).encode(), kind))
+                accepted += 1
+        assert len(engine.retrieve(user="u1", k=2000, fields=FIELDS[1:]).items) > 100
+        assert engine.get_user("u1").history
+        return accepted == len(writes)
+
+    event_keys = ["user", "item", "type", "time", "weight", "id", "position"]
+    fuzz(
+        are_all_accepted,
+        either(objects(event_keys, scalars, 1), objects(["weight"], st.floats(0, 1e9))),
+        st.sampled_from(["u1", "sku-0001"]) | scalars,
+        either(objects([*FIELDS, "new", *ODD], values, 1), objects(["price"], st.floats(0, 1e9))),
+        st.none() | vectors,
+        count=EXAMPLES,
+    )
 
 
-tables = objects(Scenario.__struct_fields__, values, 1) | objects(["filter"], filters)
-configs = (
-    objects(["defaults"], tables)
-    | objects(["events", "scenarios", "experiments"], objects(WORDS, scalars | tables, 1), 1)
-).map(lambda it: "\n".join(f"{name} = {toml(table)}" for name, table in it.items()).encode())
+def as_toml_file(tables):
+    return "\n".join(f"{name} = {to_toml(table)}" for name, table in tables.items()).encode()
 
 
-@fuzz
-@given(configs | st.binary(max_size=20))
-def test_no_config_stops_a_server_from_answering(engine, text):
-    (engine.home / CONFIG_FILE).write_bytes(text)
-    try:
-        engine.refresh()
-        answer(engine, Request(user="u1"))
-    finally:
-        (engine.home / CONFIG_FILE).unlink()
-        engine.refresh()
+def test_no_config_stops_a_server_from_answering(engine):
+    def is_loaded(text):
+        (engine.home / CONFIG_FILE).write_bytes(text)
+        try:
+            engine.refresh()
+            assert is_body_answered(engine, {})
+            return engine.status().load_error is None
+        finally:
+            (engine.home / CONFIG_FILE).unlink()
+            engine.refresh()
+
+    tables = objects(Scenario.__struct_fields__, values, 1) | objects(["filter"], filters)
+    sections = ["events", "scenarios", "experiments"]
+    configs = either(
+        objects(["defaults"], typed_requests),
+        objects(["defaults"], tables),
+        objects(sections, objects(WORDS, scalars | tables, 1), 1),
+    )
+    fuzz(is_loaded, configs.map(as_toml_file) | st.binary(max_size=20), count=EXAMPLES)
 
 
-@fuzz
+@settings(max_examples=EXAMPLES)
 @given(objects(["format", "id", "created", "checksums"], values, 1) | st.binary(max_size=20))
 @example({"checksums": {"a\0b": "1"}})
 @example({"checksums": {"../outside": xxh3_128_hexdigest(b"1")}})
