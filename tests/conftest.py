@@ -1,3 +1,5 @@
+"""The fixtures that every test may use."""
+
 import contextlib
 import io
 import os
@@ -17,6 +19,10 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("SHORTLIST_")]:
     del os.environ[name]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime for themselves.
+
+DATABASES = ["sqlite", "postgres"]
+sqlite_only = pytest.mark.parametrize("each_database", ["sqlite"], indirect=True)
+"""For a test that copies or searches SQLite's files, or that hardly touches the journal."""
 
 
 class Result(NamedTuple):
@@ -56,6 +62,23 @@ def postgres():
 
     with postgres_server() as server:
         yield server
+
+
+@contextlib.contextmanager
+def journal_on(request):
+    """Keep journals on the database that the requesting fixture's parameter names."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "postgres":
+            patch.setenv("SHORTLIST_JOURNAL", request.getfixturevalue("postgres").new_url())
+        yield
+
+
+@pytest.fixture(params=DATABASES)
+def each_database(request, tmp_path):
+    """Run a test with its journal on SQLite, and again on PostgreSQL."""
+    with journal_on(request):
+        yield
+    assert request.param == "sqlite" or not [*tmp_path.rglob("journal.sqlite")]
 
 
 @pytest.fixture(scope="session")

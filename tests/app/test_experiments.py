@@ -1,3 +1,5 @@
+"""Experiments: assignment to variants, the exposure log, and the report."""
+
 import json
 import math
 from collections import Counter
@@ -13,8 +15,11 @@ from shortlist.experiments.report import Gathered, Outcomes, judge
 from shortlist.experiments.statistics import difference, proportion, sample_ratio_p, z_for
 from shortlist.journal.journal import Journal
 from shortlist_index.errors import InputError
+from tests.conftest import sqlite_only
 from tests.servers import eventually, serving
 from tests.shops import fan, ids, import_release, post, put_users
+
+pytestmark = pytest.mark.usefixtures("each_database")
 
 ITEMS = [{"id": f"i{n}", "kind": "ab"[n % 2], "price": n} for n in range(40)]
 USERS = [f"u{n}" for n in range(300)]
@@ -51,6 +56,7 @@ def report_of(engine):
     return report
 
 
+@sqlite_only
 def test_later_layers_win_and_filters_add_up(home):
     layers = """
     [defaults]
@@ -69,18 +75,19 @@ def test_later_layers_win_and_filters_add_up(home):
     configure(home, layers)
     engine = Engine.open(home)
     requests = [{"user": "ana"}, {"scenario": "home"}, {"scenario": "home", "user": "ana"}]
-    answers = [engine.retrieve(**it) for it in requests]
-    assert [len(it.items) for it in answers] == [1, 2, 3]
-    assert [(it.experiment, it.variant) for it in answers] == [
+    answers = [engine.retrieve(**request) for request in requests]
+    assert [len(answer.items) for answer in answers] == [1, 2, 3]
+    assert [(answer.experiment, answer.variant) for answer in answers] == [
         *[(None, None)] * 2,
         ("trial", "new"),
     ]
     answer = engine.retrieve(**requests[2], k=40, filter={"price": {"$ne": 12}})
-    assert sorted(it.fields["price"] for it in answer.items) == [10, 14, 16, 18]
+    assert sorted(item.fields["price"] for item in answer.items) == [10, 14, 16, 18]
     with pytest.raises(InputError, match=r"`scenario` is 'hom', but .* are: home"):
         engine.retrieve(scenario="hom")
 
 
+@sqlite_only
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
@@ -115,11 +122,14 @@ def test_a_bad_edit_keeps_the_last_good_file_and_names_the_key(home, edit, named
 def test_a_variant_that_widens_keeps_its_users_and_starts_a_new_count(home):
     configure(home, TEST.format(90, 10, "k = 4"))
     engine = Engine.open(home)
-    before = {it for it in USERS if variant(engine, it) == "new"}
-    assert [it.users for it in report_of(engine).variants] == [300 - len(before), len(before)]
+    before = {user for user in USERS if variant(engine, user) == "new"}
+    assert [result.users for result in report_of(engine).variants] == [
+        300 - len(before),
+        len(before),
+    ]
     configure(home, TEST.format(50, 50, "k = 4"), engine)
     assert report_of(engine).users == 0
-    after = {it for it in USERS if variant(engine, it) == "new"}
+    after = {user for user in USERS if variant(engine, user) == "new"}
     assert 15 < len(before) < 45 and 125 < len(after) < 175 and before < after
 
 
@@ -141,6 +151,7 @@ def test_a_login_keeps_the_variant_of_whichever_id_came_first(home):
     assert 5 < report.crossed_users < 25
 
 
+@sqlite_only
 def test_a_variant_may_serve_another_release_which_prune_spares(home, cli):
     import_release(home, ITEMS, fan(40)[::-1], (), "--name", "v2", "--no-promote")
     configure(home, TEST.format(50, 50, 'release = "v2"'))
@@ -149,20 +160,21 @@ def test_a_variant_may_serve_another_release_which_prune_spares(home, cli):
     engine.delete_item("i39")
     post(engine, *((user, "i0") for user in USERS[:20]))
     request = {"scenario": "home", "vector": [1, 0], "sources": ["ann"], "k": 1}
-    answers = [engine.retrieve(user=it, **request) for it in USERS[:20]]
-    served = {(it.variant, it.release, *ids(it)) for it in answers}
+    answers = [engine.retrieve(user=user, **request) for user in USERS[:20]]
+    served = {(answer.variant, answer.release, *ids(answer)) for answer in answers}
     assert served == {("control", "v1", "i1"), ("new", "v2", "i38")}
     cli("releases", "promote", "v2", "--home", home)
     engine.refresh()
-    assert {engine.retrieve(user=it, **request).release for it in USERS[:20]} == {"v2"}
+    assert {engine.retrieve(user=user, **request).release for user in USERS[:20]} == {"v2"}
 
 
+@sqlite_only
 def test_a_variant_on_another_release_explores_as_the_control_does(home):
     import_release(home, ITEMS, fan(40), (), "--name", "v2", "--no-promote")
     configure(home, "[defaults]\nexplore = 1" + TEST.format(50, 50, 'release = "v2"'))
     engine = Engine.open(home)
-    answers = [engine.retrieve(user=it, scenario="home") for it in USERS[:20]]
-    served = {(it.release, *it.items[0].sources) for it in answers}
+    answers = [engine.retrieve(user=user, scenario="home") for user in USERS[:20]]
+    served = {(answer.release, *answer.items[0].sources) for answer in answers}
     assert served == {("v1", "explore"), ("v2", "explore")}
 
 
@@ -176,7 +188,7 @@ def test_an_exposure_is_erased_with_its_user_even_before_it_is_written(home):
     other.erase_user("written-away")
     assert report_of(one).users == 0
     Journal(home).db.scrub(thoroughly=True)
-    assert not any(b"-away" in it.read_bytes() for it in home.glob("journal*"))
+    assert not any(b"-away" in path.read_bytes() for path in home.glob("journal*"))
     variant(one, "written-away")
     assert report_of(one).users == 1
 
@@ -203,20 +215,24 @@ def test_the_report_counts_what_users_did_after_their_first_answer(home, cli):
     post(engine, *((user, "i0", "purchase") for user in USERS))
     variants = {user: variant(engine, user) for user in USERS}
     assert "not yet known" in report_of(engine).summary
-    buyers = [it for at, it in enumerate(USERS) if at % (2 if variants[it] == "new" else 10) == 0]
-    put_users(engine, *({"id": f"member-{it}", "aliases": [it]} for it in buyers[::2]))
-    post(engine, *((f"member-{it}", "i2", "purchase") for it in buyers[::2] * 2))
-    post(engine, *((it, "i2", "purchase") for it in buyers[1::2]))
-    post(engine, *({"user": it, "item": "i3", "type": "purchase", "time": 1e9} for it in USERS))
-    post(engine, *((it, "i1", kind) for it in USERS for kind in ["impression"] * 4 + ["click"]))
+    buyers = [
+        user
+        for number, user in enumerate(USERS)
+        if number % (2 if variants[user] == "new" else 10) == 0
+    ]
+    put_users(engine, *({"id": f"member-{user}", "aliases": [user]} for user in buyers[::2]))
+    post(engine, *((f"member-{user}", "i2", "purchase") for user in buyers[::2] * 2))
+    post(engine, *((user, "i2", "purchase") for user in buyers[1::2]))
+    post(engine, *({"user": user, "item": "i3", "type": "purchase", "time": 1e9} for user in USERS))
+    post(engine, *((user, "i1", kind) for user in USERS for kind in ["impression"] * 4 + ["click"]))
 
     result = cli("experiments", "report", "trial", "--home", home, "--json")
     control, new = json.loads(result.out)["variants"]
-    users, bought = Counter(variants.values()), Counter(variants[it] for it in buyers)
-    for it in (control, new):
-        assert it["users"] == users[it["name"]]
-        assert it["conversion"]["value"] == bought[it["name"]] / users[it["name"]]
-        assert it["click_rate"]["value"] == 0.25
+    users, bought = Counter(variants.values()), Counter(variants[user] for user in buyers)
+    for arm in (control, new):
+        assert arm["users"] == users[arm["name"]]
+        assert arm["conversion"]["value"] == bought[arm["name"]] / users[arm["name"]]
+        assert arm["click_rate"]["value"] == 0.25
     assert (new["finding"], new["items_shown"], new["coverage"]) == ("better", 1, "breached")
     assert result.status == 1
     assert "`new` converts better" in cli("experiments", "report", "trial", "--home", home).out
@@ -229,13 +245,15 @@ def test_the_click_rate_leaves_out_what_another_scenario_showed(home, scenario):
     configure(home, text if scenario else text.replace('scenario = "home"', ""))
     engine = Engine.open(home)
     for user in USERS[:40]:
-        asked = {name: engine.retrieve(user=user, scenario=name) for name in ("home", None)}
-        asked["home.2"] = engine.retrieve(user=user, scenario="home.2")
-        own = asked.pop(scenario).request_id
+        answers = {name: engine.retrieve(user=user, scenario=name) for name in ("home", None)}
+        answers["home.2"] = engine.retrieve(user=user, scenario="home.2")
+        own = answers.pop(scenario).request_id
         events = [("impression", id) for id in (own, None, "3289a6fe24482010-7", "our.own.id")]
         events += [("click", own)]
         events += [
-            (kind, other.request_id) for other in asked.values() for kind in ("impression", "click")
+            (kind, other.request_id)
+            for other in answers.values()
+            for kind in ("impression", "click")
         ]
         post(engine, *({"user": user, "item": "i1", "type": t, "request_id": r} for t, r in events))
     for variant_report in report_of(engine).variants:
@@ -266,23 +284,25 @@ def test_servers_agree_on_variants_and_report_them(home):
     with serving(home, **keys) as server:
         server.headers["Authorization"] = "Bearer read"
         assert server.get("/v1/experiments").status_code == 403
-        asked = [
-            {"user": it, "scenario": "home", "k": 1 + 999 * (at % 2), "fields": "id"}
-            for at, it in enumerate(USERS[:20])
+        requests = [
+            {"user": user, "scenario": "home", "k": 1 + 999 * (number % 2), "fields": "id"}
+            for number, user in enumerate(USERS[:20])
         ]
-        served = [server.get("/v1/retrieve", params=it).json()["variant"] for it in asked]
+        served = [
+            server.get("/v1/retrieve", params=params).json()["variant"] for params in requests
+        ]
         eventually(lambda: len(Journal(home).db.run("SELECT 1 FROM exposures")) == 20)
         server.headers["Authorization"] = "Bearer admin"
         (report,) = server.get("/v1/experiments").json()["experiments"]
-    assert {it["name"]: it["users"] for it in report["variants"]} == Counter(served)
+    assert {result["name"]: result["users"] for result in report["variants"]} == Counter(served)
     engine = Engine.open(home)
-    assert [variant(engine, it) for it in USERS[:20]] == served
+    assert [variant(engine, user) for user in USERS[:20]] == served
 
 
 def simulated(experiment, rng, rates, sizes=None, slow=(0, 0)):
     """Users who differ widely in how much they look, and in how often they click."""
     variants = []
-    sizes = sizes or rng.multinomial(4000, [it.share for it in experiment.variants])
+    sizes = sizes or rng.multinomial(4000, [variant.share for variant in experiment.variants])
     for rate, size, late in zip(rates, sizes, slow, strict=True):
         shown = rng.geometric(0.05, size)
         clicks = rng.binomial(shown, rng.beta(1, 9, size))
@@ -291,11 +311,14 @@ def simulated(experiment, rng, rates, sizes=None, slow=(0, 0)):
     return judge(experiment, Gathered(variants, 1000))
 
 
+@sqlite_only
 def test_simulated_aa_tests_differ_one_time_in_twenty_and_a_planted_lift_is_found(home):
     experiment, rng = read_config(home).experiments["trial"], np.random.default_rng(0)
     same = [simulated(experiment, rng, (0.05, 0.05)).variants[1] for _ in range(1000)]
-    conversions = sum(it.finding in ("better", "worse") for it in same)
-    clicks = sum(not it.click_rate_change.low < 0 < it.click_rate_change.high for it in same)
+    conversions = sum(result.finding in ("better", "worse") for result in same)
+    clicks = sum(
+        not result.click_rate_change.low < 0 < result.click_rate_change.high for result in same
+    )
     lifted = Counter(
         simulated(experiment, rng, (0.05, 0.075)).variants[1].finding for _ in range(200)
     )
@@ -304,6 +327,7 @@ def test_simulated_aa_tests_differ_one_time_in_twenty_and_a_planted_lift_is_foun
     assert lifted["better"] > 160 and not lifted["worse"]
 
 
+@sqlite_only
 def test_a_simulated_result_is_withheld_when_it_cannot_be_trusted(home):
     experiment, rng = read_config(home).experiments["trial"], np.random.default_rng(0)
     assert simulated(experiment, rng, (0, 1), (3, 3)).variants[1].finding == "not yet known"
@@ -315,6 +339,7 @@ def test_a_simulated_result_is_withheld_when_it_cannot_be_trusted(home):
     assert early.summary == "The result is not yet known: 4,000 of 5,000 users so far."
 
 
+@sqlite_only
 def test_the_statistics_agree_with_scipy():
     for counts in ([520, 480], [300, 350, 350], [9, 30, 20, 25], [50, 60, 70, 80, 90, 55]):
         p = sample_ratio_p(counts, [1 / len(counts)] * len(counts))

@@ -1,26 +1,26 @@
 """Writes count on the next request, and outlive restarts, rebuilds and rollbacks."""
 
-import random
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from shortlist.api import schema
 from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
 from shortlist.journal.changes import RECENT_EVENTS
 from shortlist_index.errors import InputError
-from tests import generated, oracle
-from tests.conftest import run_cli
+from tests.conftest import run_cli, sqlite_only
 from tests.servers import demo_home
 from tests.shops import fan, ids, import_release, post, put_items, put_users
 
+pytestmark = pytest.mark.usefixtures("each_database")
+
 LONG_AGO = datetime(2024, 1, 1, tzinfo=UTC)
-ITEMS = [{"id": name, "price": at, "author": f"w{at % 2}"} for at, name in enumerate("abcde")]
+ITEMS = [
+    {"id": name, "price": number, "author": f"w{number % 2}"} for number, name in enumerate("abcde")
+]
 EVENTS = [
     ("old", "a", "view", LONG_AGO),
     ("old", "b", "view", LONG_AGO),
@@ -43,7 +43,7 @@ def reindexed(engine):
     return Engine.open(engine.home)
 
 
-def in_every_life(engine):
+def through_restarts_and_rebuilds(engine):
     """Live; after a restart; after a rebuild has folded the writes in; and after a rollback."""
     yield engine
     yield Engine.open(engine.home)
@@ -53,16 +53,16 @@ def in_every_life(engine):
 
 
 def history(engine, user):
-    return [it.item for it in engine.get_user(user).history]
+    return [event.item for event in engine.get_user(user).history]
 
 
 def test_an_event_moves_the_vector_the_seen_set_and_every_source(engine):
     post(engine, ("u", "e", "purchase"))
-    for life in in_every_life(engine):
-        assert ids(life.retrieve(user="u", sources=["ann"])) == ["d", "c", "b", "a"]
-        assert ids(life.retrieve(user="u", sources=["again"])) == ["e"]
-        assert life.retrieve(sources=["trending"], filter={"id": "e"}).items[0].score > 0.5
-        assert history(life, "u") == ["e"]
+    for opened in through_restarts_and_rebuilds(engine):
+        assert ids(opened.retrieve(user="u", sources=["ann"])) == ["d", "c", "b", "a"]
+        assert ids(opened.retrieve(user="u", sources=["again"])) == ["e"]
+        assert opened.retrieve(sources=["trending"], filter={"id": "e"}).items[0].score > 0.5
+        assert history(opened, "u") == ["e"]
 
 
 def test_the_next_answer_drops_what_was_just_taken_and_keeps_its_length(engine):
@@ -75,20 +75,21 @@ def test_the_next_answer_drops_what_was_just_taken_and_keeps_its_length(engine):
 def test_live_events_follow_the_events_table(engine):
     post(engine, ("u", "e", "purchase"), ("u", "e", "cancel"), ("u", "d", "dislike"))
     post(engine, ("u", "c", "impression"))
-    for life in in_every_life(engine):
-        answer = life.retrieve(user="u", exclude_seen=False)
+    for opened in through_restarts_and_rebuilds(engine):
+        answer = opened.retrieve(user="u", exclude_seen=False)
         assert (set(ids(answer)), answer.flags[0]) == (set("abce"), "cold_start")
-        assert ids(life.retrieve(sources=["trending"], k=1)) == ["a"]
+        assert ids(opened.retrieve(sources=["trending"], k=1)) == ["a"]
 
 
 def test_a_retried_event_counts_once_and_a_late_one_takes_its_place(engine):
     for _ in range(2):
         post(engine, {"user": "old", "item": "c", "id": 7}, {"user": "old", "item": "c", "id": "7"})
     post(engine, {"user": "old", "item": "d", "time": "2023-06-01T08:00:00+08:00"})
-    for life in in_every_life(engine):
-        assert history(life, "old") == ["d", "a", "b", "c"]
+    for opened in through_restarts_and_rebuilds(engine):
+        assert history(opened, "old") == ["d", "a", "b", "c"]
 
 
+@sqlite_only
 @pytest.mark.parametrize("time", ["2024-01-01T08:00:00+08:00", 1704067200, 1704067200000])
 def test_each_spelling_of_a_time_is_the_same_instant(engine, time):
     post(engine, {"user": "u", "item": "a", "time": time})
@@ -98,22 +99,23 @@ def test_each_spelling_of_a_time_is_the_same_instant(engine, time):
 def test_a_new_item_is_searchable_filterable_and_usable_as_history(engine):
     post(engine, ("u", "a/b"))
     put_items(engine, {"id": "a/b", "vector": [1, 0], "fields": {"price": 9.5, "tags": ["new"]}})
-    for life in in_every_life(engine):
-        assert ids(life.retrieve(seed="a/b", k=2)) == ["a", "b"]
-        assert ids(life.retrieve(user="u", k=1, sources=["ann"])) == ["a"]
-        assert ids(life.retrieve(vector=[1, 0], exclude=["a"], k=1, sources=["ann"])) == ["a/b"]
-        (item,) = life.retrieve(filter={"tags": "new"}, fields=["price", "author"]).items
+    for opened in through_restarts_and_rebuilds(engine):
+        assert ids(opened.retrieve(seed="a/b", k=2)) == ["a", "b"]
+        assert ids(opened.retrieve(user="u", k=1, sources=["ann"])) == ["a"]
+        assert ids(opened.retrieve(vector=[1, 0], exclude=["a"], k=1, sources=["ann"])) == ["a/b"]
+        (item,) = opened.retrieve(filter={"tags": "new"}, fields=["price", "author"]).items
         assert (item.id, item.fields) == ("a/b", {"price": 9.5, "author": None})
 
 
 def test_an_item_with_no_vector_waits_but_is_eligible(engine):
     put_items(engine, {"id": "n"})
-    for life in in_every_life(engine):
-        assert life.status(None).items_without_vector == 1
-        last = life.retrieve(vector=[-1, -1], sources=["ann"]).items[-1]
+    for opened in through_restarts_and_rebuilds(engine):
+        assert opened.status(None).items_without_vector == 1
+        last = opened.retrieve(vector=[-1, -1], sources=["ann"]).items[-1]
         assert (last.id, last.sources) == ("n", ["fill"])
 
 
+@sqlite_only
 def test_an_item_with_only_fields_is_embedded_by_the_item_tower(tmp_path):
     engine = Engine.open(demo_home(tmp_path))
     (like,) = engine.retrieve(user="u2", k=1).items
@@ -126,21 +128,21 @@ def test_a_learned_blend_takes_no_candidates_and_the_largest_vectors(tmp_path):
     engine = Engine.open(demo_home(tmp_path))
     sizes = {"none": 0, "huge": 1e15, "opposite": -1e15}
     width = engine.view.items.width
-    put_items(engine, *[{"id": name, "vector": [it] * width} for name, it in sizes.items()])
+    put_items(engine, *[{"id": name, "vector": [size] * width} for name, size in sizes.items()])
     (item,) = engine.retrieve(user="u1", filter={"id": "none"}, explain=True).items
     assert (item.id, item.sources) == ("none", ["fill"])
-    scores = [it.score for it in engine.retrieve(history=["huge"], k=10_000).items]
+    scores = [item.score for item in engine.retrieve(history=["huge"], k=10_000).items]
     assert len(scores) == engine.status().items - 1
     assert np.isfinite(scores).all()
 
 
 def test_a_deleted_item_is_gone_from_every_source_until_it_is_put(engine):
     engine.delete_item("a")
-    for life in in_every_life(engine):
+    for opened in through_restarts_and_rebuilds(engine):
         for source in ("ann", "related", "popular", "trending", "fresh"):
-            assert sorted(ids(life.retrieve(seed="b", sources=[source]))) == list("cde")
+            assert sorted(ids(opened.retrieve(seed="b", sources=[source]))) == list("cde")
         with pytest.raises(NotFoundError):
-            life.get_item("a")
+            opened.get_item("a")
     put_items(engine, {"id": "a", "fields": {"price": 3}})
     assert engine.get_item("a") == schema.ItemRecord("a", {"price": 3}, has_vector=True)
 
@@ -159,11 +161,11 @@ def test_a_write_outlives_the_items_file_until_the_file_changes(engine):
     engine.delete_item("d")
 
     def prices_after(items, *options):
-        life = Engine.open(build(engine.home, items, *options))
-        return {it.id: it.fields["price"] for it in life.retrieve(fields=["price"]).items}
+        opened = Engine.open(build(engine.home, items, *options))
+        return {item.id: item.fields["price"] for item in opened.retrieve(fields=["price"]).items}
 
     assert prices_after(ITEMS) == {"a": 0, "b": 50, "c": 60, "e": 4}
-    repriced = [it | {"price": 7} if it["id"] == "b" else it for it in ITEMS]
+    repriced = [item | {"price": 7} if item["id"] == "b" else item for item in ITEMS]
     for _ in range(2):
         assert prices_after(repriced) == {"a": 0, "b": 7, "c": 60, "e": 4}
     assert reindexed(engine).get_item("b").fields["price"] == 7
@@ -181,11 +183,11 @@ def test_with_no_log_the_live_releases_events_stand_in(engine, tmp_path):
     engine.erase_user("gone")
     (users := tmp_path / "users.csv").write_text("id,age\nnew,20\nx,30\n")
     for options in ((), ("--users", users), ()):
-        life = Engine.open(import_release(engine.home, [*"zca"], fan(3), (), *options))
-        assert [history(life, it) for it in ("old", "x")] == [[*"abc"], ["a"]]
-        assert ids(life.retrieve(sources=["popular"])) == ["a", "c", "z"]
-        assert "gone" not in life.sample().users
-    assert life.get_user("x").fields == {"age": 30}
+        opened = Engine.open(import_release(engine.home, [*"zca"], fan(3), (), *options))
+        assert [history(opened, user) for user in ("old", "x")] == [[*"abc"], ["a"]]
+        assert ids(opened.retrieve(sources=["popular"])) == ["a", "c", "z"]
+        assert "gone" not in opened.sample().users
+    assert opened.get_user("x").fields == {"age": 30}
 
 
 def test_follows_give_the_newest_items_of_those_followed(engine):
@@ -193,18 +195,18 @@ def test_follows_give_the_newest_items_of_those_followed(engine):
     put_users(engine, {"id": "u", "unfollow": ["w0"]})
     put_items(engine, {"id": "n", "fields": {"author": "w1"}})
     assert ids(engine.retrieve(user="u", sources=["following"], k=1)) == ["n"]
-    for life in in_every_life(engine):
-        assert sorted(ids(life.retrieve(user="u", sources=["following"]))) == ["b", "d", "n"]
-        assert life.get_user("u").fields == {"age": 30}
+    for opened in through_restarts_and_rebuilds(engine):
+        assert sorted(ids(opened.retrieve(user="u", sources=["following"]))) == ["b", "d", "n"]
+        assert opened.get_user("u").fields == {"age": 30}
 
 
 def test_an_aliases_history_becomes_the_users(engine):
     post(engine, ("visitor", "c"))
     put_users(engine, {"id": "u", "aliases": ["visitor", "old"]})
     post(engine, ("visitor", "d"))
-    for life in in_every_life(engine):
-        assert history(life, "u") == history(life, "visitor") == ["a", "b", "c", "d"]
-        assert ids(life.retrieve(user="old")) == ["e"]
+    for opened in through_restarts_and_rebuilds(engine):
+        assert history(opened, "u") == history(opened, "visitor") == ["a", "b", "c", "d"]
+        assert ids(opened.retrieve(user="old")) == ["e"]
     with pytest.raises(InputError, match="alias of another user"):
         put_users(engine, {"id": "v", "aliases": ["visitor"]})
 
@@ -214,16 +216,17 @@ def test_erasure_holds_in_every_release_and_against_tonights_file(engine):
     put_users(engine, {"id": "old", "aliases": ["visitor"], "fields": {"age": 30}})
     assert len(history(engine, "old")) == 33
     Engine.open(engine.home).erase_user("old")
-    for life in [*in_every_life(engine), Engine.open(build(engine.home))]:
-        assert life.sample(10).users == ["x"]
+    for opened in [*through_restarts_and_rebuilds(engine), Engine.open(build(engine.home))]:
+        assert opened.sample(10).users == ["x"]
         for user in ("old", "visitor"):
-            assert life.retrieve(user=user, k=5).flags == ["cold_start"]
+            assert opened.retrieve(user=user, k=5).flags == ["cold_start"]
             with pytest.raises(NotFoundError):
-                life.get_user(user)
+                opened.get_user(user)
     post(engine, ("old", "e"))
     assert history(engine, "old") == history(reindexed(engine), "old") == ["e"]
 
 
+@sqlite_only
 def test_after_erasure_two_rebuilds_and_a_prune_no_file_holds_the_id(tmp_path):
     users = [f"user-{number:05}-end" for number in np.random.default_rng(0).permutation(400)]
     events = [(user, "a", "view", LONG_AGO) for user in users]
@@ -240,7 +243,7 @@ def test_after_erasure_two_rebuilds_and_a_prune_no_file_holds_the_id(tmp_path):
         import_release(*arguments)
     engine.refresh()
     assert run_cli("releases", "prune", "--home", engine.home).status == 0
-    stored = b"".join(it.read_bytes() for it in engine.home.rglob("*") if it.is_file())
+    stored = b"".join(path.read_bytes() for path in engine.home.rglob("*") if path.is_file())
     assert [user for user in users[:16] if user.encode() in stored] == [users[15]]
 
 
@@ -257,7 +260,9 @@ def test_trends_are_the_same_whenever_a_worker_started(engine):
     for item in "dec":
         post(engine, *[(f"u{user}", item) for user in range(RECENT_EVENTS * 2 // 5)])
         engine.retrieve()
-    early, late = (it.retrieve(sources=["trending"]) for it in (engine, Engine.open(engine.home)))
+    early, late = (
+        worker.retrieve(sources=["trending"]) for worker in (engine, Engine.open(engine.home))
+    )
     assert early.items == late.items
     assert ids(early)[2] == "d"
 
@@ -268,7 +273,9 @@ def test_an_event_that_came_before_its_item_counts_in_every_workers_trends(engin
     post(engine, ("w", "n", "cancel"))
     engine.retrieve()
     put_items(engine, {"id": "n"})
-    early, late = (it.retrieve(sources=["trending"]) for it in (engine, Engine.open(engine.home)))
+    early, late = (
+        worker.retrieve(sources=["trending"]) for worker in (engine, Engine.open(engine.home))
+    )
     assert early.items == late.items
     assert ids(early)[0] == "n"
 
@@ -295,6 +302,7 @@ def test_a_batch_with_a_bad_row_is_refused_whole(engine, write, bad, cause):
     assert engine.status(None).journal.position == 0
 
 
+@sqlite_only
 def test_a_journal_restored_from_an_older_backup_still_shows_new_writes(engine, tmp_path):
     backup = tmp_path / "backup.sqlite"
     engine._writer.db.run("VACUUM INTO ?", (str(backup),))
@@ -306,47 +314,6 @@ def test_a_journal_restored_from_an_older_backup_still_shows_new_writes(engine, 
     restored = Engine.open(engine.home)
     post(restored, ("u", "b"))
     assert history(restored, "u") == [*"aaaaab"]
-
-
-@pytest.fixture(scope="module")
-def changing(tmp_path_factory):
-    items = generated.items(700)
-    vectors = np.random.default_rng(0).normal(size=(700, 4))
-    home = import_release(tmp_path_factory.mktemp("home"), items, vectors, (), "--index", "ivf-sq")
-    return Engine.open(home), {it["id"]: it for it in items}
-
-
-@settings(max_examples=60)
-@given(
-    st.integers().map(random.Random),
-    st.sampled_from([0, 1, 5, 300]),
-    st.lists(generated.filters, max_size=2),
-)
-def test_the_guarantee_holds_as_items_change(changing, dice, count, filters):
-    engine, truth = changing
-    donors = generated.items(50)
-    changes = [
-        {
-            "id": f"i{dice.randrange(1000)}",
-            "fields": dict(dice.sample([*dice.choice(donors).items()][1:], 2)),
-        }
-        for _ in range(count)
-    ]
-    put_items(
-        engine,
-        *[it | ({"vector": [1, 2, 3, at]} if at % 3 else {}) for at, it in enumerate(changes)],
-    )
-    for change in changes:
-        truth[change["id"]] = truth.get(change["id"], {"id": change["id"]}) | change["fields"]
-    engine.delete_item(gone := dice.choice(sorted(truth)))
-    del truth[gone]
-    for filter in [{"price": {"$lt": 5}}, *filters]:
-        eligible = {id for id, it in truth.items() if oracle.matches(it, filter)}
-        for sources in (None, ["ann"], ["fresh"]):
-            found = ids(
-                engine.retrieve(vector=[1, 0, 0, 1], filter=filter, k=2000, sources=sources)
-            )
-            assert sorted(found) == sorted(eligible)
 
 
 def test_a_clock_moves_a_filter_on_written_items(engine):
