@@ -23,12 +23,16 @@ SHELF_SIZE = 4
 
 
 class Shelf(BaseModel):
+    """The items that a page shows."""
+
     items: list[str]
     request_id: str | None = None
     """The page sends it back with a click, which ties the click to what was shown."""
 
 
 class Click(BaseModel):
+    """What a page reports when one of a shelf's items is clicked."""
+
     user: str  # A real shop takes this from its session, here and in the routes.
     item: str
     position: int | None = None
@@ -60,7 +64,9 @@ def create_shop(url: str = "http://127.0.0.1:8080", patience_seconds: float = 0.
             )
         except ShortlistError as error:
             logger.warning("Showing the staff's picks: %s", error)
-            return Shelf(items=[it for it in STAFF_PICKS if it != on_screen][:SHELF_SIZE])
+            return Shelf(
+                items=[item_id for item_id in STAFF_PICKS if item_id != on_screen][:SHELF_SIZE]
+            )
         impressions = [
             Event(
                 user=user,
@@ -73,7 +79,7 @@ def create_shop(url: str = "http://127.0.0.1:8080", patience_seconds: float = 0.
             for position, item in enumerate(answer.items, 1)
         ]
         later.add_task(report, impressions)
-        return Shelf(items=[it.id for it in answer.items], request_id=answer.request_id)
+        return Shelf(items=[item.id for item in answer.items], request_id=answer.request_id)
 
     @shop.get("/home")
     async def home(user: str, later: BackgroundTasks) -> Shelf:

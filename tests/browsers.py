@@ -33,7 +33,12 @@ def watched_page(browser, url):
         page, faults = context.new_page(), []
         page.set_default_timeout(_PATIENCE_MS)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))
-        page.on("request", lambda it: it.url.startswith(url) or faults.append(it.url))
+        page.on(
+            "console",
+            lambda message: "Security Policy" in message.text and faults.append(message.text),
+        )
+        page.on(
+            "request", lambda request: request.url.startswith(url) or faults.append(request.url)
+        )
         yield page
         assert faults == []

@@ -12,20 +12,20 @@ HUGE = 10**9
 
 
 def items(count):
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def mostly(value):
-        return value if dice.random() < 0.8 else None
+        return value if rng.random() < 0.8 else None
 
     return [
         {
             "id": f"i{row}",
-            "colour": mostly(dice.choice(WORDS)),
-            "price": mostly(dice.randrange(20) / 2),
-            "seller": mostly(dice.choice([1, 2, 3, HUGE, HUGE + 1])),
-            "in_stock": mostly(dice.random() < 0.7),
-            "added": mostly(START + timedelta(days=dice.randrange(5))),
-            "tags": mostly(dice.sample(WORDS, dice.randint(1, 3))),
+            "colour": mostly(rng.choice(WORDS)),
+            "price": mostly(rng.randrange(20) / 2),
+            "seller": mostly(rng.choice([1, 2, 3, HUGE, HUGE + 1])),
+            "in_stock": mostly(rng.random() < 0.7),
+            "added": mostly(START + timedelta(days=rng.randrange(5))),
+            "tags": mostly(rng.sample(WORDS, rng.randint(1, 3))),
         }
         for row in range(count)
     ]
@@ -60,7 +60,9 @@ def _conditions(values):
 
 
 filters = st.recursive(
-    st.one_of(st.fixed_dictionaries({name: _conditions(it)}) for name, it in _VALUES.items()),
+    st.one_of(
+        st.fixed_dictionaries({name: _conditions(values)}) for name, values in _VALUES.items()
+    ),
     lambda inner: (
         st.dictionaries(st.sampled_from(["$and", "$or"]), st.lists(inner, max_size=3))
         | st.fixed_dictionaries({"$not": inner})

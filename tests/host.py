@@ -17,14 +17,14 @@ def settings():
         "environment": dict(os.environ),
         "gc": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
         "logging": (logging.root.level, [*logging.root.handlers], logging.root.manager.disable),
-        "signals": {it: signal.getsignal(it) for it in signal.Signals},
+        "signals": {number: signal.getsignal(number) for number in signal.Signals},
         "switching": sys.getswitchinterval(),
         "files": resource.getrlimit(resource.RLIMIT_NOFILE),
         "openmp": faiss.omp_get_max_threads(),
     }
 
 
-def ask():
+def retrieve_status():
     return TestClient(backend).get("/recs/v1/retrieve?seed=7&k=2").status_code
 
 
@@ -38,7 +38,7 @@ def refuses_clearly():
     try:
         recs.engine.retrieve()
     except shortlist.ShortlistError as error:
-        return "forked" in str(error) and ask() == 503
+        return "forked" in str(error) and retrieve_status() == 503
 
 
 if __name__ == "__main__":
@@ -51,9 +51,9 @@ if __name__ == "__main__":
     backend, recs = FastAPI(), shortlist.create_app(sys.argv[1])
     backend.mount("/recs", recs)
     prefix = new_request_id().partition(".")[0]
-    serves = in_a_fork(lambda: ask() == 200 and not new_request_id().startswith(prefix))
-    seen = {"serves_in_a_fork": serves, "status": ask()}
+    serves = in_a_fork(lambda: retrieve_status() == 200 and not new_request_id().startswith(prefix))
+    seen = {"serves_in_a_fork": serves, "status": retrieve_status()}
     seen["search"] = recs.engine.retrieve(seed="7", explain=True).explain.search.name
-    seen["changed"] = [name for name, it in settings().items() if it != before[name]]
+    seen["changed"] = [name for name, value in settings().items() if value != before[name]]
     seen["refuses_a_late_fork"] = in_a_fork(refuses_clearly)
     print(json.dumps(seen))

@@ -1,4 +1,4 @@
-"""Plain Python statements of what Shortlist promises, for tests to compare with."""
+"""Filters in plain Python, as an oracle for the compiled ones."""
 
 import operator
 from datetime import UTC, datetime
@@ -37,9 +37,9 @@ def _condition(value, name, operand):
     if name in ("$ne", "$nin"):
         return not _condition(value, {"$ne": "$eq", "$nin": "$in"}[name], operand)
     if name == "$in":
-        return any(_condition(value, "$eq", it) for it in operand)
+        return any(_condition(value, "$eq", choice) for choice in operand)
     if isinstance(value, list):
-        return any(_condition(it, name, operand) for it in value)
+        return any(_condition(element, name, operand) for element in value)
     if isinstance(value, datetime):
         operand = datetime.fromisoformat(operand)
         operand = operand if operand.tzinfo else operand.replace(tzinfo=UTC)

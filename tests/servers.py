@@ -48,7 +48,10 @@ class Server(httpx.Client):
             (pid,) = [
                 worker.pid
                 for worker in workers
-                if any(it.raddr and it.raddr.port == port for it in worker.net_connections())
+                if any(
+                    connection.raddr and connection.raddr.port == port
+                    for connection in worker.net_connections()
+                )
             ]
             if clients.setdefault(pid, client) is not client:
                 client.close()

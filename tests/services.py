@@ -117,7 +117,9 @@ def s3_server():
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64"]
     command += ["-volume.max=100", "-volume.minFreeSpace=10MiB", "-master.peers=none"]
     names = [
-        f"{it}.port{kind}" for it in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        f"{service}.port{kind}"
+        for service in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
     ]
     ports = {name: free_port() for name in names}
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
@@ -133,7 +135,9 @@ def s3_server():
     }
     with tempfile.TemporaryDirectory() as folder:
         command += [f"-dir={folder}", *(f"-{name}={port}" for name, port in ports.items())]
-        command += [f"-{it}.localSocket={folder}/{it}.socket" for it in ("filer", "s3")]
+        command += [
+            f"-{service}.localSocket={folder}/{service}.socket" for service in ("filer", "s3")
+        ]
         with subprocess.Popen(
             command, cwd=folder, env=environment | {"HOME": folder}, stderr=subprocess.DEVNULL
         ) as process:
@@ -146,7 +150,12 @@ def s3_server():
 
 
 def assert_on_loopback(process):
-    ends = [end for it in psutil.Process(process.pid).net_connections() for end in it[3:5] if end]
+    ends = [
+        end
+        for connection in psutil.Process(process.pid).net_connections()
+        for end in connection[3:5]
+        if end
+    ]
     assert {end.ip.removeprefix("::ffff:") for end in ends} == {"127.0.0.1"}
 
 

@@ -13,13 +13,13 @@ def import_release(home, items, vectors, events=(), *options):
     """`items` are ids or dicts; `events` are (user, item), then perhaps a type and a time."""
     files = home.with_name(f"{home.name}-files")
     files.mkdir(exist_ok=True)
-    rows = [it if isinstance(it, dict) else {"id": it} for it in items]
+    rows = [item if isinstance(item, dict) else {"id": item} for item in items]
     pq.write_table(pa.Table.from_pylist(rows), files / "items.parquet")
     np.save(files / "vectors.npy", np.array(vectors, np.float32))
     options = ["--items", files / "items.parquet", "--vectors", files / "vectors.npy", *options]
     if events:
         names = ("user_id", "item_id", "event_type", "timestamp")
-        log = pa.Table.from_pylist([dict(zip(names, it, strict=False)) for it in events])
+        log = pa.Table.from_pylist([dict(zip(names, event, strict=False)) for event in events])
         pq.write_table(log, files / "events.parquet")
         options += ["--events", files / "events.parquet"]
     result = run_cli("import", "--home", home, *options)
@@ -50,7 +50,10 @@ def ids(answer):
 def post(engine, *events):
     """Each is a dict, or (user, item) and perhaps a type."""
     names = ("user", "item", "type")
-    rows = [it if isinstance(it, dict) else dict(zip(names, it, strict=False)) for it in events]
+    rows = [
+        event if isinstance(event, dict) else dict(zip(names, event, strict=False))
+        for event in events
+    ]
     engine.add_events(rows)
 
 

@@ -26,7 +26,9 @@ def write_home(scratch):
     ]
     log.write_text("\n".join(["user_id,item_id,timestamp", *events]))
     items.write_text(
-        "\n".join(["id,author", *(f"{it},w{at % 2}" for at, it in enumerate("abcdef"))])
+        "\n".join(
+            ["id,author", *(f"{item_id},w{number % 2}" for number, item_id in enumerate("abcdef"))]
+        )
     )
     (home / "releases").mkdir(parents=True)
     (home / "shortlist.toml").write_text('[events]\nmute = "hide"\n')

@@ -33,7 +33,7 @@ def test_the_manifests_fit_the_kubernetes_schemas_and_each_other(overlay, tmp_pa
     folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
     shutil.copy(folder / "base" / "secrets.env.example", folder / "base" / "secrets.env")
     text = subprocess.check_output([program("kustomize"), "build", folder / overlay])
-    found = {it["kind"]: it for it in yaml.safe_load_all(text)}
+    found = {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text)}
     for resource in found.values():
         kubernetes_validate.validate(resource, "1.34", strict=True)
 

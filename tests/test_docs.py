@@ -48,4 +48,4 @@ def test_the_quick_start_goes_from_files_to_answers(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_in_a_page_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [it for it in targets if not (page.parent / it).exists()] == []
+    assert [target for target in targets if not (page.parent / target).exists()] == []

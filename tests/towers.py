@@ -25,7 +25,9 @@ def save_tower(path, inputs, nodes, batch="batch", **weights):
         for name, (dtype, *axes) in inputs.items()
     ]
     output = helper.make_tensor_value_info("query", onnx.TensorProto.FLOAT, None)
-    tensors = [numpy_helper.from_array(np.asarray(it), name) for name, it in weights.items()]
+    tensors = [
+        numpy_helper.from_array(np.asarray(values), name) for name, values in weights.items()
+    ]
     graph = helper.make_graph(nodes, "tower", described, [output], tensors)
     versions = [helper.make_opsetid("", 18), helper.make_opsetid("ai.onnx.ml", 3)]
     onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=9), path)
@@ -51,17 +53,21 @@ def assert_serves(engine, cases):
     is_exact = engine.view.release.index.kind == "exact"
     everything = len(engine.view.items.ids)
     for k in (10, everything):
-        requests = [it | {"k": k, "sources": ["ann"], "exclude_seen": False} for it, _ in cases]
-        alone = [msgspec.to_builtins(engine.retrieve(**it)) for it in requests]
+        requests = [
+            request | {"k": k, "sources": ["ann"], "exclude_seen": False} for request, _ in cases
+        ]
+        alone = [msgspec.to_builtins(engine.retrieve(**request)) for request in requests]
         for answers in (alone, answer_together(engine, requests)):
-            recalls = [_recall(it, *case, k) for it, case in zip(answers, cases, strict=True)]
+            recalls = [
+                _recall(answer, *case, k) for answer, case in zip(answers, cases, strict=True)
+            ]
             assert np.mean(recalls) >= (1 if is_exact or k == everything else 0.9)
 
 
 def _recall(answer, request, scores, k):
     """Also check that the items come best first, with their true scores."""
     assert set(answer["flags"]) <= {"exhausted"}
-    served = {it["id"]: it["score"] for it in answer["items"]}
+    served = {item["id"]: item["score"] for item in answer["items"]}
     best = sorted(scores.keys() - set(request.get("seed", [])), key=scores.get, reverse=True)[:k]
     found, expected = [*served.values()], [scores[id] for id in served]
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, err_msg=str(request))

@@ -1,4 +1,4 @@
-"""What the clients do when the way to the server fails."""
+"""What the clients do when the connection to the server fails."""
 
 import asyncio
 import json
@@ -53,7 +53,7 @@ def line(request, monkeypatch):
     return line
 
 
-def test_a_retry_waits_as_told_and_sends_the_same_event_ids(line):
+def test_a_retry_waits_for_retry_after_and_sends_the_same_event_ids(line):
     assert line.post(busy("3"), httpx.ReadError("The reply was lost."), DONE).accepted == 2
     assert line.sent[0] == line.sent[1] == line.sent[2]
     assert line.sent[0][0]["id"] and line.sent[0][1]["id"] == 0 and "id" not in EVENTS[0]

@@ -47,10 +47,10 @@ class Cluster:
         return run_cli("releases", *arguments, "--home", self.folder / secrets.token_hex(4))
 
     def statuses(self):
-        return [it.get("/v1/status").json() for it in self.replicas.values()]
+        return [replica.get("/v1/status").json() for replica in self.replicas.values()]
 
     def await_release(self, name):
-        eventually(lambda: {it["release"] for it in self.statuses()} == {name})
+        eventually(lambda: {status["release"] for status in self.statuses()} == {name})
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def write_then_read(front):
     wrote = front.post("/v1/events", json={"events": [{"user": user, "item": "i7", "id": user}]})
     answer = front.post("/v1/retrieve", json={"user": user, "k": 50})
     assert (wrote.status_code, answer.status_code) == (200, 200), (wrote.text, answer.text)
-    assert {it["id"] for it in answer.json()["items"]} == {*ITEMS} - {"i7"}
+    assert {item["id"] for item in answer.json()["items"]} == {*ITEMS} - {"i7"}
     return answer.json()["release"]
 
 
@@ -99,7 +99,7 @@ def under_load(front):
 def test_no_replica_reads_stale(cluster):
     with ThreadPoolExecutor(4) as threads:
         [*threads.map(write_then_read, [cluster.front] * (10_000 if FULL else 100))]
-    assert all(it["latency"]["count"] for it in cluster.statuses())
+    assert all(status["latency"]["count"] for status in cluster.statuses())
 
 
 def test_a_rolling_restart_and_a_promotion_fail_no_request(cluster):
@@ -122,18 +122,20 @@ def test_a_release_with_a_file_missing_is_never_served(cluster, s3):
     assert cluster.releases("verify").status == 1
 
     open_store(cluster.folder / "careless").promote("torn")
-    eventually(lambda: all("damaged" in (it["load_error"] or "") for it in cluster.statuses()))
+    eventually(
+        lambda: all("damaged" in (status["load_error"] or "") for status in cluster.statuses())
+    )
     assert write_then_read(cluster.front) == "v1"
     assert cluster.releases("rollback").status == 0
     assert "torn" in cluster.releases("prune").out
     listed = json.loads(cluster.releases("list", "--json").out)
-    assert [(it["id"], it["state"]) for it in listed] == [("v1", "live")]
+    assert [(release["id"], release["state"]) for release in listed] == [("v1", "live")]
 
 
 def test_a_reindex_on_another_machine_takes_in_the_journal(cluster):
     write_then_read(cluster.front)
     assert cluster.releases("reindex").status == 0
-    eventually(lambda: all(it["journal"]["absorbed"] for it in cluster.statuses()))
+    eventually(lambda: all(status["journal"]["absorbed"] for status in cluster.statuses()))
 
 
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
@@ -161,8 +163,8 @@ def test_without_postgresql_calls_get_503_and_then_recover(cluster, postgres, ou
     back = time.monotonic()
     event = {"events": [{"user": "other", "item": "i1"}]}
     for replica in cluster.replicas.values():
-        eventually(lambda it=replica: it.post("/v1/events", json=event).status_code == 200)
-        eventually(lambda it=replica: it.get("/v1/retrieve").status_code == 200)
+        eventually(lambda server=replica: server.post("/v1/events", json=event).status_code == 200)
+        eventually(lambda server=replica: server.get("/v1/retrieve").status_code == 200)
     recovery = time.monotonic() - back
     assert front.get("/v1/users/u").status_code == 404  # No refused write was applied.
     print(f"Slowest answers, in seconds: {slowest}. Recovery took {recovery:.2f}.")

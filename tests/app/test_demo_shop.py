@@ -1,3 +1,5 @@
+"""The demo shop's data is reproducible, and has the patterns that the demo relies on."""
+
 import csv
 import os
 import re
@@ -122,4 +124,4 @@ def test_accessories_follow_their_main_product(items, events):
 
 def test_the_packaged_release_is_under_two_megabytes():
     home = Path(demo.__file__).with_name("home")
-    assert 0 < sum(it.stat().st_size for it in home.rglob("*") if it.is_file()) < 2_000_000
+    assert 0 < sum(path.stat().st_size for path in home.rglob("*") if path.is_file()) < 2_000_000

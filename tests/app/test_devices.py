@@ -1,3 +1,5 @@
+"""Serving on a device: the same answers as on the CPU, and clear refusals."""
+
 import json
 import subprocess
 import sys
@@ -28,25 +30,27 @@ REQUESTS = [
 @pytest.mark.parametrize("open_backend", BACKENDS)
 def test_a_device_answers_as_the_cpu_does(open_backend, tmp_path):
     home = demo_home(tmp_path)
-    on_cpu, on_device = (Engine.open(home, device=it) for it in (None, lanes(open_backend())))
+    on_cpu, on_device = (
+        Engine.open(home, device=device) for device in (None, device_on(open_backend()))
+    )
     for request in REQUESTS:
         assert ids(on_device.retrieve(**request)) == ids(on_cpu.retrieve(**request))
     assert on_device.retrieve(user="u1", explain=True).explain.search.name == "sweep"
 
 
-def lanes(backend):
+def device_on(backend):
     return partial(executor.GpuExecutor, backend)
 
 
 def test_workers_share_one_device_process_and_say_so(tmp_path):
     home = demo_home(tmp_path)
-    expected = [ids(Engine.open(home).retrieve(**it)) for it in REQUESTS[:20]]
+    expected = [ids(Engine.open(home).retrieve(**request)) for request in REQUESTS[:20]]
     with running(home, module="tests.devices") as server, ThreadPoolExecutor(8) as pool:
-        assert [*pool.map(lambda it: server.ids(**it), REQUESTS[:20])] == expected
+        assert [*pool.map(lambda request: server.ids(**request), REQUESTS[:20])] == expected
         placement = server.get("/v1/status").json()["placement"]
         assert (placement["search"], placement["search_method"]) == ("numpy-fp16", "exact")
 
-        owner = min(server.workers(), key=lambda it: it.create_time())
+        owner = min(server.workers(), key=lambda worker: worker.create_time())
         owner.kill()
         assert server.process.wait(30) != 0
 
@@ -56,7 +60,7 @@ def test_the_tower_runs_where_it_measures_faster(tmp_path, monkeypatch, trip_sec
     monkeypatch.setattr(executor, "open_cuda_session", open_session)
     monkeypatch.setattr(executor, "_TRIP_SECONDS", trip_seconds)
     home = demo_home(tmp_path)
-    engine = Engine.open(home, device=lanes(pretend_gpu()))
+    engine = Engine.open(home, device=device_on(pretend_gpu()))
     assert engine.view.placement.tower == place
     assert engine.retrieve(user="u1").items == Engine.open(home).retrieve(user="u1").items
 
@@ -64,7 +68,7 @@ def test_the_tower_runs_where_it_measures_faster(tmp_path, monkeypatch, trip_sec
 def test_a_release_that_does_not_fit_is_refused_at_load(tmp_path):
     full = replace(pretend_gpu(), free_bytes=lambda: 1000)
     with pytest.raises(DeviceError, match=r"GB on the GPU, and 0\.0 GB are free"):
-        Engine.open(demo_home(tmp_path), device=lanes(full))
+        Engine.open(demo_home(tmp_path), device=device_on(full))
 
 
 def test_cuda_with_no_gpu_exits_2_and_says_what_is_missing(tmp_path, monkeypatch):
@@ -75,7 +79,7 @@ def test_cuda_with_no_gpu_exits_2_and_says_what_is_missing(tmp_path, monkeypatch
     assert (result.returncode, result.stderr[:11]) == (2, "Error: CuPy")
 
 
-def test_on_a_cpu_an_exact_batch_takes_one_sweep_and_gives_the_same_answers(tmp_path):
+def test_on_a_cpu_an_exact_batch_takes_one_matrix_product_and_gives_the_same_answers(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(6000, 16))
     engine = Engine.open(import_release(tmp_path / "home", map(str, range(6000)), vectors))
     batch = [Request(history=[str(row)], k=20, explain=True) for row in range(12)]
@@ -84,4 +88,4 @@ def test_on_a_cpu_an_exact_batch_takes_one_sweep_and_gives_the_same_answers(tmp_
         answer = json.loads(outcome.body)
         alone = engine.retrieve(history=request.history, k=20, explain=True)
         assert (answer["explain"]["search"]["name"], alone.explain.search.name) == ("sweep", "scan")
-        assert [it["id"] for it in answer["items"]] == ids(alone)
+        assert [item["id"] for item in answer["items"]] == ids(alone)

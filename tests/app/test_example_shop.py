@@ -1,3 +1,5 @@
+"""The example backend, examples/shop.py, against a real server."""
+
 import sqlite3
 from contextlib import closing
 
@@ -19,7 +21,7 @@ def test_the_shop_reports_what_it_shows_and_outlives_shortlist(tmp_path, monkeyp
         with closing(sqlite3.connect(home / "journal.sqlite")) as journal:
             query = "SELECT item_id, type FROM events WHERE request_id = ? ORDER BY position"
             reported = journal.execute(query, [request_id]).fetchall()
-        assert reported == [*((it, "impression") for it in items), (items[1], "click")]
+        assert reported == [*((item_id, "impression") for item_id in items), (items[1], "click")]
         assert len(items) == 4 and items[1] not in shop.get("/home?user=ana").json()["items"]
 
         server.process.terminate()

@@ -1,4 +1,4 @@
-"""`explore`: slots for little-shown items, within every other promise."""
+"""`explore`: slots for little-shown items, within every other guarantee."""
 
 from collections import Counter
 
@@ -25,9 +25,11 @@ pin = [{ id = "i30", position = 2 }]
 def engine(tmp_path, monkeypatch):
     """Of 60 items, the last ten have been shown often."""
     monkeypatch.setattr(explore, "_random", np.random.default_rng(0))
-    items = [{"id": f"i{it}", "kind": f"k{it % 6}"} for it in range(60)]
+    items = [{"id": f"i{number}", "kind": f"k{number % 6}"} for number in range(60)]
     events = [
-        (f"u{n}", f"i{it}", "impression", 1_700_000_000) for n in range(40) for it in range(50, 60)
+        (f"u{n}", f"i{number}", "impression", 1_700_000_000)
+        for n in range(40)
+        for number in range(50, 60)
     ]
     events += [(user, item, "click", time) for user, item, _, time in events[:200]]
     home = import_release(tmp_path / "home", items, fan(60), events)
@@ -37,18 +39,18 @@ def engine(tmp_path, monkeypatch):
 
 def explored(engine, times, **request):
     answers = (engine.retrieve(history=["i0"], **request) for _ in range(times))
-    return [it for answer in answers for it in answer.items if it.sources == ["explore"]]
+    return [item for answer in answers for item in answer.items if item.sources == ["explore"]]
 
 
 def test_a_share_of_slots_goes_to_little_shown_items_which_are_marked(engine):
     items = explored(engine, 200, scenario="some")
     assert len(items) == pytest.approx(300, rel=0.1)
-    assert all(0 < it.propensity <= 1 and int(it.id[1:]) < 50 for it in items)
+    assert all(0 < item.propensity <= 1 and int(item.id[1:]) < 50 for item in items)
     usual = engine.retrieve(history=["i0"]).items
     answer = engine.retrieve(history=["i0"], scenario="some")
-    others = [it for it in answer.items if it.propensity is None]
+    others = [item for item in answer.items if item.propensity is None]
     assert others == usual[: len(others)]
-    assert (np.diff([it.score for it in answer.items]) <= 0).all()
+    assert (np.diff([item.score for item in answer.items]) <= 0).all()
 
 
 @pytest.mark.parametrize("scenario", ["some", "all"])
@@ -57,7 +59,7 @@ def test_exploring_keeps_the_guarantee(engine, scenario):
     random = np.random.default_rng(0)
     for _ in range(60):
         allowed, excluded = (
-            {f"i{it}" for it in random.choice(60, n)} for n in random.integers(60, size=2)
+            {f"i{number}" for number in random.choice(60, n)} for n in random.integers(60, size=2)
         )
         k, eligible = int(random.integers(1, 30)), allowed - excluded - {"i20"}
         request = {"filter": {"id": {"$in": sorted(allowed)}}, "exclude": sorted(excluded), "k": k}
@@ -69,8 +71,8 @@ def test_exploring_keeps_pins_and_caps(engine):
     answers = [engine.retrieve(history=["i0"], scenario="ruled") for _ in range(40)]
     for answer in answers:
         assert ids(answer)[1] == "i30" and len({*ids(answer)}) == 10
-        assert max(Counter(int(it[1:]) % 6 for it in ids(answer)).values()) == 2
-    assert all(any(it.propensity for it in answer.items) for answer in answers)
+        assert max(Counter(int(item_id[1:]) % 6 for item_id in ids(answer)).values()) == 2
+    assert all(any(item.propensity for item in answer.items) for answer in answers)
 
 
 def test_live_clicks_decide_which_new_item_is_shown_until_it_is_known(engine):
@@ -78,10 +80,13 @@ def test_live_clicks_decide_which_new_item_is_shown_until_it_is_known(engine):
     request = {"scenario": "some", "k": 5, "filter": {"kind": {"$nin": ["k0", "k1", "k2", "k3"]}}}
 
     def counts():
-        return Counter(it.id for it in explored(engine, 200, **request))
+        return Counter(item.id for item in explored(engine, 200, **request))
 
     assert {"good", "poor"} <= {*counts()}
-    post(engine, *((f"v{n}", it, "impression") for n in range(10) for it in ("good", "poor")))
+    post(
+        engine,
+        *((f"v{n}", item_id, "impression") for n in range(10) for item_id in ("good", "poor")),
+    )
     post(engine, *((f"v{n}", "good", "click") for n in range(10)), ("stranger", "poor", "click"))
     assert counts()["poor"] == 0 < counts()["good"]
     post(engine, *((f"w{n}", "good", "impression") for n in range(30)))
@@ -94,6 +99,6 @@ def test_one_user_neither_ends_an_items_exploration_nor_wins_it(engine, cli, typ
     post(engine, *(("person", "i21", name) for name in types))
     assert cli("releases", "reindex", "--home", engine.home).status == 0
     request = {"scenario": "some", "k": 4, "filter": {"id": {"$in": [f"i{n}" for n in range(22)]}}}
-    for life in (engine, Engine.open(engine.home)):
-        counts = Counter(it.id for it in explored(life, 600, **request))
+    for opened in (engine, Engine.open(engine.home)):
+        counts = Counter(item.id for item in explored(opened, 600, **request))
         assert 0 < counts["i20"] < 2 * counts["i21"] < 4 * counts["i20"]

@@ -1,3 +1,5 @@
+"""The HTTP server: requests, errors, keys and workers."""
+
 import json
 import os
 import socket

@@ -1,4 +1,4 @@
-"""HTTP, the two clients, the Engine and the mounted app: one behaviour, five ways in."""
+"""HTTP, the two clients, the Engine and the mounted app: one behaviour, five interfaces."""
 
 import asyncio
 import inspect
@@ -27,7 +27,7 @@ from tests.shops import fan, ids, import_release
 
 KEY = "open sesame"
 ODD_IDS = ["a/b", "/", ".", "..", "../x", "a//b/", "100%", "%2F", "a b+c", "q?x=1#y", "é☃", "a\t"]
-CALLS = [name for name, it in vars(Calls).items() if isinstance(it, Operation)]
+CALLS = [name for name, member in vars(Calls).items() if isinstance(member, Operation)]
 
 
 class Awaited:
@@ -49,7 +49,7 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ways(server):
+def interfaces(server):
     backend, recs = FastAPI(), create_app(server.home, 60_000)
     backend.mount("/recs", recs)
     with pytest.MonkeyPatch.context() as patch:
@@ -70,84 +70,93 @@ def ways(server):
 
 
 @pytest.fixture(params=["client", "async", "engine", "mounted"])
-def way(request, ways):
-    return ways[request.param]
+def interface(request, interfaces):
+    return interfaces[request.param]
 
 
 def some_requests(count):
-    dice = random.Random(0)
-    skus = [f"sku-{it:04}" for it in range(1, 300)]
+    rng = random.Random(0)
+    skus = [f"sku-{number:04}" for number in range(1, 300)]
     choices = {
-        "user": lambda: f"u{dice.randint(0, 400)}",
-        "history": lambda: dice.sample(skus, 3),
-        "seed": lambda: dice.choice(skus),
-        "k": lambda: dice.choice([1, 7, 100, 2000]),
-        "filter": lambda: {"price": {"$lt": dice.randint(5, 90)}},
-        "exclude": lambda: dice.sample(skus, 40),
-        "exclude_seen": lambda: dice.choice([False, ["purchase"]]),
-        "sources": lambda: dice.sample(["ann", "related", "popular"], dice.randint(1, 3)),
+        "user": lambda: f"u{rng.randint(0, 400)}",
+        "history": lambda: rng.sample(skus, 3),
+        "seed": lambda: rng.choice(skus),
+        "k": lambda: rng.choice([1, 7, 100, 2000]),
+        "filter": lambda: {"price": {"$lt": rng.randint(5, 90)}},
+        "exclude": lambda: rng.sample(skus, 40),
+        "exclude_seen": lambda: rng.choice([False, ["purchase"]]),
+        "sources": lambda: rng.sample(["ann", "related", "popular"], rng.randint(1, 3)),
         "fields": lambda: ["title", "tags", "added"],
     }
-    return [{n: it() for n, it in choices.items() if dice.random() < 0.5} for _ in range(count)]
+    return [{n: draw() for n, draw in choices.items() if rng.random() < 0.5} for _ in range(count)]
 
 
 def lasting(answer):
     return msgspec.structs.replace(answer, request_id="", took_ms=0)
 
 
-def test_every_way_in_gives_the_same_answer(server, ways):
+def test_every_interface_gives_the_same_answer(server, interfaces):
     for request in some_requests(40):
         sent = schema.parse(server.post("/v1/retrieve", json=request).content, schema.Answer)
-        for name, way in ways.items():
-            assert lasting(way.retrieve(**request)) == lasting(sent), (name, request)
+        for name, interface in interfaces.items():
+            assert lasting(interface.retrieve(**request)) == lasting(sent), (name, request)
 
 
-def test_a_batch_and_many_threads_answer_as_single_requests_do(ways):
-    engine, requests = ways["engine"], some_requests(150)
-    alone = [engine.retrieve(**it) for it in requests]
+def test_a_batch_and_many_threads_answer_as_single_requests_do(interfaces):
+    engine, requests = interfaces["engine"], some_requests(150)
+    alone = [engine.retrieve(**request) for request in requests]
     with ThreadPoolExecutor(8) as pool:
-        assert [*pool.map(lambda it: ids(engine.retrieve(**it)), requests)] == [*map(ids, alone)]
+        assert [*pool.map(lambda request: ids(engine.retrieve(**request)), requests)] == [
+            *map(ids, alone)
+        ]
     for together, answer in zip(engine.retrieve_batch(iter(requests)), alone, strict=True):
         # A matrix product rounds its last digit by the size of the batch.
-        scores = [it.score for it in answer.items]
-        assert [it.score for it in together.items] == pytest.approx(scores, abs=1e-4)
+        scores = [item.score for item in answer.items]
+        assert [item.score for item in together.items] == pytest.approx(scores, abs=1e-4)
         assert (together.flags, ids(together)[:3]) == (answer.flags, ids(answer)[:3])
     for bad in ({"k": 0}, {"filter": {"colour": "red"}}):
         with pytest.raises(InputError, match=r"requests\[70\]"):
             engine.retrieve_batch([*requests[:70], bad])
 
 
-def test_writes_come_back_under_any_id(way):
+def test_writes_come_back_under_any_id(interface):
     moment = datetime(2026, 1, 2, tzinfo=UTC)
-    way.put_items({"id": it, "fields": {"title": it, "added": moment}} for it in ODD_IDS)
-    way.put_users([{"id": it, "fields": {"nick": it}} for it in [*ODD_IDS, "7"]])
-    now = datetime.now(UTC)  # Another way has erased these users already.
-    assert way.add_events({"user": it, "item": it, "time": now} for it in ODD_IDS).accepted == 12
-    assert way.get_user(7).id == "7"
+    interface.put_items(
+        {"id": odd_id, "fields": {"title": odd_id, "added": moment}} for odd_id in ODD_IDS
+    )
+    interface.put_users([{"id": odd_id, "fields": {"nick": odd_id}} for odd_id in [*ODD_IDS, "7"]])
+    now = datetime.now(UTC)  # Another interface has erased these users already.
+    assert (
+        interface.add_events(
+            {"user": odd_id, "item": odd_id, "time": now} for odd_id in ODD_IDS
+        ).accepted
+        == 12
+    )
+    assert interface.get_user(7).id == "7"
     for name in ODD_IDS:
         item = schema.ItemRecord(name, {"title": name, "added": "2026-01-02T00:00:00Z"}, True)
-        assert way.get_item(name) == item
-        assert way.get_user(name).history == [schema.PastEvent(name, "event", now)]
-        way.delete_item(name), way.erase_user(name)
-        for get in (way.get_item, way.get_user):
+        assert interface.get_item(name) == item
+        assert interface.get_user(name).history == [schema.PastEvent(name, "event", now)]
+        interface.delete_item(name), interface.erase_user(name)
+        for get in (interface.get_item, interface.get_user):
             with pytest.raises(NotFoundError):
                 get(name)
 
 
-def test_arrays_are_taken_for_lists(server, way):
+def test_arrays_are_taken_for_lists(server, interface):
     vector = np.load(server.home / "releases/demo/vectors.npy")[0]
     seen = np.array(["sku-0001", "sku-0002"])
-    plain = way.retrieve(vector=vector.tolist(), exclude=seen.tolist(), k=5)
-    assert way.retrieve(vector=vector, exclude=seen, k=np.int64(5)).items == plain.items
-    assert way.status().release == "demo" and len(way.sample(3).users) == 3
+    plain = interface.retrieve(vector=vector.tolist(), exclude=seen.tolist(), k=5)
+    assert interface.retrieve(vector=vector, exclude=seen, k=np.int64(5)).items == plain.items
+    assert interface.status().release == "demo" and len(interface.sample(3).users) == 3
 
 
 @pytest.mark.parametrize("bad", [{"k": 0}, {"usr": 1}, {"filter": {"x": 1}}, {"user": object()}])
-def test_every_way_in_gives_the_same_error(ways, bad):
+def test_every_interface_gives_the_same_error(interfaces, bad):
     details = set()
-    for way in ways.values():
+    for interface in interfaces.values():
         with pytest.raises(InputError) as raised:
-            way.retrieve(**bad)
+            interface.retrieve(**bad)
         details.add(raised.value.detail)
     assert len(details) == 1
 
@@ -168,13 +177,15 @@ def test_an_error_carries_what_the_server_said(server):
 @pytest.mark.parametrize("name", ["Request", "Event", "ItemChange", "UserChange"])
 def test_the_typed_arguments_keep_in_step_with_the_schema(name):
     typed, fields = getattr(arguments, name), msgspec.structs.fields(getattr(schema, name))
-    assert [*get_type_hints(typed)] == [it.name for it in fields]
-    assert typed.__required_keys__ == {it.name for it in fields if it.required}
+    assert [*get_type_hints(typed)] == [field.name for field in fields]
+    assert typed.__required_keys__ == {field.name for field in fields if field.required}
 
 
 @pytest.mark.parametrize("name", sorted(set(CALLS) - {"status"}))
 def test_the_engine_takes_what_the_client_takes(name):
-    ours, theirs = (inspect.signature(getattr(it, name)).parameters for it in (Engine, Client))
+    ours, theirs = (
+        inspect.signature(getattr(owner, name)).parameters for owner in (Engine, Client)
+    )
     assert ours == theirs
 
 
@@ -207,4 +218,4 @@ def test_the_client_loads_no_search_library_and_every_export_is_there():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "httpx" in loaded
     assert not {"numpy", "faiss", "onnxruntime", "fastapi", "pyarrow"} & {*loaded}
-    assert [getattr(shortlist, it).__name__ for it in shortlist.__all__] == shortlist.__all__
+    assert [getattr(shortlist, name).__name__ for name in shortlist.__all__] == shortlist.__all__

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It steers Linux
 
 
 def build(home, name):
-    items = [it | {"built": name} for it in ITEMS]
+    items = [item | {"built": name} for item in ITEMS]
     import_release(home, items, VECTORS[name], EVENTS, "--name", name, "--no-promote")
 
 
@@ -60,7 +60,7 @@ def ok(response):
 
 
 def found(client, **request):
-    return [it["id"] for it in ok(client.post("/v1/retrieve", json=request))["items"]]
+    return [item["id"] for item in ok(client.post("/v1/retrieve", json=request))["items"]]
 
 
 def post(client, *pairs):
@@ -68,11 +68,11 @@ def post(client, *pairs):
 
 
 def all_show(clients, key, condition):
-    eventually(lambda: all(condition(ok(it.get("/v1/status"))[key]) for it in clients))
+    eventually(lambda: all(condition(ok(client.get("/v1/status"))[key]) for client in clients))
 
 
 def all_serve(clients, release):
-    all_show(clients, "release", lambda it: it == release)
+    all_show(clients, "release", lambda served: served == release)
 
 
 @pytest.mark.parametrize("id", ["a/b", "007", "a b?c#d%2F", "i1\n", "日本語"])
@@ -81,7 +81,7 @@ def test_any_id_can_be_put_read_and_deleted(server, id):
     ok(server.put("/v1/items", json={"items": [{"id": id, "fields": {"price": 1}}]}))
     ok(post(server, (id, id)))
     assert ok(server.get(item)) == {"id": id, "fields": {"price": 1}, "has_vector": False}
-    assert [it["item"] for it in ok(server.get(user))["history"]] == [id]
+    assert [event["item"] for event in ok(server.get(user))["history"]] == [id]
     for path in (item, user):
         ok(server.delete(path))
         assert server.get(path).status_code == 404
@@ -103,7 +103,7 @@ def test_any_id_can_be_put_read_and_deleted(server, id):
         ("PUT /v1/users", '{"users": [{"id": "u", "follows": []}]}', "follows"),
         ("DELETE /v1/users/", "", "empty"),
     ],
-    ids=lambda it: it[:60],
+    ids=lambda value: value[:60],
 )
 def test_a_bad_write_is_refused_by_name_and_changes_nothing(server, call, body, cause):
     before = ok(server.get("/v1/status"))["journal"]["position"]
@@ -145,14 +145,14 @@ def test_swaps_under_load_fail_no_request_mix_no_releases_and_revive_nothing(
     is_done, request = threading.Event(), {"vector": [1, 0], "sources": ["ann"], "k": 49}
     request |= {"user": "u48", "fields": ["built"]}
 
-    def ask(client):
+    def keep_reading(client):
         releases = []
         while not is_done.wait(0.002):
             answer = ok(client.post("/v1/retrieve", json=request))
-            scores = {it["id"]: it["score"] for it in answer["items"]}
+            scores = {item["id"]: item["score"] for item in answer["items"]}
             expected = VECTORS[answer["release"]][:49, 0]
             assert np.allclose([scores[f"i{row}"] for row in range(49)], expected, atol=1e-4)
-            assert {it["fields"]["built"] for it in answer["items"]} == {answer["release"]}
+            assert {item["fields"]["built"] for item in answer["items"]} == {answer["release"]}
             releases.append(answer["release"])
         client.close()
         return releases
@@ -164,8 +164,8 @@ def test_swaps_under_load_fail_no_request_mix_no_releases_and_revive_nothing(
             ok(post(server, ("busy", "i0")))
 
     with ThreadPoolExecutor() as threads:
-        askers, writer = (
-            [threads.submit(ask, it) for it in server.connections()],
+        readers, writer = (
+            [threads.submit(keep_reading, client) for client in server.connections()],
             threads.submit(write),
         )
         try:
@@ -175,7 +175,7 @@ def test_swaps_under_load_fail_no_request_mix_no_releases_and_revive_nothing(
                     all_serve(clients, release)
         finally:
             is_done.set()
-    assert all({*it.result()} == {"v1", "v2"} for it in askers)
+    assert all({*reader.result()} == {"v1", "v2"} for reader in readers)
     assert len(ok(server.get("/v1/users/busy"))["history"]) == writer.result()
 
 
@@ -189,18 +189,20 @@ def test_a_release_that_fails_to_load_leaves_the_old_one_serving_until_it_is_rep
     assert cli("releases", "verify", "--home", home).status == 1
     assert "checksum" in cli("releases", "promote", "v3", "--home", home).err
     store.promote("v3")
-    all_show(clients, "load_error", lambda it: it and "vectors.npy does not match" in it)
-    assert all(ok(it.get("/v1/retrieve"))["release"] == "v1" for it in clients)
+    all_show(clients, "load_error", lambda error: error and "vectors.npy does not match" in error)
+    assert all(ok(client.get("/v1/retrieve"))["release"] == "v1" for client in clients)
 
     shutil.copy(sound, store.folder("v3"))
     assert cli("releases", "promote", "v3", "--home", home).status == 0
     all_serve(clients, "v3")
-    all_show(clients, "load_error", lambda it: it is None)
+    all_show(clients, "load_error", lambda error: error is None)
 
     # A worker that went on mapping a release would keep its bytes on the disk.
     for worker in psutil.Process().children(recursive=True):
         eventually(
-            lambda it=worker: not any(f"{home}/releases/v1" in m.path for m in it.memory_maps())
+            lambda process=worker: (
+                not any(f"{home}/releases/v1" in m.path for m in process.memory_maps())
+            )
         )
     assert cli("releases", "rollback", "--home", home).status == 0
     all_serve(clients, "v1")
@@ -222,7 +224,11 @@ def test_a_full_disk_refuses_writes_keeps_reads_and_needs_no_restart(server, cli
         limit_files_to(resource.RLIM_INFINITY)
     for client, item in zip(clients, ["i3", "i4"], strict=True):
         ok(post(client, ("disk", item)))
-    assert [it["item"] for it in ok(server.get("/v1/users/disk"))["history"]] == ["i1", "i3", "i4"]
+    assert [event["item"] for event in ok(server.get("/v1/users/disk"))["history"]] == [
+        "i1",
+        "i3",
+        "i4",
+    ]
 
 
 def test_memory_levels_off_under_events_from_new_users(server, clients):
@@ -230,12 +236,19 @@ def test_memory_levels_off_under_events_from_new_users(server, clients):
         for start in users[::2000]:
             ok(
                 post(
-                    clients[0], *[(f"new-{it}", f"i{it % 40}") for it in range(start, start + 2000)]
+                    clients[0],
+                    *[
+                        (f"new-{number}", f"i{number % 40}")
+                        for number in range(start, start + 2000)
+                    ],
                 )
             )
             for client, user in itertools.product(clients, range(start, start + 5)):
                 found(client, user=f"new-{user}")
-        return np.array([(it := w.memory_info()).rss - it.shared for w in server.workers()]) / 1e6
+        return (
+            np.array([(memory := w.memory_info()).rss - memory.shared for w in server.workers()])
+            / 1e6
+        )
 
     halfway = private_mb_after(range(50_000))
     # A dict of these users alone would take 8 MB.
@@ -260,9 +273,9 @@ def test_killing_every_worker_loses_no_acknowledged_event(server):
 
     def history():
         try:
-            return [it["item"] for it in ok(server.get("/v1/users/killed"))["history"]]
+            return [event["item"] for event in ok(server.get("/v1/users/killed"))["history"]]
         except httpx.TransportError:
             return None
 
-    whole = [it for it in [*acknowledged, str(len(acknowledged))] for _ in range(3)]
+    whole = [item_id for item_id in [*acknowledged, str(len(acknowledged))] for _ in range(3)]
     assert eventually(history) in (whole, whole[:-3])

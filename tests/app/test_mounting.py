@@ -1,3 +1,5 @@
+"""Shortlist mounted in another ASGI app."""
+
 import json
 import os
 import subprocess

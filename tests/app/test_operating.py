@@ -68,7 +68,7 @@ def test_a_burst_past_the_budget_is_partly_refused_and_counted(server):
     answers = while_stopped(server, 200)
     statuses = Counter(status for status, _, _ in answers)
     assert statuses.keys() == {200, 503}
-    _, headers, problem = next(it for it in answers if it[0] == 503)
+    _, headers, problem = next(answer for answer in answers if answer[0] == 503)
     assert (headers["retry-after"], problem["status"]) == ("1", 503)
     assert headers["cache-control"] == "no-store" and headers["date"].endswith("GMT")
     assert server.get("/v1/status").json()["latency"]["shed"] == before + statuses[503]
@@ -105,14 +105,14 @@ def test_work_is_cut_in_steps_but_never_eligibility_or_count(tmp_path, spent, so
     job = Job(Request(**fields), perf_counter() - 50 * spent, may_degrade=True)
     answer = json.loads(engine.answer([job], Stopwatch())[0].body)
     assert ("degraded" in answer["flags"], answer["budget_ms"]) == (spent > 0, 50_000)
-    assert {it["id"] for it in answer["items"]} == set(ids(engine.retrieve(**fields)))
-    assert {name for it in answer["items"] for name in it["sources"]} == set(sources.split())
+    assert {item["id"] for item in answer["items"]} == set(ids(engine.retrieve(**fields)))
+    assert {name for item in answer["items"] for name in item["sources"]} == set(sources.split())
 
 
 def test_a_costly_request_holds_up_no_cheap_one(tmp_path):
     items = [{"id": str(row), "price": row / 7} for row in range(20_000)]
     home = import_release(tmp_path / "home", items, np.ones((20_000, 2)))
-    clauses = {"$or": [{"price": {"$lt": at / 1000}} for at in range(10_000)]}
+    clauses = {"$or": [{"price": {"$lt": number / 1000}} for number in range(10_000)]}
     with serving(home) as server, ThreadPoolExecutor() as pool:
         costly, cheap = pool.submit(server.ids, filter=clauses, k=100), 0
         while not costly.done():
@@ -125,11 +125,11 @@ def test_status_and_metrics_report_what_was_served(tmp_path):
     options = "--index", "ivf-sq", "--recall", 0.6
     home = import_release(tmp_path / "home", map(str, range(3000)), vectors, (), *options)
     with serving(home) as server:
-        recalls, asked = set(), 0
+        recalls, answered = set(), 0
 
         def audited():
-            nonlocal asked
-            asked += len(server.ids(history=[str(asked % 3000)], k=10, sources=["ann"])) // 10
+            nonlocal answered
+            answered += len(server.ids(history=[str(answered % 3000)], k=10, sources=["ann"])) // 10
             recalls.add(server.get("/v1/status").json()["latency"]["live_recall"])
             return len(recalls) > 5
 
@@ -139,9 +139,9 @@ def test_status_and_metrics_report_what_was_served(tmp_path):
         families = text_string_to_metric_families(server.get("/metrics").text)
     assert 0.3 < latency["live_recall"] < 0.95
     assert (latency["sources"], latency["share_inside_budget"]) == ({"ann": 1}, 1)
-    assert latency["scenarios"]["default"]["count"] == asked
-    metrics = {it.name: it.value for family in families for it in family.samples}
-    assert metrics["shortlist_request_seconds_count"] == asked
+    assert latency["scenarios"]["default"]["count"] == answered
+    metrics = {sample.name: sample.value for family in families for sample in family.samples}
+    assert metrics["shortlist_request_seconds_count"] == answered
     assert (metrics["shortlist_refused_total"], metrics["shortlist_items"]) == (1, 3000)
 
 
@@ -160,7 +160,8 @@ def test_each_key_opens_only_its_own_calls_and_logs_hold_none_of_them(tmp_path, 
         def statuses(key):
             headers = {"Authorization": f"Bearer {key}"}
             return [
-                server.request(*it[:2], json=it[2], headers=headers).status_code for it in calls
+                server.request(*call[:2], json=call[2], headers=headers).status_code
+                for call in calls
             ]
 
         assert statuses("read-key") == [200, 403, 403, 403]
@@ -169,8 +170,8 @@ def test_each_key_opens_only_its_own_calls_and_logs_hold_none_of_them(tmp_path, 
         assert statuses("admin") == [401] * 4
     log = capfd.readouterr().err
     lines = [json.loads(line) for line in log.splitlines()]
-    assert Counter(it["message"] for it in lines) == {"answered": 2, "refused": 10}
-    assert all(it["request_id"] for it in lines)
+    assert Counter(line["message"] for line in lines) == {"answered": 2, "refused": 10}
+    assert all(line["request_id"] for line in lines)
     assert not any(secret in log for secret in ("-key", '"u1', "/u1", "sku-0007"))
 
 
@@ -194,7 +195,7 @@ def test_pipelined_requests_are_answered_in_order(server):
     paths = [b"/v1/retrieve?k=3", b"/readyz", b"/v1/retrieve?k=0", b"/v1/retrieve?k=2"]
     with connect(server) as connection:
         for _ in range(2):
-            connection.sendall(b"".join(b"GET %s HTTP/1.1\r\n\r\n" % it for it in paths))
+            connection.sendall(b"".join(b"GET %s HTTP/1.1\r\n\r\n" % path for path in paths))
             reader = connection.makefile("rb")
             answers = [read_answer(connection, reader) for _ in paths]
             found = [(status, len(body.get("items", ()))) for status, _, body in answers]
@@ -281,12 +282,15 @@ def test_a_caller_that_stalls_in_sending_or_in_reading_is_given_up_on(server):
         port = reading.getsockname()[1]
 
         def is_held():
-            return any(it.raddr and it.raddr.port == port for it in worker.net_connections())
+            return any(
+                connection.raddr and connection.raddr.port == port
+                for connection in worker.net_connections()
+            )
 
         assert eventually(is_held)
-        asked = perf_counter()
+        started = perf_counter()
         while is_held():  # Asking for more must not buy more time.
-            assert perf_counter() < asked + 30
+            assert perf_counter() < started + 30
             with suppress(ConnectionError):
                 reading.sendall(GET)
             assert len(server.ids(user="u1")) == 10

@@ -34,7 +34,7 @@ def url(postgres, monkeypatch):
 
 
 def tables(journal):
-    return {it: sorted(journal.db.run(f"SELECT * FROM {it}"), key=repr) for it in KEYS}
+    return {table: sorted(journal.db.run(f"SELECT * FROM {table}"), key=repr) for table in KEYS}
 
 
 def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
         engine.erase_user("gone")
         before = engine.retrieve(user="visitor").items
     seen = [(Exposure(user, "e", d, "v", 1, 2, 0.1, 0, b"\0"), 0) for user in "uv" for d in "xy"]
-    Journal(home).write(lambda it: it.add_exposures(seen))
+    Journal(home).write(lambda transaction: transaction.add_exposures(seen))
     original, url = tables(Journal(home)), postgres.new_url()
     assert {*re.findall(r"TABLE IF NOT EXISTS (\w+)", " ".join(TABLES))} == {*original}
     assert all(original.values())
@@ -74,16 +74,18 @@ def test_positions_become_visible_in_order(url, tmp_path):
         writer = Journal(tmp_path)  # They race to make the tables, too.
         for _ in range(25):
             writer.write(
-                lambda it: it.add_events([Event("u", "a", "view", 0, 1)] * 2, 0, NO_RELEASE)
+                lambda transaction: transaction.add_events(
+                    [Event("u", "a", "view", 0, 1)] * 2, 0, NO_RELEASE
+                )
             )
 
     with ThreadPoolExecutor(4) as threads:
-        writers, db = [threads.submit(write, it) for it in range(4)], Journal(tmp_path).db
+        writers, db = [threads.submit(write, number) for number in range(4)], Journal(tmp_path).db
         queries = ["SELECT position FROM head", "SELECT count(*) FROM events"]
-        while not all(it.done() for it in writers):
-            head, events = db.read([(it, ()) for it in queries])
+        while not all(writer.done() for writer in writers):
+            head, events = db.read([(query, ()) for query in queries])
             assert head == events
-    assert [it.result() for it in writers] == [None] * 4
+    assert [writer.result() for writer in writers] == [None] * 4
     assert db.run("SELECT count(*), max(position) FROM events") == [(200, 200)]
 
 
@@ -99,7 +101,7 @@ def test_a_batch_takes_one_round_trip(url, home):
 
     with mock.patch.object(Pipeline, "exchange", counted):
         answers = engine.retrieve_batch([{"user": "u"}, {"user": "u\0"}, {}])
-    assert ["a" in ids(it) for it in answers] == [False, True, True]
+    assert ["a" in ids(answer) for answer in answers] == [False, True, True]
     assert threads.count(threading.current_thread()) == 1
 
 

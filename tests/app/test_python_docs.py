@@ -1,3 +1,5 @@
+"""The examples of docs/python.md run."""
+
 import subprocess
 import sys
 

@@ -17,7 +17,7 @@ from tests.services import nginx
 pytestmark = pytest.mark.xdist_group("clients")
 
 KEYS, ACCESS = {"SHORTLIST_ADMIN_KEY": "key"}, {"Authorization": "Bearer key"}
-ASKED = b'{"user": "u1", "k": 3, "filter": {"id": "sku-0007"}, "exclude_seen": false}'
+REQUEST = b'{"user": "u1", "k": 3, "filter": {"id": "sku-0007"}, "exclude_seen": false}'
 UPGRADING = ("curl --http2", "java Fetch.java")
 
 
@@ -32,13 +32,15 @@ def url_of(stack, tmp_path_factory):
     home = demo_home(tmp_path_factory.mktemp("demo"))
 
     @cache
-    def url_of(way):
-        if way == "direct":
+    def url_of(route):
+        if route == "direct":
             return stack.enter_context(serving(home, **KEYS)).url
-        if way == "nginx":
+        if route == "nginx":
             ports = [url_of("direct").rpartition(":")[2]] * 3
-            return str(stack.enter_context(nginx(tmp_path_factory.mktemp(way), ports)).base_url)
-        return stack.enter_context(running(home, way, module="tests.backend", **KEYS)).url + "/recs"
+            return str(stack.enter_context(nginx(tmp_path_factory.mktemp(route), ports)).base_url)
+        return (
+            stack.enter_context(running(home, route, module="tests.backend", **KEYS)).url + "/recs"
+        )
 
     return url_of
 
@@ -54,16 +56,16 @@ def client(request):
 
 
 @pytest.fixture(params=["direct", "nginx", "h11"])
-def way(request):
+def route(request):
     """`h11` and `httptools` are a mounted app, under plain uvicorn with that parser."""
     return request.param
 
 
 @pytest.fixture
-def call(open_client, client, url_of, way):
+def call(open_client, client, url_of, route):
     def call(method, path, body=b"", framing="length", headers=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        url = url_of(way) + path
+        url = url_of(route) + path
         reply = open_client(client)(method, url, body, framing, ACCESS | (headers or {}))
         assert reply.cache_control == "no-store" and parsedate_to_datetime(reply.date), reply
         assert reply.date.count("GMT") == 1
@@ -83,7 +85,7 @@ def assert_refused(reply, status, cause):
 
 def test_a_body_is_read_however_it_is_framed(call, client):
     for framing in ("length", "expect", *["chunked"] * (client != "curl --http1.0")):
-        for body in (ASKED, b" " * 200_000 + ASKED, BOM_UTF8 + ASKED):
+        for body in (REQUEST, b" " * 200_000 + REQUEST, BOM_UTF8 + REQUEST):
             assert ids(call("POST", "/v1/retrieve", body, framing)) == ["sku-0007"]
     assert len(ids(call("GET", "/v1/retrieve?k=4"))) == 4
     assert len(ids(call("POST", "/v1/retrieve"))) == 10
@@ -113,33 +115,33 @@ def test_what_cannot_be_read_is_refused_by_name(call, client):
     latin = {"Content-Type": "application/json; charset=ISO-8859-1"}
     for path in ("/v1/retrieve", "/v1/events"):
         for body, headers, status, cause in [
-            (gzip.compress(ASKED), {"Content-Encoding": "gzip"}, 415, "gzip"),
-            (gzip.compress(ASKED), {}, 422, "gzip"),
-            (ASKED.decode().encode("utf-16"), {}, 422, "UTF-16"),
-            (ASKED.decode().encode("utf-16-le"), {}, 422, "UTF-16"),
+            (gzip.compress(REQUEST), {"Content-Encoding": "gzip"}, 415, "gzip"),
+            (gzip.compress(REQUEST), {}, 422, "gzip"),
+            (REQUEST.decode().encode("utf-16"), {}, 422, "UTF-16"),
+            (REQUEST.decode().encode("utf-16-le"), {}, 422, "UTF-16"),
             (accented.encode("latin-1"), latin, 415, "iso-8859-1"),
         ]:
             assert_refused(call("POST", path, body, headers=headers), status, cause)
     assert_refused(call("POST", "/v1/retrieve", '{"user": "é"}'.encode("latin-1")), 422, "UTF-8")
-    assert ids(call("POST", "/v1/retrieve", ASKED, headers=latin)) == ["sku-0007"]
+    assert ids(call("POST", "/v1/retrieve", REQUEST, headers=latin)) == ["sku-0007"]
     utf8 = {"Content-Type": 'application/json;charset="UTF-8"'}
     assert len(ids(call("POST", "/v1/retrieve", accented.encode(), headers=utf8))) == 10
     if not client.startswith("node"):  # fetch itself refuses to send these.
         for path in ("/v1/retrieve", "/v1/retrieve?k=3", "/v1/sample"):
-            assert_refused(call("GET", path, ASKED), 422, "no body")
+            assert_refused(call("GET", path, REQUEST), 422, "no body")
 
 
-@pytest.mark.parametrize("way", ["httptools"])
+@pytest.mark.parametrize("route", ["httptools"])
 @pytest.mark.parametrize("client", ["curl --http2"])
 def test_a_body_that_the_backends_server_dropped_is_no_empty_request(call):
     """Java sends its body apart from the head, and uvicorn then races us to refuse it."""
     for framing in ("length", "chunked"):
-        assert_refused(call("POST", "/v1/retrieve", ASKED, framing), 400, "`Upgrade`")
-    assert_refused(call("DELETE", "/v1/users/u1", ASKED), 400, "`Upgrade`")
+        assert_refused(call("POST", "/v1/retrieve", REQUEST, framing), 400, "`Upgrade`")
+    assert_refused(call("DELETE", "/v1/users/u1", REQUEST), 400, "`Upgrade`")
     assert len(ids(call("GET", "/v1/retrieve?k=4"))) == 4
 
 
-@pytest.mark.parametrize("way", ["httptools"])
+@pytest.mark.parametrize("route", ["httptools"])
 @pytest.mark.parametrize("client", [client for client in CLIENTS if client not in UPGRADING])
 def test_other_clients_are_served_under_plain_uvicorn(call):
-    assert ids(call("POST", "/v1/retrieve", ASKED)) == ["sku-0007"]
+    assert ids(call("POST", "/v1/retrieve", REQUEST)) == ["sku-0007"]

@@ -14,7 +14,7 @@ from shortlist.server.app import App
 from tests.servers import demo_home
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
-SECTIONS = {it.partition("\n")[0]: it for it in PAGE.split("\n## ")}
+SECTIONS = {section.partition("\n")[0]: section for section in PAGE.split("\n## ")}
 
 
 def blocks(section, language):
@@ -46,7 +46,7 @@ def pages_of(engine, tmp_path_factory):
 
 
 def column(page, name):
-    return [it["id"] if name == "id" else it["fields"][name] for it in page["items"]]
+    return [item["id"] if name == "id" else item["fields"][name] for item in page["items"]]
 
 
 def test_home_page(pages_of):
@@ -63,7 +63,7 @@ def test_similar_items(pages_of):
 
 def test_cart(pages_of):
     (page,) = pages_of("Cart")
-    assert [it["sources"] for it in page["items"]] == [["related"]] * 4
+    assert [item["sources"] for item in page["items"]] == [["related"]] * 4
     assert max(column(page, "price")) <= 40
 
 

@@ -1,3 +1,5 @@
+"""Retrieval: exactly min(k, eligible) items, with their scores, fields and flags."""
+
 import json
 from datetime import UTC, datetime, timedelta
 from time import perf_counter
@@ -73,7 +75,7 @@ def test_an_answer_holds_exactly_min_k_eligible_items(engine, request):
     blocked = {*request.get("seed", []), *request.get("exclude", [])}
     if request.get("exclude_seen", True):
         blocked |= {*HISTORIES.get(request.get("user"), []), *request.get("history", [])}
-    allowed = {it["id"] for it in ITEMS if oracle.matches(it, request.get("filter", {}))}
+    allowed = {item["id"] for item in ITEMS if oracle.matches(item, request.get("filter", {}))}
     eligible = allowed - blocked
 
     answer = engine.retrieve(**request)
@@ -113,12 +115,16 @@ def test_explain_gives_the_plan_and_parts_that_add_up(engine):
 def test_a_batch_answers_as_single_requests_do_and_a_bad_one_fails_alone(tmp_path):
     engine = Engine.open(demo_home(tmp_path))
     batch = [Request(user=f"u{user}", k=50) for user in range(1, 20)] + [Request(fields=["nope"])]
-    *answers, error = engine.answer([Job(it, perf_counter()) for it in batch], Stopwatch())
+    *answers, error = engine.answer(
+        [Job(request, perf_counter()) for request in batch], Stopwatch()
+    )
     assert isinstance(error, InputError)
     for request, answer in zip(batch, answers, strict=False):
         alone = engine.retrieve(user=request.user, k=50).items
         together = json.loads(answer.body)["items"]
-        assert [(it["id"], it["score"]) for it in together] == [(it.id, it.score) for it in alone]
+        assert [(item["id"], item["score"]) for item in together] == [
+            (item.id, item.score) for item in alone
+        ]
 
 
 def test_a_short_answer_is_the_start_of_a_longer_one(engine):
@@ -153,7 +159,7 @@ def test_asking_for_more_than_there_is_says_exhausted(letters):
 
 def test_seen_neighbours_are_replaced_by_fill(letters):
     answer = letters.retrieve(user="pair", sources=["related"], k=2)
-    assert [(it.id, it.sources) for it in answer.items] == [("d", ["fill"]), ("c", ["fill"])]
+    assert [(item.id, item.sources) for item in answer.items] == [("d", ["fill"]), ("c", ["fill"])]
 
 
 def test_an_item_with_no_events_can_be_the_only_match(letters):
@@ -209,7 +215,7 @@ def test_a_bad_request_is_refused_by_name(letters, request_, cause):
 def test_any_id_and_any_score_survive_encoding(tmp_path):
     names = ["007", "7", "a/b", "NA", "1E2", 'say "hi"', "back\\slash", "tab\there", "né", "😀"]
     sizes = [1e14, 999_999.94, 12.5, 9.9999999, 0.01, 3e-9, 0, -1e-20, -0.5, -4e7]
-    engine = Engine.open(import_release(tmp_path / "home", names, [[it] for it in sizes]))
+    engine = Engine.open(import_release(tmp_path / "home", names, [[size] for size in sizes]))
     answer = engine.retrieve(vector=[1], sources=["ann"])
     assert ids(answer) == names
     assert [item.score for item in answer.items] == pytest.approx(sizes, rel=1e-6, abs=0)

@@ -1,3 +1,5 @@
+"""The page rules: boost, pin, cap and diversity."""
+
 import json
 import math
 from collections import Counter
@@ -25,8 +27,8 @@ WRITTEN = [
     {"id": "i4", "colour": None, "price": 2},
     *({"id": f"i{400 + n}", "colour": "red", "added": generated.START} for n in range(20)),
 ]
-ITEMS = {it["id"]: it for it in RELEASED}
-ITEMS |= {it["id"]: ITEMS.get(it["id"], {}) | it for it in WRITTEN}
+ITEMS = {item["id"]: item for item in RELEASED}
+ITEMS |= {item["id"]: ITEMS.get(item["id"], {}) | item for item in WRITTEN}
 del ITEMS["i5"]
 SEEN = [f"i{row}" for row in range(10, 40)]
 
@@ -40,10 +42,12 @@ def with_rules(engine, **rules):
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     vectors = np.random.default_rng(0).normal(size=(len(RELEASED), 8))
-    events = [("ana", it) for it in SEEN]
+    events = [("ana", item_id) for item_id in SEEN]
     engine = Engine.open(import_release(tmp_path_factory.mktemp("home"), RELEASED, vectors, events))
     with_rules(engine, cap={"colour": 1, "tags": 1})()  # These see the writes come, others don't.
-    put_items(engine, *({"id": it["id"], "fields": dict([*it.items()][1:])} for it in WRITTEN))
+    put_items(
+        engine, *({"id": item["id"], "fields": dict([*item.items()][1:])} for item in WRITTEN)
+    )
     engine.delete_item("i5")
     return engine
 
@@ -52,7 +56,7 @@ def engine(tmp_path_factory):
 def shelves(tmp_path_factory):
     """From [1, 0]: 600 shoes, then 600 bags, and then 3 hats. Every third item is on sale."""
     kinds = ["shoes"] * 600 + ["bags"] * 600 + ["hats"] * 3
-    items = [{"id": f"i{n}", "kind": it, "sale": n % 3 == 2} for n, it in enumerate(kinds)]
+    items = [{"id": f"i{n}", "kind": kind, "sale": n % 3 == 2} for n, kind in enumerate(kinds)]
     events = [(f"u{user}", f"i{item}") for item in range(4) for user in range(8 - item)]
     return Engine.open(import_release(tmp_path_factory.mktemp("home"), items, fan(1203), events))
 
@@ -63,8 +67,8 @@ def values(item_id, field):
 
 
 def fits(item_id, page, cap):
-    uses = Counter((name, it) for other in page for name in cap for it in values(other, name))
-    return all(uses[name, it] < cap[name] for name in cap for it in values(item_id, name))
+    uses = Counter((name, value) for other in page for name in cap for value in values(other, name))
+    return all(uses[name, value] < cap[name] for name in cap for value in values(item_id, name))
 
 
 some_ids = st.integers(0, 430).map("i{}".format)
@@ -77,7 +81,7 @@ rules = st.fixed_dictionaries(
     {
         "cap": st.dictionaries(fields, st.sampled_from([1, 3, 40]), max_size=2),
         "pin": st.lists(
-            pins, max_size=3, unique_by=(lambda it: it["id"], lambda it: it["position"])
+            pins, max_size=3, unique_by=(lambda pin: pin["id"], lambda pin: pin["position"])
         ),
         "boost": st.lists(boosts, max_size=2),
         "diversity": st.sampled_from([0, 0.3, 1]),
@@ -100,26 +104,32 @@ def test_rules_hold_and_keep_the_guarantee(engine, rules, request, is_late):
     with_rules(engine, **rules)
     job = Job(Request(scenario="page", **request), perf_counter() - is_late, may_degrade=is_late)
     answer = json.loads(engine.answer([job], Stopwatch())[0].body)
-    page, k, cap = [it["id"] for it in answer["items"]], request["k"], rules["cap"]
-    eligible = {it for it, item in ITEMS.items() if oracle.matches(item, request.get("filter", {}))}
+    page, k, cap = [item["id"] for item in answer["items"]], request["k"], rules["cap"]
+    eligible = {
+        item_id
+        for item_id, item in ITEMS.items()
+        if oracle.matches(item, request.get("filter", {}))
+    }
     eligible -= {*request.get("exclude", []), *(SEEN if "user" in request else [])}
 
     assert len({*page}) == len(page) == min(k, len(eligible))
     assert {*page} <= eligible
     assert ("exhausted" in answer["flags"]) == (len(eligible) < k)
-    for it in answer["items"] if request["explain"] else []:
-        size = max(map(abs, [1, *it["parts"].values()]))
-        assert sum(it["parts"].values()) == pytest.approx(it["score"], abs=1e-4 * size)
+    for explained in answer["items"] if request["explain"] else []:
+        size = max(map(abs, [1, *explained["parts"].values()]))
+        assert sum(explained["parts"].values()) == pytest.approx(
+            explained["score"], abs=1e-4 * size
+        )
 
-    due = [it for it in rules["pin"] if it["id"] in eligible and it["position"] <= k]
-    placed = [it["id"] for it in answer["items"] if it["sources"] == ["pin"]]
-    assert sorted(placed) == sorted(it["id"] for it in due)
+    due = [pin for pin in rules["pin"] if pin["id"] in eligible and pin["position"] <= k]
+    placed = [item["id"] for item in answer["items"] if item["sources"] == ["pin"]]
+    assert sorted(placed) == sorted(pin["id"] for pin in due)
     if len(page) == k:
-        assert all(page[it["position"] - 1] == it["id"] for it in due)
-    for item in [it for it in page if it not in placed]:
+        assert all(page[pin["position"] - 1] == pin["id"] for pin in due)
+    for item in [item_id for item_id in page if item_id not in placed]:
         if not fits(item, placed, cap):  # Then no item at all was left that did fit.
             is_excused = "degraded" in answer["flags"]
-            assert is_excused or not any(fits(it, placed, cap) for it in eligible - {*placed})
+            assert is_excused or not any(fits(other, placed, cap) for other in eligible - {*placed})
             break
         placed.append(item)
 
@@ -154,13 +164,13 @@ def test_a_cap_reaches_past_a_head_that_is_all_one_kind(shelves):
 def test_a_boost_multiplies_the_odds(shelves):
     sale = [{"filter": {"sale": True}, "by": 1.5}]
     counted = with_rules(shelves, boost=sale)(sources=["popular"], k=5).items
-    assert [it.id for it in counted[:4]] == ["i2", "i0", "i1", "i3"]
-    assert [it.score for it in counted] == pytest.approx([9, 8, 7, 5, 0])
+    assert [item.id for item in counted[:4]] == ["i2", "i0", "i1", "i3"]
+    assert [item.score for item in counted] == pytest.approx([9, 8, 7, 5, 0])
     assert int(counted[4].id[1:]) % 3 == 2  # Even among those that fill.
-    plain = {it.id: it.score for it in shelves.retrieve(seed="i900", k=100).items}
-    for it in with_rules(shelves, boost=sale)(seed="i900").items:
-        lift = math.log(1.5) * (int(it.id[1:]) % 3 == 2)
-        assert it.score == pytest.approx(plain[it.id] + lift, abs=1e-5)
+    plain = {item.id: item.score for item in shelves.retrieve(seed="i900", k=100).items}
+    for boosted in with_rules(shelves, boost=sale)(seed="i900").items:
+        lift = math.log(1.5) * (int(boosted.id[1:]) % 3 == 2)
+        assert boosted.score == pytest.approx(plain[boosted.id] + lift, abs=1e-5)
 
     query = shelves.pipeline.decoder.decode(ResolvedRequest(boost=[Boost({"sale": True}, 3)]))
     rows = shelves.view.items.ids.rows(["i0", "i2"])

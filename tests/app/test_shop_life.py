@@ -342,7 +342,9 @@ class ShopLife(RuleBasedStateMachine):
     @rule()
     def prune(self):
         assert self.cli("releases", "prune", "--events-older-than", "36h").status == 0
-        held_by_all = min(self.model.releases[it].built for it in ReleaseStore(self.home).ids())
+        held_by_all = min(
+            self.model.releases[release_id].built for release_id in ReleaseStore(self.home).ids()
+        )
         before = min(held_by_all, self.now - 36 * HOUR)
         self.model.journal = {event for event in self.model.journal if event.time > before}
 
@@ -379,7 +381,7 @@ class ShopLife(RuleBasedStateMachine):
             try:
                 user = self.engine.get_user(user_id)
                 found = (
-                    Counter((it.item, it.type) for it in user.history),
+                    Counter((event.item, event.type) for event in user.history),
                     user.fields.get("country"),
                 )
             except NotFoundError:

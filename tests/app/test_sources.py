@@ -19,8 +19,13 @@ def day(number):
 
 
 ITEMS = [
-    {"id": name, "added": day(at), "sale": day(-at) if at < 3 else None, "stock": at % 2 == 0}
-    for at, name in enumerate("abcdef")
+    {
+        "id": name,
+        "added": day(number),
+        "sale": day(-number) if number < 3 else None,
+        "stock": number % 2 == 0,
+    }
+    for number, name in enumerate("abcdef")
 ]
 EVENTS = [
     *[(f"old{user}", "a", "view", day(0)) for user in range(9)],
@@ -95,10 +100,10 @@ def test_what_counts_as_buying_is_one_rule_for_the_home(tmp_path, cli, logged, t
     engine = Engine.open(home)
     post(engine, *[("u", name, name) for name in names], ("visitor", "a", "view"))
     assert cli("releases", "reindex", "--home", home).status == 0
-    for life in (engine, Engine.open(home)):
-        assert ids(life.retrieve(user="visitor", sources=["again"])) == []
-        assert {*ids(life.retrieve(user="u", sources=["again"]))} == {*bought.split()}
-        assert ids(life.retrieve(user="v", sources=["again"])) == ["a"] * (
+    for opened in (engine, Engine.open(home)):
+        assert ids(opened.retrieve(user="visitor", sources=["again"])) == []
+        assert {*ids(opened.retrieve(user="u", sources=["again"]))} == {*bought.split()}
+        assert ids(opened.retrieve(user="v", sources=["again"])) == ["a"] * (
             not {*bought.split()}.isdisjoint((logged or "event").split())
         )
 
@@ -108,8 +113,8 @@ def test_a_log_with_no_types_stays_bought_however_many_carts_follow(tmp_path, cl
     engine = Engine.open(home)
     post(engine, *[(user, "c", name) for user in "uvw" for name in ("cart", "scroll")])
     assert cli("releases", "reindex", "--home", home).status == 0
-    for life in (engine, Engine.open(home)):
-        assert {*ids(life.retrieve(user="u", sources=["again"]))} == {"a", "b"}
+    for opened in (engine, Engine.open(home)):
+        assert {*ids(opened.retrieve(user="u", sources=["again"]))} == {"a", "b"}
 
 
 def test_an_undo_takes_back_and_a_hide_always_hides(configured):
@@ -118,7 +123,14 @@ def test_an_undo_takes_back_and_a_hide_always_hides(configured):
     assert set(ids(engine.retrieve(user="fickle"))) == set("abde")
     assert set(ids(engine.retrieve(user="fickle", exclude_seen=False))) == set("abcde")
     popular = engine.retrieve(sources=["popular"]).items
-    assert {it.id: it.score for it in popular} == {"a": 9, "b": 3, "c": 2, "d": 1, "e": 1, "f": 0}
+    assert {item.id: item.score for item in popular} == {
+        "a": 9,
+        "b": 3,
+        "c": 2,
+        "d": 1,
+        "e": 1,
+        "f": 0,
+    }
 
 
 def test_the_events_table_overrides_the_presets(configured):
@@ -153,7 +165,9 @@ def test_the_default_filter_and_a_deletion_hold_however_an_item_is_placed(tmp_pa
     degraded = json.loads(engine.answer([late], Stopwatch())[0].body)
     assert "degraded" in degraded["flags"]
     printed = json.loads(cli("recommend", "--user", "new0", "--json", "--home", home).out)
-    assert [{it["id"] for it in each["items"]} for each in (degraded, printed)] == [{"c", "e"}] * 2
+    assert [{item["id"] for item in each["items"]} for each in (degraded, printed)] == [
+        {"c", "e"}
+    ] * 2
     assert cli("recommend", "--all", "--output", home / "all.parquet", "--home", home).status == 0
     assert set(pq.read_table(home / "all.parquet")["item"].to_pylist()) == {"c", "e"}
 

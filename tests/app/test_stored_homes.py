@@ -17,7 +17,7 @@ from tests.stored_home import CURRENT, FIXTURES
 
 
 @pytest.mark.parametrize(
-    "archive", sorted({CURRENT, *FIXTURES.glob("home-*.zip")}), ids=lambda it: it.stem
+    "archive", sorted({CURRENT, *FIXTURES.glob("home-*.zip")}), ids=lambda path: path.stem
 )
 def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
     assert archive.stat().st_size < 100_000
@@ -28,7 +28,7 @@ def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
         put_users(engine, {"id": "m", "fields": {"age": "thirty"}})
     put_items(engine, {"id": "new", "fields": {"author": "w0"}})
     for _ in range(2):
-        assert [it.item for it in engine.get_user("u0").history] == [*"abcde"]
+        assert [event.item for event in engine.get_user("u0").history] == [*"abcde"]
         answer = engine.retrieve(user="u0", exclude_seen=False, k=6)
         assert (sorted(ids(answer)), answer.flags) == ([*"acdfn", "new"], [])
         assert ids(engine.retrieve(vector=[1, 0], sources=["ann"], k=1)) == ["n"]

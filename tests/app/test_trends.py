@@ -48,7 +48,7 @@ def reindexed(engine):
 
 def trends(engine):
     answer = engine.retrieve(sources=["trending"], k=100)
-    return {it.id: it.score for it in answer.items if it.sources == ["trending"]}
+    return {item.id: item.score for item in answer.items if item.sources == ["trending"]}
 
 
 def release_of(engine):
@@ -68,7 +68,10 @@ def calm(tmp_path_factory):
 def assert_barely_moved(engine, calm):
     before, after = trends(calm), trends(engine)
     assert [*after][:2] == [*before][:2] == ["rising", "steady"]
-    assert all(after[it] == pytest.approx(before.get(it, 0), rel=0.05, abs=1.01) for it in after)
+    assert all(
+        after[item_id] == pytest.approx(before.get(item_id, 0), rel=0.05, abs=1.01)
+        for item_id in after
+    )
     assert ids(engine.retrieve(k=3)) == ids(calm.retrieve(k=3))
 
 
@@ -77,7 +80,7 @@ def test_one_users_rows_in_a_log_move_nothing(tmp_path, calm, stray):
     engine = shop(tmp_path / "home", LOG + STRAYS[stray])
     assert_barely_moved(engine, calm)
     assert ids(engine.retrieve(sources=["fresh"], k=2)) == ["newcomer", "rising"]
-    half_lives = [release_of(it).metadata.clock.half_life for it in (engine, calm)]
+    half_lives = [release_of(opened).metadata.clock.half_life for opened in (engine, calm)]
     assert half_lives[0] == pytest.approx(half_lives[1], rel=0.01)
     for item in ("rising", "steady"):
         assert priors(engine, item) == pytest.approx(priors(calm, item), rel=0.15)
@@ -89,15 +92,15 @@ def test_one_live_user_counts_as_one_after_an_old_log(tmp_path, calm, item, view
     engine = shop(tmp_path / "home")
     for start in range(0, views, 5000):
         post(engine, *[("x", item, "view")] * min(views - start, 5000))
-    for life in (engine, rebuilt := reindexed(engine)):
-        assert_barely_moved(life, calm)
-        assert trends(life)[item] == pytest.approx(1, abs=0.01)
+    for opened in (engine, rebuilt := reindexed(engine)):
+        assert_barely_moved(opened, calm)
+        assert trends(opened)[item] == pytest.approx(1, abs=0.01)
     assert priors(rebuilt, "rising") == pytest.approx(priors(calm, "rising"), rel=0.02)
     assert priors(rebuilt, item).max() <= 1
 
 
 def test_one_live_view_makes_no_trend_in_a_log_without_times(tmp_path):
-    engine = shop(tmp_path / "home", [it[:3] for it in LOG])
+    engine = shop(tmp_path / "home", [event[:3] for event in LOG])
     post(engine, ("x", "dull", "view"))
     assert ids(reindexed(engine).retrieve(sources=["trending"], k=1)) == ["classic"]
 
@@ -107,8 +110,8 @@ def test_many_live_users_overtake_an_old_log_and_a_few_do_not(tmp_path):
     post(engine, *[(f"few{n}", "dull", "view") for n in range(5)])
     assert next(iter(trends(engine))) == "rising"
     post(engine, *[(f"many{n}", f"other{n}", "view") for n in range(100)])
-    for life in (engine, Engine.open(engine.home)):
-        assert next(iter(trends(life))) == "dull"
+    for opened in (engine, Engine.open(engine.home)):
+        assert next(iter(trends(opened))) == "dull"
     post(engine, *[(f"more{n}", "unseen", "view") for n in range(100)])
     assert [*trends(reindexed(engine))][:2] == ["unseen", "dull"]
 

@@ -41,10 +41,10 @@ def killed(job, seconds, *arguments):
 
 def write_batch(writer, name):
     events = [Event(name, "a", "view", 1, 1, f"{name}/{row}") for row in range(BATCH_ROWS)]
-    writer.write(lambda it: it.add_events(events, 0, NO_RELEASE))
+    writer.write(lambda transaction: transaction.add_events(events, 0, NO_RELEASE))
 
 
-def write(report, home, life):
+def write(report, home, run):
     writer, numbers, reporting = Journal(home), itertools.count(), threading.Lock()
 
     def say(*words):
@@ -53,29 +53,31 @@ def write(report, home, life):
 
     def write_events():
         for number in numbers:
-            say("sent", name := f"{life}-{number}")
+            say("sent", name := f"{run}-{number}")
             write_batch(writer, name)
             say("done", name)
 
     for _ in range(2):
         threading.Thread(target=write_events).start()
-    for version in itertools.count(life << 20):
+    for version in itertools.count(run << 20):
         fields = {"version": version}
         items = [ItemWrite(str(row), True, fields) for row in range(BATCH_ROWS)]
-        writer.write(lambda it, items=items: it.put_items(items, NO_RELEASE))
+        writer.write(lambda transaction, items=items: transaction.put_items(items, NO_RELEASE))
         say("version", version)
 
 
-def erase(report, home, life):
+def erase(report, home, run):
     writer = Journal(home)
     for number in itertools.count():
-        user, alias = f"user-{life}-{number}-end", f"alias-{life}-{number}-end"
-        events = [Event(it, "a", "view", 1, 1) for it in [alias, *[user] * ERASED_ROWS]]
+        user, alias = f"user-{run}-{number}-end", f"alias-{run}-{number}-end"
+        events = [Event(user_id, "a", "view", 1, 1) for user_id in [alias, *[user] * ERASED_ROWS]]
         writer.write(
-            lambda it, user=user, alias=alias, events=events: _join(it, user, alias, events)
+            lambda transaction, user=user, alias=alias, events=events: _join(
+                transaction, user, alias, events
+            )
         )
         report(("joined", user))
-        writer.write(lambda it, user=user: it.erase(user))
+        writer.write(lambda transaction, user=user: transaction.erase(user))
         report(("erased", user))
         writer.purge()
         writer.compact()
@@ -86,10 +88,10 @@ def _join(transaction, user, alias, events):
     transaction.put_users([UserWrite(user, {}, [], [], [alias])], NO_RELEASE)
 
 
-def publish(report, home, life):
+def publish(report, home, run):
     store = ReleaseStore(home)
     for number in itertools.count():
-        with store.building(name := f"{life:04}-{number:04}") as folder:
+        with store.building(name := f"{run:04}-{number:04}") as folder:
             for part in ("tower", "index"):
                 (folder / part).write_text(name * 1000)
         store.promote(name)
