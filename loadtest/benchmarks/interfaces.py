@@ -58,16 +58,13 @@ def microseconds(
             started = perf_counter()
             interface(requests)
             took[name].append(1e6 * (perf_counter() - started) / len(requests))
-    return {
-        name: statistics.median(times[1:]) for name, times in took.items()
-    }  # The first warms up.
+    # The first round only warms up.
+    return {name: statistics.median(times[1:]) for name, times in took.items()}
 
 
 def main(
     home: Annotated[Path, typer.Argument(help="A home folder whose live release has users.")],
-    rounds: Annotated[
-        int, typer.Option(min=1, help=f"Of {BATCH} requests for each interface.")
-    ] = 15,
+    rounds: Annotated[int, typer.Option(min=1, help=f"Each has {BATCH} requests.")] = 15,
     ks: Annotated[list[int] | None, typer.Option("-k", help="By default 10, 100, 1000.")] = None,
 ) -> None:
     require("taskset")

@@ -25,7 +25,7 @@ from benchmarks.live.journal import HEAVY_ONE_IN, HEAVY_USER, JOURNAL, bare_seco
 from benchmarks.live.traffic import (
     RETRIEVES_A_SECOND,
     CallFactory,
-    PeriodicTask,
+    Task,
     Timings,
     retrieve_beside,
     send_all,
@@ -80,15 +80,15 @@ class Bench:
         with serving(pinned(self.core, command)) as server:
             yield server
 
-    def retrieve(self, server: Server, *tasks: PeriodicTask) -> Timings:
+    def retrieve(self, server: Server, *tasks: Task) -> Timings:
         calls = [self.calls.retrieve() for _ in range(self.seconds * RETRIEVES_A_SECOND)]
         return retrieve_beside(server.api.url, calls, tasks)
 
 
 @contextmanager
-def sending(server: Server, calls: Sequence[Call], period: float) -> Iterator[PeriodicTask]:
+def sending(server: Server, calls: Sequence[Call], period: float) -> Iterator[Task]:
     with connected(server.api.url) as send:
-        yield PeriodicTask(lambda step: send(calls[step % len(calls)]), period)
+        yield Task(lambda step: send(calls[step % len(calls)]), period)
 
 
 def writes(bench: Bench) -> None:
@@ -129,9 +129,7 @@ def latency(bench: Bench) -> None:
                     "1,000 events and 100 item changes a second": bench.retrieve(
                         server, events, items
                     ).all_ms,
-                    "a swap, while it lasts": bench.retrieve(
-                        server, PeriodicTask(swap, 1)
-                    ).during_ms,
+                    "a swap, while it lasts": bench.retrieve(server, Task(swap, 1)).during_ms,
                     f"{BULK:,} events, while it lasts": bench.retrieve(server, bulk).during_ms,
                 }
             for name, samples in round_.items():
@@ -177,9 +175,7 @@ def _start_and_read(bench: Bench, home: Path) -> list[str]:
             waits.append(perf_counter() - asked)
 
         others = [
-            ms
-            for _ in range(ROUNDS)
-            for ms in bench.retrieve(server, PeriodicTask(be_heavy, 0.5)).all_ms
+            ms for _ in range(ROUNDS) for ms in bench.retrieve(server, Task(be_heavy, 0.5)).all_ms
         ]
         memory = f"{server.private_mb():,.0f}"
     return [f"{start_seconds:.1f}", memory, *_percentiles(others), f"{waits[0]:.3f}"]

@@ -68,7 +68,7 @@ def send_all(url: str, calls: Sequence[Call], connections: int) -> float:
     return perf_counter() - started
 
 
-class PeriodicTask(NamedTuple):
+class Task(NamedTuple):
     """Background work during the retrieves: one step every `period` seconds."""
 
     step: Callable[[int], object]
@@ -83,16 +83,16 @@ class Timings(NamedTuple):
     """Of the retrieves that were due while a task's step ran."""
 
 
-def retrieve_beside(url: str, calls: Sequence[Call], tasks: Sequence[PeriodicTask] = ()) -> Timings:
+def retrieve_beside(url: str, calls: Sequence[Call], tasks: Sequence[Task] = ()) -> Timings:
     """Send retrieves at a fixed rate while the tasks run. A late one counts from its due time."""
     started, is_done = perf_counter(), threading.Event()
     spans: list[tuple[float, float]] = []
 
-    def repeat(periodic: PeriodicTask) -> None:
+    def repeat(task: Task) -> None:
         count = 0
-        while not is_done.wait(started + (count + 0.5) * periodic.period - perf_counter()):
+        while not is_done.wait(started + (count + 0.5) * task.period - perf_counter()):
             begun = perf_counter()
-            periodic.step(count)
+            task.step(count)
             spans.append((begun, perf_counter()))
             count += 1
 

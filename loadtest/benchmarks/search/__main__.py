@@ -82,12 +82,11 @@ def single_strategy(tuned_cases: TunedCases) -> list[TunedMethod]:
         if all(key in choices for choices in methods):
             effort = max(methods[index][key].effort for index in judged)
             strategies.append([choices[key]._replace(effort=effort) for choices in methods])
-    return min(
-        strategies,
-        key=lambda strategy: sum(
-            trial_microseconds(strategy[index], tuned_cases[index][0]) for index in judged
-        ),
-    )
+
+    def total_microseconds(strategy: list[TunedMethod]) -> float:
+        return sum(trial_microseconds(strategy[index], tuned_cases[index][0]) for index in judged)
+
+    return min(strategies, key=total_microseconds)
 
 
 def filtered_rows(

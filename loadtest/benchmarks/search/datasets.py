@@ -50,9 +50,8 @@ class Sample(NamedTuple):
     def recalls(self, vectors: Matrix, answers: Iterable[Rows]) -> Iterator[float]:
         """The recall of each answer. A result that ties with the true k-th counts as a hit."""
         for rows, query, threshold in zip(answers, self.queries, self.thresholds, strict=False):
-            yield (
-                float(np.count_nonzero(vectors[rows[rows >= 0]] @ query >= threshold)) / self.length
-            )
+            hits = vectors[rows[rows >= 0]] @ query >= threshold
+            yield float(np.count_nonzero(hits)) / self.length
 
     def recall(self, vectors: Matrix, answers: Iterable[Rows]) -> float:
         return fmean(self.recalls(vectors, answers))
@@ -112,10 +111,8 @@ class SearchSet:
         far_first = np.argsort(similarity / np.bincount(codes))
         for name, count in ({"far category": 1} | WIDE_AND_FAR).items():
             kept = far_first[:count]
-            filters[name] = (
-                {"category": {"$in": [names[code] for code in kept]}},
-                np.isin(codes, kept),
-            )
+            kept_names = [names[code] for code in kept]
+            filters[name] = {"category": {"$in": kept_names}}, np.isin(codes, kept)
         return filters
 
     def _write_truth(self, folder: Path, filters: Mapping[str, tuple[Any, Mask]]) -> None:
@@ -149,12 +146,8 @@ def of_release(release: Path, data: Path) -> SearchSet:
     users = np.random.default_rng(0).permutation(np.flatnonzero(np.diff(offsets)))[:QUERIES]
     if len(users) < QUERIES:
         raise InputError(f"{release} has {len(users):,} users with events, and needs {QUERIES:,}.")
-    states: Any = [
-        SimpleNamespace(
-            history=events[offsets[user] : offsets[user + 1]], seeds=NO_ROWS, context={}
-        )
-        for user in users
-    ]
+    histories = (events[offsets[user] : offsets[user + 1]] for user in users)
+    states: Any = [SimpleNamespace(history=rows, seeds=NO_ROWS, context={}) for rows in histories]
     tables: Any = SimpleNamespace(item_vectors=partial(take_rows, vectors), item_lines=lines.take)
     tower = OnnxTower(
         release / TOWER_FILE, load_json(release / "about.json", ReleaseMetadata).tower

@@ -87,7 +87,7 @@ def fastest(choices: Iterable[TunedMethod], case: Case) -> TunedMethod:
 
 
 def trial_microseconds(choice: TunedMethod, case: Case) -> float:
-    """A short timing on the tuning queries, to choose among tune_peers."""
+    """A short timing on the tuning queries, to choose among methods."""
     return _one_pass(choice.searcher(), case.tuning.queries, PASS_S / 4, fewest=3)[0]
 
 
