@@ -37,7 +37,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def lines(title: str, x_name: str, series: Mapping[str, Sequence[tuple[float, float]]]) -> str:
     """Both axes start at zero."""
     points = [point for line in series.values() for point in line]
-    most_x, most_y = (max((it[axis] for it in points), default=0) or 1 for axis in (0, 1))
+    most_x, most_y = (max((point[axis] for point in points), default=0) or 1 for axis in (0, 1))
     across, up = (_RIGHT - _LEFT) / most_x, (_BOTTOM - _TOP) / most_y
     shapes = [_text((_LEFT + _RIGHT) / 2, _HEIGHT - 5, x_name, "middle")]
     for tick in range(5):
@@ -47,11 +47,11 @@ def lines(title: str, x_name: str, series: Mapping[str, Sequence[tuple[float, fl
             _text(_LEFT - 8, y + 4, f"{most_y * tick / 4:.3g}", "end"),
             _text(x, _BOTTOM + 18, f"{most_x * tick / 4:.4g}", "middle"),
         ]
-    for at, ((name, line), colour) in enumerate(zip(series.items(), cycle(_COLOURS))):
+    for index, ((name, line), colour) in enumerate(zip(series.items(), cycle(_COLOURS))):
         path = " ".join(f"{_LEFT + across * x:.1f},{_BOTTOM - up * y:.1f}" for x, y in line)
         shapes += [
             f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>',
-            f'<g fill="{colour}">{_text(_RIGHT + 10, _TOP + 10 + 18 * at, name, "start")}</g>',
+            f'<g fill="{colour}">{_text(_RIGHT + 10, _TOP + 10 + 18 * index, name, "start")}</g>',
         ]
     return _figure(title, _HEIGHT, shapes)
 
@@ -60,9 +60,9 @@ def bars(title: str, estimates: Mapping[str, tuple[float, float]]) -> str:
     """Each is a value, and the margin to draw on both sides of it."""
     scale = (_RIGHT - _LEFT) / (max(map(sum, estimates.values())) or 1)
     shapes = []
-    for at, (name, colour) in enumerate(zip(estimates, cycle(_COLOURS))):
-        (value, margin), y = estimates[name], 20 + 30 * at
-        low, high = (_LEFT + scale * max(it, 0) for it in (value - margin, value + margin))
+    for index, (name, colour) in enumerate(zip(estimates, cycle(_COLOURS))):
+        (value, margin), y = estimates[name], 20 + 30 * index
+        low, high = (_LEFT + scale * max(end, 0) for end in (value - margin, value + margin))
         shapes += [
             _text(_LEFT - 8, y + 4, name, "end"),
             f'<path d="M{_LEFT} {y}h{scale * value:.1f}" stroke="{colour}" stroke-width="18"/>',

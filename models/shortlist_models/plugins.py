@@ -1,4 +1,4 @@
-"""Loading a class that a user wrote: a candidate source, or a user tower."""
+"""The loader of a class that a user wrote: a candidate source, or a user tower."""
 
 import sys
 import traceback

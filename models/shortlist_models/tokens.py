@@ -1,4 +1,4 @@
-"""Turns attributes into weighted bags of tokens, in the same way for training and for serving."""
+"""The tokeniser, which turns attributes into weighted bags of tokens for training and serving."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -29,7 +29,7 @@ Kind = Literal["number", "words", "list", "category"]
 
 
 class Bags(NamedTuple):
-    """Row i has the tokens and weights from offsets[i] up to offsets[i + 1]."""
+    """A weighted bag of tokens for each row. Bag i runs from offsets[i] up to offsets[i + 1]."""
 
     offsets: Offsets
     tokens: Rows
@@ -46,6 +46,8 @@ class Bags(NamedTuple):
 
 
 class _Entries(NamedTuple):
+    """One column's tokens, each with the row that owns it."""
+
     owner: Rows
     token: Rows
     weight: Floats
@@ -56,7 +58,7 @@ _NO_ENTRIES = _Entries(NO_ROWS, NO_ROWS, _NO_WEIGHTS, np.empty(0, np.bool_))
 
 
 class Column(msgspec.Struct, frozen=True, dict=True):
-    """Its tokens are its knots, or else its hash buckets and then its values."""
+    """One column's vocabulary: its knots, or else its hash buckets and then its values."""
 
     name: str
     kind: Kind
@@ -80,7 +82,8 @@ class Column(msgspec.Struct, frozen=True, dict=True):
     def grown(self, column: pa.Array) -> Self:
         if self.kind == "number":
             return self
-        new = [it for it in _shared_values(column, self.kind)[0] if it not in self._token_of]
+        shared, _ = _shared_values(column, self.kind)
+        new = [value for value in shared if value not in self._token_of]
         return msgspec.structs.replace(self, values=[*self.values, *new][:MAX_TOKENS])
 
     @property
@@ -92,7 +95,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
             return self._between_knots(*_numbers(column))
         owner, texts = _texts(column, self.kind)
         coded = texts.dictionary_encode()
-        tokens = np.array([self._token(it) for it in coded.dictionary.to_pylist()], np.int32)
+        tokens = np.array([self._token(text) for text in coded.dictionary.to_pylist()], np.int32)
         token = tokens[coded.indices.to_numpy()]
         owner, token = owner[token >= 0], token[token >= 0]
         is_known = token >= self.buckets
@@ -119,13 +122,13 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
-    """Every column gives tokens of its own, and carries the same weight."""
+    """The tokens of all columns. Each column has its own, and carries the same weight."""
 
     columns: list[Column] = []
 
     def grown(self, table: pa.Table, text_as: Kind = "words") -> "Vocabulary":
         """With the table's new columns and values. Known tokens keep their order."""
-        columns = {it.name: it for it in self.columns}
+        columns = {column.name: column for column in self.columns}
         for name in table.column_names:
             column = table[name].combine_chunks()
             if name in columns:
@@ -134,16 +137,17 @@ class Vocabulary(msgspec.Struct, frozen=True):
                 kind = text_as if pa.types.is_string(column.type) else "number"
                 kind = "list" if pa.types.is_list(column.type) else kind
                 columns[name] = Column.infer(name, kind, column)
-        return Vocabulary([it for it in columns.values() if it.knots or it.values])
+        return Vocabulary([kept for kept in columns.values() if kept.knots or kept.values])
 
     def starts(self) -> list[int]:
         """Each column's first token, and last the number of tokens."""
-        return np.cumsum([0, *(it.size for it in self.columns)]).tolist()
+        return np.cumsum([0, *(column.size for column in self.columns)]).tolist()
 
     def places_in(self, grown: "Vocabulary") -> Offsets:
         """What each token's number has become."""
         pairs = zip(self.columns, grown.starts(), strict=False)
-        return np.concatenate([np.arange(0), *(start + np.arange(it.size) for it, start in pairs)])
+        places = (start + np.arange(column.size) for column, start in pairs)
+        return np.concatenate([np.arange(0), *places])
 
     def encode(self, table: pa.Table) -> Bags:
         """Other columns are ignored. A row with no known token gets an empty bag."""

@@ -1,3 +1,5 @@
+"""The ranking metrics, the splits and the fitting of the blend, against known answers."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -22,7 +24,8 @@ def test_metrics_give_the_known_values():
 
 def test_an_interval_holds_the_true_mean_19_times_in_20():
     samples = np.random.default_rng(0).random((2000, 400)) < 0.3
-    covered = [abs(it.mean - 0.3) <= it.margin for it in map(Estimate.of, samples.astype(float))]
+    estimates = map(Estimate.of, samples.astype(float))
+    covered = [abs(estimate.mean - 0.3) <= estimate.margin for estimate in estimates]
     assert 0.93 < np.mean(covered) < 0.97
 
 
@@ -32,7 +35,7 @@ def test_a_split_holds_out_only_the_future_and_never_parts_a_tie(rows):
     by_time, last = latest_share(events, 0.3), each_users_last(events, 10)
     assert events.time[~by_time].max() < events.time[by_time].min(initial=2**62)
     for user in set(events.user):
-        held, past = ((events.user == user) & it for it in (last, ~last))
+        held, past = ((events.user == user) & side for side in (last, ~last))
         assert events.time[past].max() < events.time[held].min(initial=2**62)
         new = ~np.isin(events.item[held], events.item[past])
         assert new.any() == held.any()
@@ -41,41 +44,47 @@ def test_a_split_holds_out_only_the_future_and_never_parts_a_tie(rows):
 def test_the_gradients_are_those_of_the_listwise_loss():
     random = np.random.default_rng(0)
     weights = [random.normal(size=shape) for shape in (3, (4, 3), 4, 4)]
-    signals, taken = random.normal(size=(3, 5)), np.array([0, 1, 0, 1, 0], bool)
+    features, is_positive = random.normal(size=(3, 5)), np.array([0, 1, 0, 1, 0], bool)
 
     def loss():
         linear, hidden, bias, output = weights
-        scores = linear @ signals + output @ np.maximum(hidden @ signals + bias[:, None], 0)
-        return np.log(np.exp(scores).sum()) - scores[taken].mean()
+        scores = linear @ features + output @ np.maximum(hidden @ features + bias[:, None], 0)
+        return np.log(np.exp(scores).sum()) - scores[is_positive].mean()
 
-    for weight, slope in zip(weights, gradients(weights, signals, [taken]), strict=True):
-        for at in np.ndindex(weight.shape):
+    for weight, gradient in zip(weights, gradients(weights, features, [is_positive]), strict=True):
+        for index in np.ndindex(weight.shape):
             before = loss()
-            weight[at] += 1e-6
-            assert (loss() - before) / 1e-6 == pytest.approx(slope[at], abs=1e-4)
+            weight[index] += 1e-6
+            assert (loss() - before) / 1e-6 == pytest.approx(gradient[index], abs=1e-4)
 
 
 def test_the_network_learns_what_a_weighted_sum_cannot():
-    signals = np.random.default_rng(0).normal(5, 2, size=(3000, 2, 10)).astype(np.float32)
-    nearest = np.abs(signals[:, 0] - 5).argmin(axis=1)
+    features = np.random.default_rng(0).normal(5, 2, size=(3000, 2, 10)).astype(np.float32)
+    nearest = np.abs(features[:, 0] - 5).argmin(axis=1)
     network = fit_blend_model(
-        [Example(it, np.arange(10) == at) for it, at in zip(signals, nearest, strict=True)], []
+        [
+            Example(case, np.arange(10) == best)
+            for case, best in zip(features, nearest, strict=True)
+        ],
+        [],
     )
-    chosen = [network.score(it).argmax() for it in signals]
+    chosen = [network.score(case).argmax() for case in features]
     assert np.mean(chosen == nearest) > 0.7
 
 
 def test_with_few_examples_the_network_stays_near_its_prior():
-    """The prior trusts the first signal, and the examples are noise."""
-    signals = np.random.default_rng(0).normal(size=(1000, 18, 50)).astype(np.float32)
-    network = fit_blend_model([Example(it, np.arange(50) == 0) for it in signals[:5]], [1])
-    scores = np.concatenate([network.score(it) for it in signals])
-    assert np.corrcoef(scores, signals[:, 0].ravel())[0, 1] > 0.7
+    """The prior trusts the first feature, and the examples are noise."""
+    features = np.random.default_rng(0).normal(size=(1000, 18, 50)).astype(np.float32)
+    network = fit_blend_model([Example(case, np.arange(50) == 0) for case in features[:5]], [1])
+    scores = np.concatenate([network.score(case) for case in features])
+    assert np.corrcoef(scores, features[:, 0].ravel())[0, 1] > 0.7
 
 
-def test_likeness_is_the_mean_cosine_with_the_latest_items():
+def test_similarity_is_the_mean_cosine_with_the_latest_items():
     vectors = unit_length(np.random.default_rng(0).normal(size=(30, 100)).astype(np.float32))
-    contents = contents_of(pa.table({"row": range(20)}), lambda it: vectors[it["row"].to_numpy()])
+    contents = contents_of(
+        pa.table({"row": range(20)}), lambda items: vectors[items["row"].to_numpy()]
+    )
     vectors[20:] = 0  # They are newer than the table.
     rows, history = np.arange(30, dtype=np.int32), np.int32([9, 8, 7, 25, 3, 3, 1])
     expected = vectors @ vectors[history[-5:]].mean(axis=0)

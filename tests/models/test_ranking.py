@@ -53,15 +53,15 @@ def test_intervals_do_not_narrow_when_users_repeat_themselves():
     probabilities, user = random.random(300), np.arange(300)
     clicked = random.random(300) < probabilities
     once = metrics.click_scores(probabilities, clicked, user)
-    often = metrics.click_scores(*(it.repeat(9) for it in (probabilities, clicked, user)))
+    often = metrics.click_scores(*(values.repeat(9) for values in (probabilities, clicked, user)))
     assert once.auc.margin == pytest.approx(often.auc.margin) == pytest.approx(0.045, rel=0.3)
     assert once.log_loss.margin == pytest.approx(often.log_loss.margin)
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 1)] * 2, st.integers(0, 6), st.booleans()), min_size=1))
 def test_a_click_goes_to_the_latest_impression_soon_before_it(rows):
-    rows = sorted({*rows}, key=lambda it: (it[0], it[2]))
-    user, item, step, is_click = (np.array(it, np.int32) for it in zip(*rows, strict=True))
+    rows = sorted({*rows}, key=lambda row: (row[0], row[2]))
+    user, item, step, is_click = (np.array(column, np.int32) for column in zip(*rows, strict=True))
     time, weight = step.astype(np.int64) * CLICK_WINDOW // 2, is_click.astype(np.float32)
     events = Events(user, item, time, is_click.astype(np.uint8), weight, ("impression", "click"))
 
@@ -74,7 +74,7 @@ def test_a_click_goes_to_the_latest_impression_soon_before_it(rows):
         return False
 
     assert impressions_of(events).clicked.tolist() == [
-        is_clicked(*it[:3]) for it in rows if not it[3]
+        is_clicked(*row[:3]) for row in rows if not row[3]
     ]
 
 
@@ -92,7 +92,8 @@ def test_the_position_tower_takes_the_bias_and_the_graph_leaves_it_out():
     truth, bias = features[0] + 0.5 * features[2] - 5.5, np.array([0, 0, -0.5, -1, -1.3, -1.5])
     clicked = random.random(40_000) < probability(truth + bias[slot])
     model, blind = (
-        fit_clicks(features, it, clicked, np.ones(40_000, np.float32)) for it in (slot, slot * 0)
+        fit_clicks(features, slots, clicked, np.ones(40_000, np.float32))
+        for slots in (slot, slot * 0)
     )
     assert model.offsets[:6] == pytest.approx(bias, abs=0.15)
 
@@ -103,7 +104,9 @@ def test_the_position_tower_takes_the_bias_and_the_graph_leaves_it_out():
 
     features[2] = 2
     assert served(model) == pytest.approx(model.probabilities(features, slot * 0 + 1), abs=1e-5)
-    errors = [abs(served(it) - probability(features[0] - 4.5)).mean() for it in (model, blind)]
+    errors = [
+        abs(served(fitted) - probability(features[0] - 4.5)).mean() for fitted in (model, blind)
+    ]
     assert errors[0] < 0.02 < errors[1] / 3
 
 
@@ -114,7 +117,7 @@ def test_weights_undo_a_policy_that_shows_the_best_more_often():
     assert model.probabilities(features, slot)[0] == pytest.approx(0.1, abs=0.03)
 
 
-def test_thompson_sampling_favours_the_promising_and_states_its_chances():
+def test_thompson_sampling_favours_high_click_rates_and_states_its_propensities():
     random, (wins, undone) = np.random.default_rng(0), np.zeros((2, 3))
     clicks, expected = np.float32([6, 0, 1]), np.float32([4, 0, 1])
     for _ in range(3000):
@@ -127,8 +130,8 @@ def test_thompson_sampling_favours_the_promising_and_states_its_chances():
 
 
 def read(tmp_path, *texts, **options):
-    for at, text in enumerate(texts):
-        (tmp_path / f"{at}.csv").write_text(text)
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.csv").write_text(text)
     return read_dataset([str(tmp_path / "*.csv")], None, None, ReadOptions(**options))[0].events
 
 
@@ -152,16 +155,16 @@ def test_a_position_matters_only_on_an_impression(tmp_path):
 
 def test_a_feature_far_beyond_what_fitting_saw_does_not_rule():
     random = np.random.default_rng(0)
-    signals = np.float32(random.normal([[0], [0.4]], [[1], [0.001]], (2, 2000)))
-    taken, slot = signals[0] + 300 * (signals[1] - 0.4) > 1, np.ones(2000, np.int32)
+    features = np.float32(random.normal([[0], [0.4]], [[1], [0.001]], (2, 2000)))
+    is_positive, slot = features[0] + 300 * (features[1] - 0.4) > 1, np.ones(2000, np.int32)
     good_and_old, poor_and_new = np.float32([[[2], [0.4]], [[-1], [1]]])
-    model = fit_clicks(signals, slot, taken, np.ones(2000, np.float32))
+    model = fit_clicks(features, slot, is_positive, np.ones(2000, np.float32))
     assert (
         model.probabilities(good_and_old, slot[:1])
         > 0.5
         > model.probabilities(poor_and_new, slot[:1])
     )
-    lists = zip(np.split(signals, 100, axis=1), np.split(taken, 100), strict=True)
-    examples = [Example(*it) for it in lists if it[1].any()]
+    lists = zip(np.split(features, 100, axis=1), np.split(is_positive, 100), strict=True)
+    examples = [Example(case, labels) for case, labels in lists if labels.any()]
     network = fit_blend_model(examples, [], least_spread=0.1)
     assert network.score(good_and_old) > network.score(poor_and_new)

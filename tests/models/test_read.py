@@ -161,7 +161,7 @@ def test_one_late_row_or_the_option_settles_day_and_month(read):
 
 def test_a_short_year_needs_the_option_unless_it_cannot_come_first(read):
     def log(*days):
-        return "user,item,time\n" + "".join(f"a,x,{it}\n" for it in days)
+        return "user,item,time\n" + "".join(f"a,x,{day}\n" for day in days)
 
     for days in (["24/02/04"], ["23.12.31 9:00", "24.01.02 9:00"], ["15/01/01", "24/01/01"]):
         with pytest.raises(InputError, match=r"line 2.*year first or last.*--time-format"):

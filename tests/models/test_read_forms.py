@@ -125,7 +125,7 @@ def test_the_first_accent_may_come_late_in_a_file(tmp_path, encoding):
 @pytest.mark.parametrize("encodings", [("cp1252", "utf-8"), ("utf-8", "cp1252")])
 @pytest.mark.parametrize("gap", [0, BLOCK_BYTES // 400])
 def test_a_file_in_two_encodings_is_refused(tmp_path, encodings, gap):
-    first, last = ("a,café\n".encode(it) for it in encodings)
+    first, last = ("a,café\n".encode(encoding) for encoding in encodings)
     log = save(tmp_path / "log", b"user,item\n" + first + b"a,%s\n" % (b"x" * 500) * gap + last)
     with pytest.raises(InputError, match=r"log.* as UTF-8"):
         read_dataset([str(log)], None, None, ReadOptions())

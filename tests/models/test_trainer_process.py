@@ -1,3 +1,5 @@
+"""The trainer as a process of its own."""
+
 import subprocess
 import sys
 

@@ -22,7 +22,7 @@ _BLOCK = 512
 
 
 class BlendModel(msgspec.Struct, frozen=True, dict=True):
-    """score = linear @ x + output @ relu(hidden @ x + bias), for the features x."""
+    """A scorer of features x: linear @ x + output @ relu(hidden @ x + bias)."""
 
     linear: list[float]
     hidden: list[list[float]]

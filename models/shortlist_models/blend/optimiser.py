@@ -1,4 +1,4 @@
-"""Fitting a BlendModel in NumPy, since `import` has no PyTorch. The ranker shares the optimiser."""
+"""The optimiser of the blend and of the click model. It is NumPy, since `import` has no PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ _PRIOR_STRENGTH = 10
 """The precision of a normal prior on each weight, with features scaled to a spread of 1."""
 
 
-class Fit:
-    """A network's weights as they are fitted, for features that are scaled to a spread of 1."""
+class Optimiser:
+    """Adam over a BlendModel's weights, for standardised features."""
 
     def __init__(
         self,
@@ -26,41 +26,44 @@ class Fit:
     ) -> None:
         """It starts from the linear weights `prior`.
 
-        A feature that hardly varies in the sample could get a huge weight, and then rule on the
-        day that it does vary. `least_spread` prevents that.
+        A feature that hardly varies in the sample could get a huge weight, and then dominate
+        the score when it does vary. `least_spread` prevents that.
         """
         self.centre, spread = sample.mean(axis=1), sample.std(axis=1)
         spread = np.where(spread > 1e-6, np.maximum(spread, least_spread), spread)
         self._scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6)
         count = len(spread)
         shapes = (count,), (_HIDDEN_UNITS, count), (_HIDDEN_UNITS,), (_HIDDEN_UNITS,)
-        sizes = 0, count**-0.5, 0.5, 0.1
+        stds = 0, count**-0.5, 0.5, 0.1
         self.weights: list[Floats] = [
-            random.normal(0, *it).astype(np.float32) for it in zip(sizes, shapes, strict=True)
+            random.normal(0, std, shape).astype(np.float32)
+            for std, shape in zip(stds, shapes, strict=True)
         ]
         self.weights[0][: len(prior)] = prior * spread[: len(prior)]
-        self._anchors: list[Floats | int] = [self.weights[0].copy(), 0, 0, 0]
+        self._prior_means: list[Floats | int] = [self.weights[0].copy(), 0, 0, 0]
 
     def add(self, start: Floats) -> Floats:
         """Weights from outside the network, which are fitted along with it, in place."""
         self.weights.append(start.copy())
-        self._anchors.append(start)
+        self._prior_means.append(start)
         return self.weights[-1]
 
     def scaled(self, features: Matrix) -> Matrix:
         return (features - self.centre[:, None]) * self._scale[:, None]
 
-    def descend(self, slopes: Callable[[], Sequence[Any]], steps: int, examples: int) -> BlendModel:
-        """Adam, with a rate that falls to zero. The fewer the examples, the less it strays."""
-        means, squares = ([np.zeros_like(it) for it in self.weights] for _ in range(2))
+    def run(
+        self, gradients_of_batch: Callable[[], Sequence[Any]], steps: int, examples: int
+    ) -> BlendModel:
+        """Adam, with a learning rate that decays to zero. The prior fades as examples grow."""
+        means, squares = ([np.zeros_like(weight) for weight in self.weights] for _ in range(2))
         for step in range(1, steps + 1):
             rate = _LEARNING_RATE * (1 - step / steps)
-            for weight, anchor, slope, mean, square in zip(
-                self.weights, self._anchors, slopes(), means, squares, strict=True
+            for weight, prior_mean, gradient, mean, square in zip(
+                self.weights, self._prior_means, gradients_of_batch(), means, squares, strict=True
             ):
-                slope += _PRIOR_STRENGTH / examples * (weight - anchor)
-                mean += 0.1 * (slope - mean)
-                square += 0.01 * (slope**2 - square)
+                gradient += _PRIOR_STRENGTH / examples * (weight - prior_mean)
+                mean += 0.1 * (gradient - mean)
+                square += 0.01 * (gradient**2 - square)
                 direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
                 weight -= rate * direction
 
@@ -74,10 +77,10 @@ class Fit:
         )
 
 
-def backpropagated(
+def backward(
     weights: Sequence[Floats], features: Matrix, error_of: Callable[[Floats], Floats]
 ) -> list[Floats]:
-    """A loss's slope for each of the weights, and last for the scores, which `error_of` gives."""
+    """A loss's gradient for each weight, and last the scores' gradient, from `error_of`."""
     linear, hidden, bias, output = weights
     units = np.maximum(hidden @ features + bias[:, None], 0)
     error = error_of(linear @ features + output @ units)
@@ -85,37 +88,41 @@ def backpropagated(
     return [features @ error, back @ features.T, back.sum(axis=1), units @ error, error]
 
 
-_LISTS_A_STEP = 48
-_MOST_STEPS, _MOST_PASSES = 2500, 30
+_LISTS_PER_STEP = 48
+_MAX_STEPS, _MAX_PASSES = 2500, 30
 
 
 class Example(NamedTuple):
-    """One request's candidates, at least one of which the user went on to take up."""
+    """One request's candidates, at least one of which is a positive."""
 
     features: Matrix
     """[features, candidates]."""
-    taken: Mask
+    is_positive: Mask
 
 
 def fit_blend_model(
     examples: Sequence[Example], prior: Sequence[float], least_spread: Floats | float = 0
 ) -> BlendModel:
-    """It starts from the linear weights `prior`, and strays less the fewer the examples."""
+    """Optimiser by listwise softmax. With few examples it stays near the linear weights `prior`."""
     random = np.random.default_rng(0)
-    fit = Fit(np.hstack([it.features for it in examples[:500]]), prior, random, least_spread)
+    optimiser = Optimiser(
+        np.hstack([example.features for example in examples[:500]]), prior, random, least_spread
+    )
 
-    def slopes() -> list[Floats]:
-        batch = [examples[at] for at in random.integers(len(examples), size=_LISTS_A_STEP)]
-        features = fit.scaled(np.hstack([it.features for it in batch]))
-        return gradients(fit.weights, features, [it.taken for it in batch])
+    def gradients_of_batch() -> list[Floats]:
+        batch = [examples[index] for index in random.integers(len(examples), size=_LISTS_PER_STEP)]
+        features = optimiser.scaled(np.hstack([example.features for example in batch]))
+        return gradients(optimiser.weights, features, [example.is_positive for example in batch])
 
-    steps = min(_MOST_STEPS, _MOST_PASSES * len(examples) // _LISTS_A_STEP + 100)
-    return fit.descend(slopes, steps, len(examples))
+    steps = min(_MAX_STEPS, _MAX_PASSES * len(examples) // _LISTS_PER_STEP + 100)
+    return optimiser.run(gradients_of_batch, steps, len(examples))
 
 
-def gradients(weights: Sequence[Floats], features: Matrix, taken: Sequence[Mask]) -> list[Floats]:
-    """Of the mean over lists of the cross-entropy between softmax(scores) and what was taken."""
-    lengths = np.array([len(it) for it in taken])
+def gradients(
+    weights: Sequence[Floats], features: Matrix, is_positive: Sequence[Mask]
+) -> list[Floats]:
+    """The gradients of the mean cross-entropy between each list's softmax and its positives."""
+    lengths = np.array([len(labels) for labels in is_positive])
     starts = lengths.cumsum() - lengths
 
     def shares(values: Floats) -> Floats:
@@ -124,6 +131,8 @@ def gradients(weights: Sequence[Floats], features: Matrix, taken: Sequence[Mask]
 
     def error_of(scores: Floats) -> Floats:
         predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
-        return (predicted - shares(np.concatenate(taken).astype(scores.dtype))) / len(taken)
+        return (predicted - shares(np.concatenate(is_positive).astype(scores.dtype))) / len(
+            is_positive
+        )
 
-    return backpropagated(weights, features, error_of)[:-1]
+    return backward(weights, features, error_of)[:-1]

@@ -1,4 +1,4 @@
-"""The item-to-item table: which items the same users take up close together."""
+"""The item-to-item table: which items the same users choose close together."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from shortlist_models.data.dataset import Events
 from shortlist_models.data.timeline import is_discovery, starts_instant
 
 AFTER, BEFORE, TOGETHER = range(3)
-"""What users took up just after an item, just before it, and at any distance from it."""
+"""The relations: chosen just after an item, just before it, and at any distance from it."""
 
 MAX_NEIGHBOURS = 50
 WINDOWS = (20, 20, 150)
@@ -22,7 +22,7 @@ _SPARE = 14
 
 
 class Neighbours(NamedTuple):
-    """List 3 * item + relation, best first, runs from offsets[list] up to offsets[list + 1]."""
+    """The neighbour lists, best first. List n = 3 * item + relation starts at offsets[n]."""
 
     offsets: Offsets
     rows: Rows
@@ -39,7 +39,7 @@ def item_neighbours(events: Events, item_count: int) -> Neighbours:
     instant = np.cumsum(starts_instant(events), dtype=np.int32)
     item = _shuffle_within_instants(events.item, instant)
     counts = np.bincount(item, minlength=item_count)
-    capacity = int(sum(np.minimum(counts * 2 * it, MAX_NEIGHBOURS).sum() for it in WINDOWS))
+    capacity = int(sum(np.minimum(counts * 2 * size, MAX_NEIGHBOURS).sum() for size in WINDOWS))
     # Memory that is reserved here but never written costs nothing.
     rows, scores = np.empty(capacity, np.int32), np.empty(capacity, np.float32)
     users = events.offsets(int(events.user.max(initial=0)) + 1)
@@ -109,16 +109,16 @@ def _fill_table(
 
         own_damping = np.float32(np.sqrt(counts[source]))
         for relation in range(len(WINDOWS)):
-            for at, row in enumerate(met[:met_count]):
-                found[at] = totals[row, relation] * damping[row, relation] / own_damping
+            for index, row in enumerate(met[:met_count]):
+                found[index] = totals[row, relation] * damping[row, relation] / own_damping
                 totals[row, relation] = 0
             entry = len(WINDOWS) * source + relation
             start = offsets[entry]
             count = _best(source, met[:met_count], found[:met_count], keys, kept)
-            for at in range(count):
-                place = start + _rank(keys[:count], at)
+            for index in range(count):
+                place = start + _rank(keys[:count], index)
                 if place < start + MAX_NEIGHBOURS:
-                    rows[place], scores[place] = met[kept[at]], found[kept[at]]
+                    rows[place], scores[place] = met[kept[index]], found[kept[index]]
             offsets[entry + 1] = start + min(count, MAX_NEIGHBOURS)
     return offsets
 
@@ -141,23 +141,25 @@ def _best(source: int, rows: Rows, scores: Floats, keys: Offsets, kept: Rows) ->
     Returns their number. Their `keys` order them by score, and then by a hash. Both this and
     `_rank` count rather than sort: counting has no branches to mispredict, and runs in SIMD.
     """
-    for at in range(len(rows)):
-        bits = np.float32(scores[at]).view(np.int32)  # Positive floats' bits keep their order.
-        keys[at] = np.int64(bits) << 32 | np.int64(~_scramble(source, rows[at]) >> np.uint64(32))
+    for index in range(len(rows)):
+        bits = np.float32(scores[index]).view(np.int32)  # Positive floats' bits keep their order.
+        keys[index] = np.int64(bits) << 32 | np.int64(
+            ~_scramble(source, rows[index]) >> np.uint64(32)
+        )
     least = _threshold(keys[: len(rows)])
     count = 0
-    for at in range(len(rows)):
-        keys[count], kept[count] = keys[at], at
-        count += keys[at] >= least
+    for index in range(len(rows)):
+        keys[count], kept[count] = keys[index], index
+        count += keys[index] >= least
     return count
 
 
 @lazy_kernel
-def _rank(keys: Offsets, at: int) -> int:
+def _rank(keys: Offsets, index: int) -> int:
     """The place of one key, largest first. Equal keys keep their order."""
-    key, rank = keys[at], 0
+    key, rank = keys[index], 0
     for other in range(len(keys)):
-        rank += keys[other] + (other < at) > key
+        rank += keys[other] + (other < index) > key
     return rank
 
 
@@ -168,8 +170,8 @@ def _threshold(keys: Offsets) -> int:
     high = 0x7FFF_FFFF << 32
     while high - low > 1:
         count = 0
-        for at in range(len(keys)):
-            count += keys[at] >= middle
+        for index in range(len(keys)):
+            count += keys[index] >= middle
         if count < MAX_NEIGHBOURS:
             high = middle
         elif count > MAX_NEIGHBOURS + _SPARE:

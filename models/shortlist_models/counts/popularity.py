@@ -1,4 +1,4 @@
-"""Orders of the whole catalogue that are the same for everyone: popular, trending and fresh."""
+"""The rankings that are the same for every user: popular, trending and fresh."""
 
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -20,7 +20,7 @@ _YEAR = 365 * DAY
 
 
 class SortedScores(NamedTuple):
-    """Every row, best first. A score of zero says that the row does not belong to the list."""
+    """A ranking of every row, best first. A row with a score of zero is not in the list."""
 
     rows: Rows
     scores: Floats
@@ -36,9 +36,10 @@ class SortedScores(NamedTuple):
 
 
 class TrendClock(NamedTuple):
-    """Events age with time, but only as fast as other users come after them.
+    """The clock by which trends decay.
 
-    So an old log still has trends, and one late or misdated user does not age everything else.
+    Events age with time, but only as fast as other users come after them. So an old log still has
+    trends, and one late or misdated user does not age everything else.
     """
 
     newest: int
@@ -93,7 +94,7 @@ def popularity(events: Events, item_count: int) -> Floats:
 
 
 class TrendCounts(NamedTuple):
-    """What a log says of each item's present, by row."""
+    """Each item's trend and first appearance, by row."""
 
     clock: TrendClock | None
     """None for a log without times."""

@@ -1,4 +1,4 @@
-"""Where the files were read as asked, but perhaps not as meant."""
+"""Advice on files that can be read, but perhaps not as the user intended."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -52,11 +52,11 @@ def _negatives(sheet: Sheet, title: str) -> int:
 
 
 def on_result(
-    dataset: Dataset, report: ReadReport, meanings: Mapping[str, EventWeight]
+    dataset: Dataset, report: ReadReport, event_weights: Mapping[str, EventWeight]
 ) -> Iterator[str]:
     if not report.events:
         return
-    yield from _on_types([it for it in report.event_types if it not in meanings])
+    yield from _on_types([name for name in report.event_types if name not in event_weights])
     if report.skipped.get("no user", 0) > report.rows_read / 10 and "session" not in report.columns:
         yield "Many rows have no user. If a column groups them, name it with --session-col."
     if report.skipped.get(UNKNOWN_ITEM, 0) > report.rows_read / 10:

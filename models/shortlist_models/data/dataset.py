@@ -1,4 +1,4 @@
-"""What every build starts from: items, users, and the events between them."""
+"""The dataset that every build starts from: items, users, and the events between them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -14,14 +14,14 @@ DEFAULT_TYPE = "event"
 IMPRESSION = "impression"
 """The event type that means "shown". It is never a positive."""
 EXPOSURE = pa.schema({"position": pa.int32(), "propensity": pa.float32()})
-"""Where an impression was on its page, and the chance that its item had of being shown."""
+"""Where an impression was on its page, and the probability that its item had of being shown."""
 ORIGIN = pa.schema({"file": pa.int32(), "id": pa.large_string()})
 """Which of the logs an event came from, and its id there. They tell a copy from a repeat."""
 
 
 @dataclass(frozen=True)
 class Events:
-    """Parallel arrays, ordered by user row, then time, then place in the file."""
+    """An event log as parallel arrays, ordered by user row, then time, then place in the file."""
 
     user: Rows
     item: Rows
@@ -75,8 +75,9 @@ class Events:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Both tables start with a string column `id`, and keep the row order of their file.
+    """Items, users and events.
 
+    Both tables start with a string column `id`, and keep the row order of their file.
     Their other columns are attributes, each of them string, int64, float64, bool,
     timestamp[us, UTC] or list<string>, with null for a missing value. An event whose user row
     lies past the end of `users` belongs to an anonymous session.

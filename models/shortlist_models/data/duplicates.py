@@ -1,4 +1,4 @@
-"""Which events are copies of one another, across exports and between an export and the journal.
+"""Deduplication of events, across exports and between an export and the journal.
 
 Two events are the same if they come from different places, have the same user, item and type, and
 have the same id or, failing ids, the same time at the coarser precision. Each is matched at most
@@ -58,6 +58,8 @@ class _Candidates(NamedTuple):
 
 
 class Copies(NamedTuple):
+    """Pairs of an exported event and a journal event that are the same event."""
+
     exported: Offsets
     written: Offsets
     """Each is the same event as its neighbour in `exported`."""
@@ -226,12 +228,14 @@ def _groups(keys: Keys, events: _Candidates) -> Offsets:
     order = np.lexsort((events.start, *keys))
     starts_key = np.any([np.diff(key[order], prepend=-2) != 0 for key in keys], axis=0)
     groups = np.empty(len(order), np.int64)
-    groups[order] = _sweep(starts_key, events.start[order], events.end[order], events.origin[order])
+    groups[order] = _group_overlapping(
+        starts_key, events.start[order], events.end[order], events.origin[order]
+    )
     return groups
 
 
 @lazy_kernel
-def _sweep(starts_key: Mask, start: Times, end: Times, origin: Offsets) -> Offsets:
+def _group_overlapping(starts_key: Mask, start: Times, end: Times, origin: Offsets) -> Offsets:
     """In time order, each event joins the earliest open group that has none from its origin."""
     groups, group_end = np.empty(len(start), np.int64), np.empty(len(start), np.int64)
     next_group = np.zeros(origin.max() + 1 if len(origin) else 0, np.int64)

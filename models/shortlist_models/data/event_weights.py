@@ -1,4 +1,4 @@
-"""What each event type means: the `[events]` table, for logs and live events alike."""
+"""The weight of each event type: the `[events]` table, for logs and live events alike."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,12 +23,12 @@ _USUAL_NAMES: Mapping[EventWeight, str] = {
     "hide": "dislike hide not_interested block",
 }
 _SPELLINGS = {
-    name.replace("_", joiner): meaning
-    for meaning, names in _USUAL_NAMES.items()
+    name.replace("_", joiner): weight
+    for weight, names in _USUAL_NAMES.items()
     for name in names.split()
     for joiner in ("", "_", "-", " ")
 }
-PRESETS = {name: meaning for name, meaning in _SPELLINGS.items() if name.isalnum()}
+PRESETS = {name: weight for name, weight in _SPELLINGS.items() if name.isalnum()}
 PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, DEFAULT_TYPE})
 """The usual names of event types, in each of their usual spellings."""
 
@@ -73,7 +73,7 @@ def type_weights(names: Sequence[str], table: Mapping[str, EventWeight]) -> Floa
     """Each type's weight, or UNDO or HIDE."""
     event_weights = [event_weight(name, table) for name in names]
     codes: dict[EventWeight, float] = {"undo": UNDO, "hide": HIDE}
-    return np.array([codes.get(it, it) for it in event_weights], np.float32)
+    return np.array([codes.get(weight, weight) for weight in event_weights], np.float32)
 
 
 def standing(keys: NDArray[np.integer], weight: Floats, type_weight: Floats) -> Mask:

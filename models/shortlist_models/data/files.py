@@ -47,7 +47,7 @@ def expand(patterns: Sequence[str]) -> list[Path]:
 
 @dataclass(frozen=True)
 class TypedFile:
-    """Parquet or JSON."""
+    """A Parquet or JSON file."""
 
     name: str
     header: list[str]
@@ -72,7 +72,7 @@ class TypedFile:
 
 @dataclass(frozen=True)
 class DelimitedFile:
-    """UTF-8 text with a header row."""
+    """A CSV or similar file, as UTF-8 text with a header row."""
 
     name: str
     header: list[str]

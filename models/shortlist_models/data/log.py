@@ -14,7 +14,6 @@ import pyarrow as pa
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, ORIGIN, Events
-from shortlist_models.data.exposure import exposure_columns
 from shortlist_models.data.files import identifier, literal
 from shortlist_models.data.names import USUAL_NAMES, Role, day_and_clock
 from shortlist_models.data.options import ReadOptions
@@ -27,10 +26,14 @@ MAX_TYPES = 256
 BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"
 IN_ANOTHER_FILE = "also in another file"
+_EXPOSURE_RANGES = {
+    "position": ("{0} BETWEEN 0 AND 1000000 AND {0} = floor({0})", "a whole number from 0"),
+    "propensity": ("{0} > 0 AND {0} <= 1", "a chance above 0 and up to 1"),
+}
 
 
 class Log:
-    """Call `select`, then `items` if no file gave them, `users`, and last `events`."""
+    """A log reader. Call `select`, then `items` if no file gave them, `users`, and `events`."""
 
     def __init__(self, sheet: Sheet, paths: Sequence[Path], options: ReadOptions) -> None:
         self._sheet, self._db, self._options = sheet, sheet.db, options
@@ -78,7 +81,9 @@ class Log:
                 ]
             found = day_and_clock(time, file.header, file.name)
             found |= {
-                it.name: it.find(file.header, file.name) for it in roles if it.name not in found
+                role.name: role.find(file.header, file.name)
+                for role in roles
+                if role.name not in found
             }
             titles = {name: title for name, title in found.items() if title}
             if titles["user"] == titles["item"]:
@@ -124,7 +129,7 @@ class Log:
             self._number_rows("item_rows", items["id"])
             reasons[UNKNOWN_ITEM] = "item NOT IN (SELECT id FROM item_rows)"
         cases = " ".join(f"WHEN {test} THEN {code}" for code, test in enumerate(reasons.values()))
-        # A --where such as random() < 0.1 must be asked just once about each row.
+        # A --where such as random() < 0.1 must be evaluated just once for each row.
         storage = "TABLE" if self._options.where else "VIEW"
         try:
             self._db.execute(f"""CREATE {storage} judged AS SELECT *, CASE {cases} END AS reason
@@ -263,11 +268,23 @@ class Log:
         return pa.table({"file": file, "id": table["id"]}).cast(ORIGIN)
 
     def _exposure(self) -> pa.Table | None:
-        spellings = [literal(it) for it, name in self._type_of.items() if name == IMPRESSION]
+        """The impressions' positions and propensities. A cell may be empty."""
+        spellings = [literal(text) for text, name in self._type_of.items() if name == IMPRESSION]
         if not spellings or self.columns.keys().isdisjoint(EXPOSURE.names):
             return None
         is_impression = f"type IN ({', '.join(spellings)})"
-        columns = exposure_columns(self._sheet, is_impression, self._options)
+        columns = dict.fromkeys(_EXPOSURE_RANGES, "NULL::DOUBLE")
+        for name, (condition, expected) in _EXPOSURE_RANGES.items():
+            if name in self.columns:
+                value = number(self._sheet, name, self._options)
+                is_given = f"{is_impression} AND NOT means_missing({name})"
+                is_wrong = f"{is_given} AND ({condition.format(value)}) IS NOT TRUE"
+                self._sheet.refuse(
+                    name,
+                    f"rowid IN (SELECT place FROM kept WHERE {is_wrong})",
+                    f"is not {expected}. Fix it, or ignore the column with --{name}-col ''.",
+                )
+                columns[name] = f"CASE WHEN {is_given} THEN {value} END"
         return self._in_order(columns).to_arrow_table().cast(EXPOSURE)
 
     def _context(self) -> pa.Table | None:

@@ -1,4 +1,4 @@
-"""Which column plays which role, judged by its name."""
+"""Column roles (user, item, time and so on), which are recognised by their names."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence

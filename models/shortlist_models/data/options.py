@@ -1,4 +1,4 @@
-"""What a user can say about their files. It imports nothing heavy, so `--help` stays quick."""
+"""The options for reading files. This imports nothing heavy, so `--help` stays quick."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each field is the command-line option of the same name.
+    """How to read the files. Each field is the command-line option of the same name.
 
     A column left at None is recognised by its name; "" says that the log has no such column.
     """

@@ -37,7 +37,7 @@ DATETIME_RANGE = (-62 * 10**15, 253 * 10**15)
 
 @dataclass(frozen=True)
 class Known:
-    """What the home knows before the files are read."""
+    """The settings and field types that the home has before the files are read."""
 
     event_weights: Mapping[str, EventWeight] = field(default_factory=dict)
     """The `[events]` table, which only the report depends on."""
@@ -63,7 +63,6 @@ def read_dataset(
     if options.item_fields and items is not None:
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
     paths, known = expand(events), known or Known()
-    meanings = known.event_weights
     with _database() as (db, scratch):
         log_sheet = Sheet(db, scratch, "log")
         log = Log(log_sheet, paths, options) if paths else None
@@ -104,16 +103,16 @@ def read_dataset(
         events=len(kept),
         skipped=skipped,
         event_types=types,
-        meanings={name: event_weight(name, meanings) for name in types},
+        meanings={name: event_weight(name, known.event_weights) for name in types},
         time_span=_time_span(kept),
-        repeat_share=_repeat_share(kept, meanings),
+        repeat_share=_repeat_share(kept, known.event_weights),
         repeats_among="purchases" if any(map(is_purchase, types)) else "events",
         anonymous_sessions=max(0, int(kept.user[-1]) + 1 - len(dataset.users)) if log else 0,
         items=item_report or describe(dataset.items, None, {}),
         users=describe(dataset.users, listed_users.id_column, listed_users.skipped),
         advice=advice,
     )
-    report.advice.extend(on_result(dataset, report, meanings))
+    report.advice.extend(on_result(dataset, report, known.event_weights))
     return dataset, report
 
 
@@ -145,10 +144,10 @@ def _time_span(events: Events) -> tuple[datetime, datetime] | None:
     return to_datetime(first), to_datetime(last)
 
 
-def _repeat_share(events: Events, meanings: Mapping[str, EventWeight]) -> float:
+def _repeat_share(events: Events, event_weights: Mapping[str, EventWeight]) -> float:
     """Count a few users at a time, so that the sort needs little memory."""
     counts = np.array([*map(is_purchase, events.type_names)], np.bool_)
-    counts = counts if counts.any() else type_weights(events.type_names, meanings) > 0
+    counts = counts if counts.any() else type_weights(events.type_names, event_weights) > 0
     positive, repeats = counts[events.type] & (events.weight > 0), 0
     cuts = np.searchsorted(events.user, events.user[::BATCH_ROWS])
     for start, end in pairwise([*cuts, len(events)]):

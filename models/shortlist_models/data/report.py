@@ -1,4 +1,4 @@
-"""What the reader understood, for the user to check before a build."""
+"""The report on what the reader understood, for the user to check before a build."""
 
 from datetime import datetime
 from typing import Literal
@@ -7,7 +7,7 @@ import msgspec
 
 
 class TableReport(msgspec.Struct, frozen=True):
-    """The items or the users."""
+    """A summary of the items or the users."""
 
     count: int
     id_column: str | None
@@ -18,6 +18,8 @@ class TableReport(msgspec.Struct, frozen=True):
 
 
 class ReadReport(msgspec.Struct, frozen=True):
+    """A summary of the log, the items and the users that were read."""
+
     files: list[str]
     columns: dict[str, str]
     """The log's column for each role that it has: user, item, time, type, weight, session."""

@@ -23,13 +23,15 @@ MAX_ID_BYTES = 512
 
 
 class _Part(NamedTuple):
+    """One file's rows in a Sheet."""
+
     file: File
     titles: Mapping[str, str]
     rows: range
 
 
 class Sheet:
-    """Rows keep their order, so `rowid` is a row's place in the files. An empty cell is NULL."""
+    """A staging table of text. `rowid` is a row's place in the files, and an empty cell is NULL."""
 
     def __init__(self, db: duckdb.DuckDBPyConnection, scratch: Path, table: str) -> None:
         self.db = db
@@ -103,7 +105,7 @@ class Sheet:
     @property
     def is_header_row(self) -> str:
         """True where files were joined end to end, each with its header."""
-        titles = {name: it for name, it in self.titles.items() if name not in self.optional}
+        titles = {name: title for name, title in self.titles.items() if name not in self.optional}
         return " AND ".join(f"{name} = {literal(title)}" for name, title in titles.items())
 
     @property
@@ -131,7 +133,9 @@ class Sheet:
         # A cheap test comes first, so that a sound column is passed over just once.
         if not self.select("count(*)", f"may_be_damaged({column}, {MAX_ID_BYTES})")[0]:
             return
-        if cases := " ".join(filter(None, (self._as_integers(it, column) for it in self._parts))):
+        if cases := " ".join(
+            filter(None, (self._as_integers(part, column) for part in self._parts))
+        ):
             self.rewrite(column, f"CASE {cases} ELSE {column} END")
         self.refuse(
             column,

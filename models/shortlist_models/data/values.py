@@ -1,4 +1,4 @@
-"""What the text of a column means. Each function studies the whole column and returns SQL."""
+"""Type inference for columns of text. Each function studies a whole column and returns SQL."""
 
 import re
 import shlex
@@ -164,10 +164,10 @@ def number(sheet: Sheet, column: str, options: ReadOptions) -> str:
 
 def _may_use_decimal_commas(sheet: Sheet) -> bool:
     """Judge by the separator, or else by any cell of any column."""
-    if any(isinstance(it, DelimitedFile) and it.separator == ";" for it in sheet.files):
+    if any(isinstance(file, DelimitedFile) and file.separator == ";" for file in sheet.files):
         return True
     test = r"regexp_matches(concat_ws('|', *COLUMNS(*)), '(^|\|) *-?[\d.]+,\d\d? *(\||$)')"
-    return sheet.count_in_files(lambda it: test if isinstance(it, DelimitedFile) else None) > 0
+    return sheet.count_in_files(lambda file: test if isinstance(file, DelimitedFile) else None) > 0
 
 
 def event_time(sheet: Sheet, column: str, options: ReadOptions) -> str:

@@ -1,4 +1,4 @@
-"""Running exported models with ONNX Runtime."""
+"""The exported models, as ONNX Runtime serves them."""
 
 import os
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""What each input of a user tower is fed: the vocabulary of `import --feed`."""
+"""Feeds: the values that can fill a model's inputs, as `import --feed` names them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ VECTOR_FEEDS = ("history_vectors", "seed_vector")
 
 
 class Numbering(msgspec.Struct, frozen=True):
-    """How a model numbered the lines of a file in training."""
+    """The row numbers that a model gave to the lines of a file in training."""
 
     offset: int = 0
     padding: int = 0
@@ -33,6 +33,8 @@ class Numbering(msgspec.Struct, frozen=True):
 
 
 class TowerSettings(msgspec.Struct, frozen=True):
+    """How each of an ONNX model's inputs is fed."""
+
     feeds: dict[str, str]
     """The feed of each input."""
     history_length: int
@@ -44,7 +46,7 @@ class TowerSettings(msgspec.Struct, frozen=True):
 
 
 class UserState(NamedTuple):
-    """All that a model may be told about one request."""
+    """The user, history and context of one request, as a model may read them."""
 
     history: Rows
     """The items of the user's positive events, oldest first."""
@@ -70,6 +72,8 @@ class Tables(Protocol):
 
 
 class Batch(NamedTuple):
+    """A batch of requests, with the tables that their feeds are looked up in."""
+
     users: Sequence[UserState]
     history: Rows
     """[B, L], padded."""
@@ -84,6 +88,8 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Input:
+    """One input of an ONNX model, and the feed that fills it."""
+
     name: str
     feed: str
     dtype: np.dtype[Any]

@@ -23,6 +23,8 @@ _ITEMS_AT_ONCE = 256
 
 
 class ItemTower:
+    """The exported item tower and its vocabulary."""
+
     def __init__(self, folder: Path) -> None:
         self._vocabulary = load_json(folder / VOCABULARY_FILE, Vocabulary)
         self._session = open_session(folder / ITEM_TOWER_FILE)
@@ -68,9 +70,10 @@ _CONTENTS_AT_ONCE = 65_536
 
 def contents_of(items: pa.Table, embed: Callable[[pa.Table], Matrix]) -> Contents:
     parts = (
-        embed(items.slice(at, _CONTENTS_AT_ONCE)) for at in range(0, len(items), _CONTENTS_AT_ONCE)
+        embed(items.slice(start, _CONTENTS_AT_ONCE))
+        for start in range(0, len(items), _CONTENTS_AT_ONCE)
     )
-    return np.vstack([np.rint(it * _SCALE).astype(np.int8) for it in parts])
+    return np.vstack([np.rint(part * _SCALE).astype(np.int8) for part in parts])
 
 
 @kernel
@@ -85,10 +88,10 @@ def similarity(contents: Contents, rows: Rows, history: Rows) -> Floats:
         for column in range(width if row < len(contents) else 0):
             total[column] += contents[row, column]
     scores, scale = np.zeros(len(rows), np.float32), np.float32(1 / _SCALE**2 / max(len(recent), 1))
-    for at in range(len(rows)):
-        if rows[at] < len(contents):
-            content, product = contents[rows[at]], np.float32(0)
+    for index in range(len(rows)):
+        if rows[index] < len(contents):
+            content, product = contents[rows[index]], np.float32(0)
             for column in range(width):
                 product += total[column] * np.float32(content[column])
-            scores[at] = product * scale
+            scores[index] = product * scale
     return scores

@@ -1,4 +1,4 @@
-"""Opening an ONNX model for serving, on the CPU or on a GPU."""
+"""ONNX Runtime sessions for serving, on the CPU or on a GPU."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,8 @@ Inputs = dict[str, NDArray[Any]]
 
 
 class Session(Protocol):
+    """The part of an ONNX Runtime session that a tower calls."""
+
     def run(self, outputs: list[str], inputs: Inputs, /) -> list[Any]: ...
 
 

@@ -1,4 +1,4 @@
-"""From what is known of a request to its query vector."""
+"""The user towers at serving time, which turn a request into a query vector."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +17,8 @@ ITEM_LENGTHS_FILE = "item_lengths.npy"
 
 
 class UserTower(Protocol):
+    """A user tower, as the request path calls it."""
+
     history_length: int
 
     def check(self, user: UserState) -> None:
@@ -30,7 +32,7 @@ class UserTower(Protocol):
 
 
 class MeanTower:
-    """For vectors that came with no tower: the history's mean, with recent items weighing more."""
+    """The tower for vectors that came without one: the history's mean, weighted by recency."""
 
     history_length = 50
     _HALF_LIFE_EVENTS = 10
@@ -65,12 +67,12 @@ class FedModel:
         lengths_file = path.with_name(ITEM_LENGTHS_FILE)
         self._lengths = load_array(lengths_file) if lengths_file.exists() else None
         self._inputs = self._inputs_for(settings)
-        self._takes_batches = all(it.shape[0] != 1 for it in self._session.get_inputs())
+        self._takes_batches = all(node.shape[0] != 1 for node in self._session.get_inputs())
         self._takes_seed = any(feed.startswith("seed") for feed in settings.feeds.values())
         self._context = {
-            it.feed.removeprefix("context."): it
-            for it in self._inputs
-            if it.feed.startswith("context.")
+            input.feed.removeprefix("context."): input
+            for input in self._inputs
+            if input.feed.startswith("context.")
         }
 
     def check(self, user: UserState) -> None:
@@ -87,26 +89,28 @@ class FedModel:
         """The arguments of the session's `run`, for as many of them as it takes at once."""
         users = users if self._takes_batches else users[:1]
         batch = Batch(users, self._padded_histories(users), tables)
-        return self._output, {it.name: it.fill(batch) for it in self._inputs}
+        return self._output, {input.name: input.fill(batch) for input in self._inputs}
 
     def _inputs_for(self, settings: TowerSettings) -> list[Input]:
         return [
-            Input(it.name, feed, numpy_type(it), len(it.shape), settings, self._lengths)
-            for it in self._session.get_inputs()
-            if (feed := settings.feeds.get(it.name))
+            Input(node.name, feed, numpy_type(node), len(node.shape), settings, self._lengths)
+            for node in self._session.get_inputs()
+            if (feed := settings.feeds.get(node.name))
         ]
 
     def _padded_histories(self, users: Sequence[UserState]) -> Rows:
         length = self.history_length
         padded = np.full((len(users), length), PADDING, np.int32)
-        for at, user in enumerate(users):
+        for index, user in enumerate(users):
             rows = (user.history if self._takes_seed else _then_seeds(user))[-length:]
             start = length - len(rows) if self._pads_left else 0
-            padded[at, start : start + len(rows)] = rows
+            padded[index, start : start + len(rows)] = rows
         return padded
 
 
 class OnnxTower(FedModel):
+    """A user tower in an ONNX file, trained by Shortlist or imported."""
+
     def __init__(self, path: Path, settings: TowerSettings) -> None:
         super().__init__(path, settings)
         feeds = settings.feeds.values()

@@ -46,7 +46,10 @@ def ranker_graph(model: ClickModel, user_features: int) -> onnx.ModelProto:
         floats("candidate_features", "candidates", len(network.linear) - user_features),
         floats("user_features", user_features),
     ]
-    stored = [numpy_helper.from_array(np.array(it, np.float32), n) for n, it in weights.items()]
+    stored = [
+        numpy_helper.from_array(np.array(values, np.float32), name)
+        for name, values in weights.items()
+    ]
     graph = helper.make_graph(
         nodes, "ranker", inputs, [floats("probability", "candidates")], stored
     )

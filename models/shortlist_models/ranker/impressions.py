@@ -1,4 +1,4 @@
-"""What was shown, where, and whether it was clicked."""
+"""Impressions: which items were shown, at which position, and whether they were clicked."""
 
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +20,8 @@ OWN_SLOTS = 16
 
 
 class Impressions(NamedTuple):
+    """A log's impressions, as parallel arrays."""
+
     event: Offsets
     """Where each is in the log."""
     clicked: Mask
@@ -27,7 +29,7 @@ class Impressions(NamedTuple):
     weight: Floats
 
     def at(self, places: NDArray[Any]) -> "Impressions":
-        return Impressions._make(it[places] for it in self)
+        return Impressions._make(column[places] for column in self)
 
 
 def impressions_of(events: Events) -> Impressions:
@@ -51,7 +53,7 @@ def slots_of(position: NDArray[np.integer]) -> Rows:
 
 
 def weights_of(propensity: NDArray[np.floating]) -> Floats:
-    """An impression stands for those that chance withheld, but never for so many that it rules."""
+    """Inverse propensity weights, clipped so that no single impression dominates."""
     return (1 / np.maximum(propensity, 1 / LARGEST_WEIGHT)).astype(np.float32)
 
 
@@ -69,7 +71,7 @@ def _clicked(events: Events, is_shown: Mask) -> Mask:
 
 
 class ImpressionCounts(NamedTuple):
-    """By item row. A row past the end has never been shown."""
+    """Impressions and clicks by item row. A row past the end has never been shown."""
 
     shown: Floats
     """An impression counts for more than 1 in a slot that draws more clicks than most."""
@@ -79,14 +81,17 @@ class ImpressionCounts(NamedTuple):
     def of(cls, events: Events, item_count: int) -> Self:
         event, clicked, slot, _ = impressions_of(events)
         rate = usual_rate(clicked.sum(), len(event))
-        pull = (1 + np.bincount(slot, clicked)) / (1 + rate * np.bincount(slot))
-        counts = (np.bincount(events.item[event], it, item_count) for it in (pull[slot], clicked))
-        return cls(*(it.astype(np.float32) for it in counts))
+        position_bias = (1 + np.bincount(slot, clicked)) / (1 + rate * np.bincount(slot))
+        counts = (
+            np.bincount(events.item[event], weights, item_count)
+            for weights in (position_bias[slot], clicked)
+        )
+        return cls(*(count.astype(np.float32) for count in counts))
 
 
 NO_IMPRESSIONS = ImpressionCounts(np.zeros(0, np.float32), np.zeros(0, np.float32))
 
 
 def usual_rate(clicks: float, shown: float) -> float:
-    """Clicks for each impression: 2%, until there are some to go by."""
+    """The click-through rate, smoothed towards 2%."""
     return float((clicks + 1) / (shown + 50))

@@ -1,4 +1,4 @@
-"""How well chances of a click fit the clicks that came."""
+"""Metrics of click prediction: AUC, GAUC, log loss and normalised entropy."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ _RESAMPLES = 200
 
 
 class ClickScores(msgspec.Struct, frozen=True):
+    """A click model's metrics, each with its 95% interval."""
+
     auc: Estimate
     gauc: Estimate | None
     """None if no user both clicked and passed over something."""
@@ -35,7 +37,7 @@ def normalised_entropy(log_loss: float, base_rate: float) -> float:
 
 
 def auc(probabilities: Numbers, clicked: Mask) -> float:
-    """The chance that a click outscores a non-click. A tie counts half."""
+    """The probability that a click outscores a non-click. A tie counts half."""
     return _auc(np.unique(probabilities, return_inverse=True)[1], clicked, np.ones(len(clicked)))
 
 
@@ -43,15 +45,16 @@ def gauc(probabilities: Numbers, clicked: Mask, user: Rows) -> Estimate | None:
     """The mean of the users' own AUCs, each weighing as many impressions as they had."""
     order = np.argsort(user, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(user[order])) + 1)
-    groups = [it for it in groups if 0 < np.count_nonzero(clicked[it]) < len(it)]
+    groups = [rows for rows in groups if 0 < np.count_nonzero(clicked[rows]) < len(rows)]
     if not groups:
         return None
-    sizes = np.array([len(it) for it in groups], np.float64)
-    return _ratio(sizes * np.array([auc(probabilities[it], clicked[it]) for it in groups]), sizes)
+    sizes = np.array([len(rows) for rows in groups], np.float64)
+    areas = np.array([auc(probabilities[rows], clicked[rows]) for rows in groups])
+    return _ratio(sizes * areas, sizes)
 
 
 def mean_by_user(values: PerCase, user: Rows) -> Estimate:
-    """The mean over impressions, with an interval that allows for a user's being alike."""
+    """The mean over impressions, with an interval that is clustered by user."""
     places = np.unique(user, return_inverse=True)[1]
     return _ratio(
         np.bincount(places, values).astype(np.float64), np.bincount(places).astype(np.float64)
@@ -61,15 +64,15 @@ def mean_by_user(values: PerCase, user: Rows) -> Estimate:
 def click_scores(probabilities: Numbers, clicked: Mask, user: Rows) -> ClickScores:
     """There must be a click and a non-click. Users are the unit of every interval."""
     loss, random = losses(probabilities, clicked), np.random.default_rng(0)
-    levels, places = (np.unique(it, return_inverse=True)[1] for it in (probabilities, user))
+    levels, places = (np.unique(key, return_inverse=True)[1] for key in (probabilities, user))
 
     def measured(weight: PerCase) -> tuple[float, float]:
-        mean_loss, rate = (float(weight @ it / weight.sum()) for it in (loss, clicked))
+        mean_loss, rate = (float(weight @ values / weight.sum()) for values in (loss, clicked))
         return _auc(levels, clicked, weight), normalised_entropy(mean_loss, rate)
 
     # The Bayesian bootstrap: no weight is zero, so no resample is left without a click.
     weights = (random.exponential(size=places.max() + 1)[places] for _ in range(_RESAMPLES))
-    margins = Z_95 * np.std([measured(it) for it in weights], axis=0, ddof=1)
+    margins = Z_95 * np.std([measured(weight) for weight in weights], axis=0, ddof=1)
     area, entropy = map(Estimate, measured(np.ones(len(loss))), margins.tolist())
     return ClickScores(area, gauc(probabilities, clicked, user), mean_by_user(loss, user), entropy)
 

@@ -1,4 +1,4 @@
-"""Running a ranker, Shortlist's own or an imported one: one call for all of a request's items."""
+"""The ranker at serving time, built-in or imported. One call scores all the candidates."""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,11 +15,13 @@ from shortlist_models.onnx.user_tower import FedModel
 
 RANKER_FILE = "ranker.onnx"
 
-CANDIDATE_FEEDS = {f"candidate_{it}": f"history_{it}" for it in ("ids", "rows", "vectors")}
+CANDIDATE_FEEDS = {f"candidate_{form}": f"history_{form}" for form in ("ids", "rows", "vectors")}
 """Each is filled as that feed of a tower is, with the candidates for a history."""
 
 
 class RankerSettings(msgspec.Struct, frozen=True):
+    """How each of a ranker's inputs is fed."""
+
     fed: TowerSettings
     """For the inputs that a tower could have too."""
     candidates: TowerSettings
@@ -31,7 +33,7 @@ class RankerSettings(msgspec.Struct, frozen=True):
 
 
 class RankerReport(msgspec.Struct, frozen=True):
-    """How a build's own ranker did against the blend, on the latest impressions."""
+    """A comparison of the build's own ranker with the blend, on the latest impressions."""
 
     outcome: Literal["used", "no better", "too few", "no times"]
     impressions: int = 0
@@ -43,7 +45,7 @@ class RankerReport(msgspec.Struct, frozen=True):
 
 
 class Features(NamedTuple):
-    """What retrieval works out for a ranker, under the names of their feeds."""
+    """The features that retrieval computes for a ranker, named as their feeds are."""
 
     candidate_features: Matrix
     """[candidates, features]."""
@@ -52,29 +54,31 @@ class Features(NamedTuple):
 
 
 class Ranker(FedModel):
+    """An ONNX model that gives each candidate a probability of being clicked."""
+
     def __init__(self, path: Path, settings: RankerSettings) -> None:
         super().__init__(path, settings.fed)
         self.settings = settings
         self._of_candidates = self._inputs_for(settings.candidates)
         self._computed = [
-            (it.name, Features._fields.index(settings.computed[it.name]), numpy_type(it))
-            for it in self._session.get_inputs()
-            if it.name in settings.computed
+            (node.name, Features._fields.index(settings.computed[node.name]), numpy_type(node))
+            for node in self._session.get_inputs()
+            if node.name in settings.computed
         ]
 
     def probabilities(
         self, user: UserState, rows: Rows, features: Features, tables: Tables
     ) -> Floats:
-        """Of a click on each row, in the first position. Raises ModelError."""
+        """The probability of a click on each row, in the first position. Raises ModelError."""
         try:
             inputs: dict[str, NDArray[Any]] = {
-                name: np.ascontiguousarray(features[at][None], dtype)
-                for name, at, dtype in self._computed
+                name: np.ascontiguousarray(features[field][None], dtype)
+                for name, field, dtype in self._computed
             }
             if self._inputs:
                 inputs |= self.call_for([user], tables)[1]
-            for it in self._of_candidates:
-                inputs[it.name] = it.fill(Batch([user], rows[None], tables))
+            for input in self._of_candidates:
+                inputs[input.name] = input.fill(Batch([user], rows[None], tables))
             probabilities = np.asarray(
                 self._session.run(self._output, inputs)[0], np.float32
             ).ravel()

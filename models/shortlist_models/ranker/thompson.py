@@ -15,17 +15,17 @@ _DRAWS = 32
 
 
 def promise(clicks: Floats, expected: Floats) -> Floats:
-    """Two deviations above the mean, or zero for an item that is no longer little-shown."""
+    """An upper confidence bound (mean + 2 sd) for a little-shown item, and zero for any other."""
     return (1 + clicks + 2 * np.sqrt(1 + clicks)) / (1 + expected) * (expected < ENOUGH_EXPECTED)
 
 
 def choose(
     clicks: Floats, expected: Floats, count: int, wanted: float, random: np.random.Generator
 ) -> tuple[Offsets, Floats]:
-    """Which `count` items win, and the chance that each had. `count` is `wanted`, rounded by lot.
+    """Sample `count` items, with their propensities. `count` is `wanted`, rounded at random.
 
-    The lot is drawn many times, and the first draw stands. Any other might as well have come
-    first, so an item's share of the wins is its exact chance, given the draws.
+    Many samples are drawn, and the first is used. Any other could equally have come first, so an
+    item's share of the wins is its exact propensity, given the samples.
     """
     rates = random.standard_gamma(1 + clicks, (_DRAWS, len(clicks))) / (1 + expected)
     counts = (wanted + random.random(_DRAWS)).astype(np.int64)

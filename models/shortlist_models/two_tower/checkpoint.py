@@ -49,7 +49,7 @@ def saved_layout(folder: Path) -> Layout:
 def restore(model: TwoTowers, before: Layout, folder: Path) -> bool:
     """Load a checkpoint into a model whose items, vocabularies and user tower may have changed.
 
-    Returns whether the user tower was restored. One of another name or shape is left as it is.
+    Returns whether the user tower was restored. One with other parameters is left as it is.
     """
     with np.load(folder / CHECKPOINT_FILE) as saved:
         _restore_ids(model, saved)
@@ -60,7 +60,7 @@ def restore(model: TwoTowers, before: Layout, folder: Path) -> bool:
             model.tables[name].weights.zero_()  # A new value must not move its items at random.
             places = old.places_in(new)
             _copy_rows(model, saved, name, np.arange(len(places)), places)
-        is_same_tower = before.tower == model.layout.tower and _has_same_shapes(model, saved)
+        is_same_tower = _has_same_shapes(model, saved)
         _restore_dense(model, saved, before.week_end, is_same_tower)
         frequency = FrequencyEstimator(
             *(saved[f"frequency.{field.name}"] for field in fields(FrequencyEstimator))

@@ -1,4 +1,4 @@
-"""What the user tower is told beside the history: the user's attributes, and the context."""
+"""The context features: the user's attributes and the request's context."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ MISSING_NUMBER = -1e30
 
 
 class ContextFeatures:
-    """Columns are named as their feeds are. Lists and times have no feed, and are left out."""
+    """Each event's context features, named as their feeds are. Lists and times are left out."""
 
     def __init__(self, dataset: Dataset, known: Vocabulary) -> None:
         self._user = dataset.events.user
@@ -47,8 +47,8 @@ class ContextFeatures:
 
 def _as_feeds(prefix: str, table: pa.Table) -> pa.Table:
     columns = {
-        f"{prefix}.{it.name}": table[it.name].combine_chunks()
-        for it in table.schema
-        if not (pa.types.is_list(it.type) or pa.types.is_timestamp(it.type))
+        f"{prefix}.{field.name}": table[field.name].combine_chunks()
+        for field in table.schema
+        if not (pa.types.is_list(field.type) or pa.types.is_timestamp(field.type))
     }
     return pa.table(columns)

@@ -1,4 +1,4 @@
-"""Turns a log into training examples: what a user had done, and what they took up next."""
+"""Training examples: a history, and the item that the user chose next."""
 
 from typing import NamedTuple
 
@@ -18,13 +18,13 @@ from shortlist_models.data.timeline import (
 PADDING = -1
 WEEK_US = 7 * 86_400 * 1_000_000
 WEEKS = 128
-"""How many weeks back from the newest event are told apart. Older events count as week WEEKS."""
+"""How many of the latest weeks have a trend of their own. Older events count as week WEEKS."""
 HEAVIEST_LABEL = 10
 """In median weights, so that one order of 80,000 pieces does not swamp its batch."""
 
 
 class Batch(NamedTuple):
-    """Examples, shortest history first."""
+    """A batch of examples, shortest history first."""
 
     history: Rows
     """Item rows [batch, length], oldest first, with `PADDING` on the left."""
@@ -36,16 +36,21 @@ class Batch(NamedTuple):
 
 
 class Examples:
-    """Each discovery is a target, and its history is the user's positives of earlier instants.
+    """The training examples of a log.
 
-    A repeat is history but no target, because answers leave out seen items by default. It does
-    lend its weight: an item that was viewed and then bought weighs as a purchase.
+    A user's first positive for an item is a target, and their earlier positives are its history.
+    A repeat is history but no target, because answers leave out seen items by default. Its weight
+    still counts: an item that was viewed and then bought weighs as a purchase.
     """
 
     def __init__(
-        self, events: Events, item_count: int, firsts: bool = False, week_end: int | None = None
+        self,
+        events: Events,
+        item_count: int,
+        keeps_first: bool = False,
+        week_end: int | None = None,
     ) -> None:
-        """`firsts` keeps the targets with no history. `week_end` is that of an earlier run."""
+        """`keeps_first` keeps the targets with no history. `week_end` is that of an earlier run."""
         positives = np.flatnonzero(events.is_positive())
         if not len(positives):
             raise InputError("The log has no positive events to learn from. Check --where.")
@@ -54,7 +59,7 @@ class Examples:
         start = _latest_mark(starts_user(events))[targets]
         end = _latest_mark(starts_instant(events))[targets]
         has_past = end > start
-        if has_past.any() and not firsts:  # With none, popularity is all there is to learn.
+        if has_past.any() and not keeps_first:  # With none, popularity is all there is to learn.
             targets, start, end = targets[has_past], start[has_past], end[has_past]
         self._item, self._history_start, self._history_end = events.item, start, end
         self.target, self.event = events.item[targets], positives[targets]

@@ -1,4 +1,4 @@
-"""How often each item turns up in a stream, in fixed memory (Yi et al. 2019, algorithms 2, 3)."""
+"""A streaming estimate of item frequencies, in fixed memory (Yi et al. 2019, algorithms 2, 3)."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -19,7 +19,7 @@ _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659F
 
 @dataclass
 class FrequencyEstimator:
-    """Each slot holds when it was last hit, and a moving average of the gaps between hits.
+    """Hash tables whose slots hold the time of the last hit and a moving average of the gaps.
 
     Time is counted in draws, not steps, so an item that fills half of every batch has a gap of
     2. Counted in steps no gap is under 1, and such an item would be corrected too little.

@@ -1,4 +1,4 @@
-"""Runs the trainer in a process of its own.
+"""The launcher, which runs the trainer in a process of its own.
 
 The PyTorch and Faiss wheels each bring an OpenMP runtime, and the two can crash one process.
 `multiprocessing` would not keep them apart: its child imports the caller's main module again.
@@ -31,13 +31,15 @@ Progress = Callable[[int, int, float], None]
 
 
 class Step(NamedTuple):
+    """A progress report from the trainer."""
+
     done: int
     total: int
     loss: float
 
 
 class WarmStart(NamedTuple):
-    """Go on from where an earlier run stopped."""
+    """An earlier run to continue from."""
 
     folder: Path
     """That run's files."""
@@ -48,10 +50,12 @@ class WarmStart(NamedTuple):
 
 
 class TrainingJob(NamedTuple):
+    """The inputs of one training run."""
+
     dataset: Dataset
     options: TrainOptions
     held: Mask | None = None
-    """Events that are not learned from, and that tell when to stop."""
+    """The validation events, which training leaves out and uses for early stopping."""
     warm_start: WarmStart | None = None
 
 
@@ -99,7 +103,7 @@ def own_rank() -> int:
 
 
 class _Trainer:
-    """A process that starts with its first job."""
+    """The trainer process, which starts with its first job."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None

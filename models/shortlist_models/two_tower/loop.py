@@ -1,4 +1,4 @@
-"""Fits the two towers to a log."""
+"""The training loop of the two towers, with early stopping and warm starts."""
 
 import logging
 from collections.abc import Iterator
@@ -7,114 +7,164 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shortlist_index.arrays import Offsets, Times
+from shortlist_index.arrays import Mask, Offsets, Times
 from shortlist_index.errors import DeviceError, InputError
+from shortlist_models.data.dataset import Dataset
 from shortlist_models.two_tower.checkpoint import restore, saved_layout
-from shortlist_models.two_tower.early_stopping import EarlyStopping
-from shortlist_models.two_tower.examples import in_batches
+from shortlist_models.two_tower.examples import Examples, in_batches
 from shortlist_models.two_tower.launch import Progress, TrainingJob, WarmStart
+from shortlist_models.two_tower.loss import mask_own_items
 from shortlist_models.two_tower.model import Layout, TwoTowers
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
-from shortlist_models.two_tower.ranks import Ranks, Team
+from shortlist_models.two_tower.ranks import RankGroup, Ranks
+
+VALIDATION_EXAMPLES = 4096
+VALIDATION_NEGATIVES = 16_384
 
 
 def fit(
-    job: TrainingJob, progress: Progress, recipe: Hyperparameters, ranks: Ranks = Ranks()
+    job: TrainingJob, progress: Progress, hparams: Hyperparameters, ranks: Ranks = Ranks()
 ) -> TwoTowers:
     options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)
     known = initial_layout(job)
-    with _on_device(options.device), ranks.in_step(options.device) as team:
-        model = TwoTowers(job.dataset, known, options, recipe, job.held)
-        if team.own:  # All ranks start from the same weights, but draw their own dropout.
-            torch.manual_seed(options.seed + team.own)
-        run = _Run(model, options, recipe, progress, team)
+    with _on_device(options.device), ranks.process_group(options.device) as group:
+        model = TwoTowers(job.dataset, known, options, hparams, job.held)
+        if group.rank:  # All ranks start from the same weights, but draw their own dropout.
+            torch.manual_seed(options.seed + group.rank)
+        run = _TrainingLoop(model, options, hparams, progress, group)
         if job.warm_start and restore(model, known, job.warm_start.folder):
-            run.go_on(job.warm_start, job.dataset.events.time)
+            run.fine_tune(job.warm_start, job.dataset.events.time)
         elif job.held is not None and options.epochs is None:
-            run.from_scratch(EarlyStopping(job.dataset, job.held, recipe))
+            run.from_scratch(EarlyStopping(job.dataset, job.held, hparams))
         else:
-            if job.warm_start and not team.own:
+            if job.warm_start and not group.rank:
                 logging.warning("The user tower has changed, so it is trained on the whole log.")
             run.from_scratch(None)
     model.users.eval()
     return model
 
 
-class _Run:
+class EarlyStopping:
+    """A validation set, which shows when the towers start to overfit."""
+
+    def __init__(self, dataset: Dataset, held: Mask, hparams: Hyperparameters) -> None:
+        random, item_count = np.random.default_rng(0), len(dataset.items)
+        examples = Examples(dataset.events, item_count)
+        chosen = random.permutation(np.flatnonzero(held[examples.event]))[:VALIDATION_EXAMPLES]
+        batches = [
+            examples.batch(part, hparams.history_length) for part in in_batches(chosen, 1024)
+        ]
+        # As they would be served: with the newest trend.
+        self._batches = [
+            batch._replace(weeks_ago=np.zeros_like(batch.weeks_ago)) for batch in batches
+        ]
+        self._negatives = random.permutation(item_count)[:VALIDATION_NEGATIVES].astype(np.int32)
+        self._best: NDArray[np.float64] | None = None
+
+    def has_worsened(self, model: TwoTowers) -> bool:
+        """Whether the targets rank lower than at the best validation, by over a standard error."""
+        if not self._batches:
+            return False
+        ndcg = self._ndcg(model)
+        if self._best is None or ndcg.mean() > self._best.mean():
+            self._best = ndcg
+        change = ndcg - self._best
+        return bool(change.mean() < -change.std() / np.sqrt(len(change)))
+
+    @torch.no_grad()
+    def _ndcg(self, model: TwoTowers) -> NDArray[np.float64]:
+        """Each target's NDCG among the sampled negatives."""
+        model.users.eval()
+        ranks = []
+        for batch in self._batches:
+            logits, own = model.logits(batch, np.union1d(self._negatives, batch.target))
+            ranks.append((mask_own_items(logits, own) > logits.gather(1, own[:, -1:])).sum(dim=1))
+        model.users.train()
+        return 1 / np.log2(torch.cat(ranks).cpu().numpy() + 2)
+
+
+class _TrainingLoop:
+    """The optimiser steps of one training job."""
+
     def __init__(
         self,
         model: TwoTowers,
         options: TrainOptions,
-        recipe: Hyperparameters,
+        hparams: Hyperparameters,
         progress: Progress,
-        team: Team,
+        group: RankGroup,
     ) -> None:
-        self._model, self._examples, self._team = model, model.examples, team
-        self._options, self._recipe, self._progress = options, recipe, progress
+        self._model, self._examples, self._group = model, model.examples, group
+        self._options, self._hparams, self._progress = options, hparams, progress
         self._random = np.random.default_rng(options.seed)
         """Alike on all ranks, so each knows the whole batch without being sent it."""
 
-    def from_scratch(self, watch: EarlyStopping | None) -> None:
-        recipe, everything = self._recipe, np.arange(len(self._examples))
-        self._survey(everything)
+    def from_scratch(self, early_stopping: EarlyStopping | None) -> None:
+        hparams, everything = self._hparams, np.arange(len(self._examples))
+        self._count_targets(everything)
         batches = self._shuffled(everything)
-        total = recipe.step_count(len(self._batches(everything)), self._options.epochs)
-        between_looks = max(total // recipe.usual_epochs, 1)
+        total = hparams.step_count(len(self._batches(everything)), self._options.epochs)
+        validation_interval = max(total // hparams.usual_epochs, 1)
         for step in range(total):
-            pace = recipe.pace(step, total)
-            is_due = step and step % between_looks == 0
-            if watch and is_due and self._team.any(watch.has_worsened(self._model)):
-                # Stopping at full pace would keep the noise of the last few steps.
-                last = [*islice(batches, min(between_looks // 2, total - step))]
-                return self._cool_down(last, pace, done=step)
-            self._progress(step + 1, total, self._step(next(batches), pace))
+            lr_scale = hparams.lr_scale(step, total)
+            is_due = step and step % validation_interval == 0
+            if (
+                early_stopping
+                and is_due
+                and self._group.any(early_stopping.has_worsened(self._model))
+            ):
+                # Stopping at the full learning rate would keep the noise of the last few steps.
+                last = [*islice(batches, min(validation_interval // 2, total - step))]
+                return self._anneal(last, lr_scale, done=step)
+            self._progress(step + 1, total, self._step(next(batches), lr_scale))
 
-    def go_on(self, warm_start: WarmStart, times: Times | None) -> None:
-        recipe, is_new = self._recipe, warm_start.new[self._examples.event]
+    def fine_tune(self, warm_start: WarmStart, times: Times | None) -> None:
+        hparams, is_new = self._hparams, warm_start.new[self._examples.event]
         new, old = self._random.permutation(np.flatnonzero(is_new)), np.flatnonzero(~is_new)
         if not self._model.frequency.now:
-            self._survey(old)
+            self._count_targets(old)
         if warm_start.in_time_order:
             when = self._examples.history_lengths(new)
             if times is not None:
                 when = times[self._examples.event[new]]
             batches = self._batches(new[np.argsort(when, kind="stable")])
             for step, chosen in enumerate(batches, 1):
-                self._progress(step, len(batches), self._step(chosen, recipe.incremental_pace))
+                self._progress(step, len(batches), self._step(chosen, hparams.incremental_lr_scale))
             return
-        batches, count = [], min(int(recipe.final_replay * len(new)), len(old))
-        for _ in range(recipe.final_passes):
+        batches, count = [], min(int(hparams.final_replay * len(new)), len(old))
+        for _ in range(hparams.final_passes):
             mixed = np.concatenate([new, self._random.choice(old, count, replace=False)])
             batches += self._batches(self._random.permutation(mixed))
-        self._cool_down(batches, recipe.final_pace)
+        self._anneal(batches, hparams.final_lr_scale)
 
-    def _step(self, chosen: Offsets, pace: float) -> float:
-        """Draw, count, differentiate, descend. Only the count and the descent change the model."""
+    def _step(self, chosen: Offsets, lr_scale: float) -> float:
+        """One optimiser step on those examples. Returns the loss."""
         model, options = self._model, self._options
-        batch = self._examples.batch(chosen, self._recipe.history_length)
+        batch = self._examples.batch(chosen, self._hparams.history_length)
         uniform = self._random.integers(len(model.keys), size=options.uniform_negatives)
         model.frequency.observe(model.keys[batch.target])
         with torch.autocast(options.device, torch.bfloat16, enabled=options.device == "cuda"):
-            loss = model.loss(batch, uniform.astype(np.int32), self._team)
+            loss = model.loss(batch, uniform.astype(np.int32), self._group)
         loss.backward()
-        self._team.add_up([loss := loss.detach(), *model.gradients()])
+        self._group.all_reduce([loss := loss.detach(), *model.gradients()])
         if not loss.isfinite():
             raise InputError(
                 f"Training stopped because the loss became {loss.item()}. If you passed --tower, "
                 "look there for a division by zero or for values that grow without bound."
             )
-        model.descend(pace)
+        model.step(lr_scale)
         return loss.item()
 
-    def _cool_down(self, batches: list[Offsets], pace: float, done: int = 0) -> None:
+    def _anneal(self, batches: list[Offsets], lr_scale: float, done: int = 0) -> None:
         for step, chosen in enumerate(batches):
-            loss = self._step(chosen, pace * (1 - step / len(batches)))
+            loss = self._step(chosen, lr_scale * (1 - step / len(batches)))
             self._progress(done + step + 1, done + len(batches), loss)
 
-    def _survey(self, chosen: Offsets) -> None:
+    def _count_targets(self, chosen: Offsets) -> None:
         """Stream the targets past the estimator once, so that the first steps are corrected too."""
         for part in self._batches(self._random.permutation(chosen)):
             self._model.frequency.observe(self._model.keys[self._examples.target[part]])
@@ -133,16 +183,11 @@ def initial_layout(job: TrainingJob) -> Layout:
     if not job.warm_start:
         return Layout(options.dim, options.layers)
     known = saved_layout(job.warm_start.folder)
-    if known.tower and not options.tower:
-        raise InputError(
-            f"The live release was trained with the user tower {known.tower}, whose code it does "
-            f"not hold. Pass --tower FILE.py:{known.tower}, or drop --incremental."
-        )
     for name in ("dim", "layers"):
-        asked, kept = getattr(options, name), getattr(known, name)
-        if asked not in (kept, getattr(TrainOptions, name)):
+        given, kept = getattr(options, name), getattr(known, name)
+        if given not in (kept, getattr(TrainOptions, name)):
             raise InputError(
-                f"--{name} is {asked}, but the live release was trained with {kept}. "
+                f"--{name} is {given}, but the live release was trained with {kept}. "
                 f"Drop --{name}, or drop --incremental."
             )
     return known

@@ -9,7 +9,7 @@ MASKED = -1e4
 
 
 def log_inclusion(share: Tensor, batch_size: int, uniform_count: int, item_count: int) -> Tensor:
-    """Log of each item's chance q of being among a step's candidates, by either draw.
+    """Log of each item's probability q of being among a step's candidates, by either draw.
 
     `share` is its part of all targets. A candidate counts once however often it is drawn.
     """
@@ -19,7 +19,7 @@ def log_inclusion(share: Tensor, batch_size: int, uniform_count: int, item_count
 
 
 def correct_for_sampling(logits: Tensor, log_q: Tensor) -> Tensor:
-    """A candidate that is drawn with chance q stands for 1/q items like it."""
+    """A candidate that is drawn with probability q stands for 1/q items like it."""
     return logits - log_q
 
 

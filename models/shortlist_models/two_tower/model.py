@@ -1,4 +1,4 @@
-"""Both towers together, and their loss on one batch."""
+"""The two-tower model, and its loss on one batch."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from shortlist_models.two_tower.context import ContextFeatures
 from shortlist_models.two_tower.examples import PADDING, Batch, Examples
 from shortlist_models.two_tower.frequency import FrequencyEstimator
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
-from shortlist_models.two_tower.ranks import Team
+from shortlist_models.two_tower.ranks import SINGLE_RANK, RankGroup
 from shortlist_models.two_tower.table import SparseTable
 from shortlist_models.two_tower.towers import (
     CustomTower,
@@ -25,10 +25,9 @@ from shortlist_models.two_tower.towers import (
     Trend,
     UserTower,
     as_query,
-    tower_name,
 )
 
-MOST_SLOTS = 1 << 22
+MAX_SLOTS = 1 << 22
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -39,8 +38,6 @@ class Layout(msgspec.Struct, frozen=True):
     items: Vocabulary = Vocabulary()
     context: Vocabulary = msgspec.field(default=Vocabulary(), name="circumstances")
     week_end: int | None = None
-    tower: str | None = None
-    """The class name of a user's own tower, or None for the built-in one."""
 
 
 class TwoTowers:
@@ -51,11 +48,11 @@ class TwoTowers:
         dataset: Dataset,
         known: Layout,
         options: TrainOptions,
-        recipe: Hyperparameters,
+        hparams: Hyperparameters,
         held: Mask | None = None,
     ) -> None:
         """A model that has learned nothing yet, whose layout is `known`, grown to fit the data."""
-        self._options, self._recipe = options, recipe
+        self._options, self._hparams = options, hparams
         dim, item_count = known.dim, len(dataset.items)
         attributes = dataset.items.drop_columns("id")
         vocabulary = known.items.grown(attributes)
@@ -71,16 +68,15 @@ class TwoTowers:
             vocabulary,
             context,
             self.examples.week_end,
-            tower_name(options.tower),
         )
 
         bags, token_count = vocabulary.encode(dataset.items), vocabulary.starts()[-1]
-        self.items = ItemTower(bags, token_count, self.examples.has_events, dim, recipe)
-        self.history_length = recipe.history_length
+        self.items = ItemTower(bags, token_count, self.examples.has_events, dim, hparams)
+        self.history_length = hparams.history_length
         self.users: UserTower = (
-            CustomTower(options.tower, dim, recipe.history_length)
+            CustomTower(options.tower, dim, hparams.history_length)
             if options.tower
-            else PoolingTower(dim, known.layers, recipe)
+            else PoolingTower(dim, known.layers, hparams)
         )
         self.trend = Trend(self.examples.weekly_users, dim)
         self.context_table = SparseTable(torch.zeros(context.starts()[-1], dim))
@@ -92,22 +88,22 @@ class TwoTowers:
         }
         """By the names that checkpoints store them under."""
         self.optimiser = torch.optim.AdamW(
-            self.dense.parameters(), weight_decay=recipe.weight_decay, fused=True
+            self.dense.parameters(), weight_decay=hparams.weight_decay, fused=True
         )
         ids = (id.encode() for id in dataset.items["id"].to_pylist())
         self.keys = np.fromiter(map(xxhash.xxh3_64_intdigest, ids), np.uint64, item_count)
         """Hashes of the items' ids. Unlike rows, they hold from one build to the next."""
-        self.frequency = FrequencyEstimator.empty(min(4 * item_count, MOST_SLOTS))
+        self.frequency = FrequencyEstimator.empty(min(4 * item_count, MAX_SLOTS))
 
-    def loss(self, batch: Batch, uniform: Rows, team: Team = Team()) -> Tensor:
+    def loss(self, batch: Batch, uniform: Rows, group: RankGroup = SINGLE_RANK) -> Tensor:
         """Rank each target among the batch's other targets and the uniformly drawn items.
 
         Every rank is given the whole batch, and scores its share of the examples against all the
         candidates. The ranks' results add up to the batch's loss.
         """
-        size, mine = len(batch.target), team.share_of(len(batch.target))
+        size, shard = len(batch.target), group.shard(len(batch.target))
         candidates = np.union1d(batch.target, uniform)
-        logits, own = self.logits(batch, candidates, mine)
+        logits, own = self.logits(batch, candidates, shard)
         negative = logits
         if self._options.logq:
             share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
@@ -117,10 +113,10 @@ class TwoTowers:
             logits.gather(1, own[:, -1:])[:, 0], loss.mask_own_items(negative, own)
         )
         weight = torch.as_tensor(batch.weight)
-        return (losses * weight[mine]).sum() / weight.sum() * (team.own < size)
+        return (losses * weight[shard]).sum() / weight.sum() * (group.rank < size)
 
     def logits(
-        self, batch: Batch, candidates: Rows, mine: slice = slice(None)
+        self, batch: Batch, candidates: Rows, shard: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
         """[batch, candidates], and the columns of each row's history and, last, its target.
 
@@ -128,11 +124,11 @@ class TwoTowers:
         The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
         """
         rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
-        vectors = self.items.vectors(rows, self._recipe.id_dropout * self.users.training)
-        places = places[mine]
-        encoded = self.users.encode(vectors, places[:, :-1], self._embed_context(batch, mine))
-        queries = as_query(encoded, self.trend(torch.as_tensor(batch.weeks_ago[mine])))
-        logits = (queries / self._recipe.temperature) @ vectors[: len(candidates)].T
+        vectors = self.items.vectors(rows, self._hparams.id_dropout * self.users.training)
+        places = places[shard]
+        encoded = self.users.encode(vectors, places[:, :-1], self._embed_context(batch, shard))
+        queries = as_query(encoded, self.trend(torch.as_tensor(batch.weeks_ago[shard])))
+        logits = (queries / self._hparams.temperature) @ vectors[: len(candidates)].T
         return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))
 
     def gradients(self) -> list[Tensor]:
@@ -141,23 +137,21 @@ class TwoTowers:
         found += [gradient for table in self.tables.values() for gradient in table.gradients()]
         return [gradient for gradient in found if gradient is not None]
 
-    def descend(self, pace: float) -> None:
-        self.optimiser.param_groups[0]["lr"] = pace * self._recipe.learning_rate
+    def step(self, lr_scale: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = lr_scale * self._hparams.learning_rate
         self.optimiser.step()
         self.optimiser.zero_grad()
         for table in self.tables.values():
-            table.step(pace * self._recipe.table_learning_rate, self._recipe.weight_decay)
+            table.step(lr_scale * self._hparams.table_learning_rate, self._hparams.weight_decay)
 
-    def _embed_context(self, batch: Batch, mine: slice) -> Tensor | None:
+    def _embed_context(self, batch: Batch, shard: slice) -> Tensor | None:
         if not self.layout.context.columns:
             return None
         bags = self.context.bags(batch.event)
         if self.users.training:  # A request may lack any of them.
             draws = torch.rand(len(bags.weights), device="cpu").numpy()
-            bags = bags._replace(
-                weights=bags.weights * (draws >= self._recipe.circumstance_dropout)
-            )
-        return self.context_table.embed(bags)[mine]
+            bags = bags._replace(weights=bags.weights * (draws >= self._hparams.context_dropout))
+        return self.context_table.embed(bags)[shard]
 
 
 def _number_rows(candidates: Rows, own: Rows) -> tuple[Rows, Offsets]:

@@ -1,4 +1,4 @@
-"""What a user can choose about training, and the hyperparameters that are fixed."""
+"""The training options that a user can set, and the fixed hyperparameters."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +8,8 @@ from shortlist_index.errors import InputError
 
 @dataclass(frozen=True)
 class TrainOptions:
+    """The options of `train` and `evaluate` that shape the two-tower model."""
+
     seed: int = 0
     epochs: int | None = None
     """Passes over the log. None picks a number that suits its size, and may stop early."""
@@ -38,17 +40,19 @@ class TrainOptions:
 
 
 MIN_STEPS = 30
-AMPLE_STEPS = 6_000
+MAX_USUAL_STEPS = 6_000
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The settings of training that no option changes."""
+
     history_length: int = 100
     pools: int = 3
     pool_dropout: float = 0.15
     hidden_dropout: float = 0.3
     id_dropout: float = 0.1
-    circumstance_dropout: float = 0.1
+    context_dropout: float = 0.1
     initial_scale: float = 0.1
 
     temperature: float = 0.1
@@ -62,16 +66,16 @@ class Hyperparameters:
     final_passes: int = 2
     final_replay: float = 1.0
     """Older examples that the final passes mix in, for each one that was held out."""
-    final_pace: float = 0.5
-    incremental_pace: float = 0.3
+    final_lr_scale: float = 0.5
+    incremental_lr_scale: float = 0.3
 
     def step_count(self, steps_per_epoch: int, epochs: int | None) -> int:
-        """Unless told, give a small log more passes, and a large one fewer, but at least one."""
+        """By default a small log gets more passes, and a large one fewer, but at least one."""
         if epochs is not None:
             return epochs * steps_per_epoch
-        usual = min(self.usual_epochs * steps_per_epoch, AMPLE_STEPS)
+        usual = min(self.usual_epochs * steps_per_epoch, MAX_USUAL_STEPS)
         return max(usual, steps_per_epoch, MIN_STEPS)
 
-    def pace(self, step: int, step_count: int) -> float:
-        """The share of the learning rates in use: a short rise, then a straight fall to zero."""
+    def lr_scale(self, step: int, step_count: int) -> float:
+        """The learning rates' multiplier: a linear warm-up, then a linear decay to zero."""
         return min((step + 1) / (self.warm_up_share * step_count + 1), 1 - step / step_count)

@@ -1,6 +1,6 @@
-"""The trainers that `torchrun` has started: each holds the whole model, and takes the same steps.
+"""Data-parallel training under `torchrun`: each rank holds the model and takes the same steps.
 
-Rank 0 hands out the jobs. Only it reads the user's files, and only it writes.
+Rank 0 sends out the jobs. Only it reads the user's files, and only it writes.
 """
 
 import os
@@ -13,110 +13,157 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import msgspec
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
 
+from shortlist_index.arrays import Bytes
 from shortlist_index.errors import DeviceError, ShortlistError
-from shortlist_models.two_tower.launch import TrainingJob
-from shortlist_models.two_tower.packing import pack, unpack
+from shortlist_models.two_tower.launch import CHECKPOINT_FILE, LAYOUT_FILE, TrainingJob
 
+_FILES = CHECKPOINT_FILE, LAYOUT_FILE
 _WAIT_FOR_A_JOB = timedelta(days=7)
 """Rank 0 may read or fit for hours. A rank that dies is noticed by its closed connection."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """By default, a trainer that is alone."""
+    """This process's place among the trainers. The default is a trainer that runs alone."""
 
-    own: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @classmethod
     def join(cls) -> Self:
-        own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         store = None
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(count):
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
             loopback = socket.if_indextoname(1)
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-            store = _store_on_loopback(own)
+            store = _store_on_loopback(rank)
         distributed.init_process_group(
-            "gloo", timeout=_WAIT_FOR_A_JOB, world_size=count, rank=own, store=store
+            "gloo", timeout=_WAIT_FOR_A_JOB, world_size=world_size, rank=rank, store=store
         )
-        return cls(own, count)
+        return cls(rank, world_size)
 
-    def hand_out(self, job: TrainingJob | None) -> None:
-        """Send the other ranks a job, with the checkpoint that it goes on from. None ends them."""
-        if self.count > 1:
+    def broadcast(self, job: TrainingJob | None) -> None:
+        """Send the other ranks a job, with the checkpoint of any warm start. None ends them."""
+        if self.world_size > 1:
             parts = pack(job) if job else []
-            _from_rank_0(np.array([len(parts)], np.int64))
+            _broadcast(np.array([len(parts)], np.int64))
             if not parts:
-                return _part()
-            _from_rank_0(np.array([*map(len, parts)], np.int64))
+                return _final_barrier()
+            _broadcast(np.array([*map(len, parts)], np.int64))
             for part in parts:
-                _from_rank_0(part)
+                _broadcast(part)
 
     def jobs(self) -> Iterator[TrainingJob]:
-        """What rank 0 hands out."""
-        while count := _from_rank_0(np.empty(1, np.int64)).item():
-            sizes = _from_rank_0(np.empty(count, np.int64))
+        """The jobs that rank 0 sends."""
+        while count := _broadcast(np.empty(1, np.int64)).item():
+            sizes = _broadcast(np.empty(count, np.int64))
             with TemporaryDirectory() as folder:
-                yield unpack(
-                    [_from_rank_0(np.empty(size, np.uint8)) for size in sizes], Path(folder)
-                )
-        _part()
+                yield unpack([_broadcast(np.empty(size, np.uint8)) for size in sizes], Path(folder))
+        _final_barrier()
 
     @contextmanager
-    def in_step(self, device: str) -> Iterator["Team"]:
+    def process_group(self, device: str) -> Iterator["RankGroup"]:
         """A group for one job's steps, which waits only as long as PyTorch usually does."""
-        if self.count == 1:
-            yield Team()
+        if self.world_size == 1:
+            yield RankGroup()
             return
         if device == "cuda":
             if (gpu := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
                 raise DeviceError(
-                    f"Rank {self.own} has no GPU of its own: PyTorch finds "
+                    f"Rank {self.rank} has no GPU of its own: PyTorch finds "
                     f"{torch.cuda.device_count()} on its machine. Lower --nproc-per-node."
                 )
             torch.cuda.set_device(gpu)
-        with _losing_a_rank():
-            group = distributed.new_group(backend="nccl" if device == "cuda" else "gloo")
-        yield Team(self.own, self.count, group)
-        distributed.destroy_process_group(group)
+        with _lost_rank_as_error():
+            handle = distributed.new_group(backend="nccl" if device == "cuda" else "gloo")
+        yield RankGroup(self.rank, self.world_size, handle)
+        distributed.destroy_process_group(handle)
 
 
 @dataclass(frozen=True)
-class Team:
-    """The ranks, as they share one job's steps."""
+class RankGroup:
+    """The process group that shares the steps of one job."""
 
-    own: int = 0
-    count: int = 1
-    group: Any = None
+    rank: int = 0
+    world_size: int = 1
+    handle: Any = None
 
-    def share_of(self, example_count: int) -> slice:
+    def shard(self, example_count: int) -> slice:
         """Every nth example, so that each rank has short and long histories alike.
 
         With too few to go round, a rank repeats the last, and must give it no weight.
         """
-        return slice(min(self.own, example_count - 1), None, self.count)
+        return slice(min(self.rank, example_count - 1), None, self.world_size)
 
-    def add_up(self, tensors: list[Tensor]) -> None:
+    def all_reduce(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the ranks, in one exchange."""
-        if self.count > 1:
-            flat = torch.cat([it.flatten() for it in tensors])
-            with _losing_a_rank():
-                distributed.all_reduce(flat, group=self.group)
+        if self.world_size > 1:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            with _lost_rank_as_error():
+                distributed.all_reduce(flat, group=self.handle)
             for tensor, sums in zip(
-                tensors, flat.split([it.numel() for it in tensors]), strict=True
+                tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True
             ):
                 tensor.copy_(sums.view_as(tensor))
 
     def any(self, vote: bool) -> bool:
         """Ranks on unlike machines may round differently, and must still decide alike."""
         votes = torch.tensor(float(vote))
-        self.add_up([votes])
+        self.all_reduce([votes])
         return bool(votes)
+
+
+SINGLE_RANK = RankGroup()
+
+
+def pack(job: TrainingJob) -> list[Bytes]:
+    """The job's arrays, tables and checkpoint, and last the JSON that refers to them by number.
+
+    Unlike a pickle, these bytes hold no code.
+    """
+    parts: list[Bytes] = []
+
+    def added(content: Any) -> int:
+        parts.append(np.require(np.frombuffer(content, np.uint8), requirements="W"))
+        return len(parts) - 1
+
+    def reference(value: Any) -> Any:
+        if isinstance(value, Path):
+            return [added(np.fromfile(value / name, np.uint8)) for name in _FILES]
+        if isinstance(value, pa.Table):
+            stream = pa.BufferOutputStream()
+            with pa.ipc.new_stream(stream, value.schema) as writer:
+                writer.write_table(value)
+            return added(stream.getvalue())
+        return added(np.ascontiguousarray(value)), value.dtype.str, value.shape
+
+    added(msgspec.json.encode(job, enc_hook=reference))
+    return parts
+
+
+def unpack(parts: list[Bytes], folder: Path) -> TrainingJob:
+    """Any checkpoint is written into `folder`."""
+
+    def value_of(kind: type, reference: Any) -> Any:
+        if kind is Path:
+            for name, number in zip(_FILES, reference, strict=True):
+                parts[number].tofile(folder / name)
+            return folder
+        if kind is pa.Table:
+            table = pa.ipc.open_stream(pa.py_buffer(parts[reference])).read_all()
+            table.validate(full=True)
+            return table
+        number, dtype, shape = reference
+        return parts[number].view(dtype).reshape(shape)
+
+    return msgspec.json.decode(parts[-1].data, type=TrainingJob, dec_hook=value_of)
 
 
 def _store_on_loopback(rank: int) -> Any:
@@ -129,21 +176,21 @@ def _store_on_loopback(rank: int) -> Any:
     )
 
 
-def _from_rank_0(array: NDArray[Any]) -> NDArray[Any]:
+def _broadcast(array: NDArray[Any]) -> NDArray[Any]:
     """Rank 0's values, in place."""
-    with _losing_a_rank():
+    with _lost_rank_as_error():
         distributed.broadcast(torch.from_numpy(array), src=0)
     return array
 
 
-def _part() -> None:
+def _final_barrier() -> None:
     """No rank leaves before all have heard that there are no more jobs."""
     with suppress(RuntimeError):  # The first to pass may close its connections at once.
         distributed.barrier()
 
 
 @contextmanager
-def _losing_a_rank() -> Iterator[None]:
+def _lost_rank_as_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -11,13 +11,13 @@ SQUARE_DECAY = 0.99
 
 
 class SparseTable:
-    """Rows are trained by RMSprop with one scale a row, which adds no second table to memory."""
+    """Embeddings trained by row-wise RMSprop, whose state is one scale for each row."""
 
     def __init__(self, weights: Tensor) -> None:
         self.weights = weights
         self._mean_square = torch.zeros(len(weights))
         self._updates = torch.zeros(len(weights))
-        self._lent: list[tuple[Tensor, Tensor]] = []
+        self._looked_up: list[tuple[Tensor, Tensor]] = []
 
     def state(self) -> dict[str, Tensor]:
         """All that is kept for each row."""
@@ -38,17 +38,17 @@ class SparseTable:
         """The embeddings of distinct rows. `step` applies the gradient that they gather."""
         values = self.weights.index_select(0, rows)
         if torch.is_grad_enabled():
-            self._lent.append((rows, values.requires_grad_()))
+            self._looked_up.append((rows, values.requires_grad_()))
         return values
 
     def gradients(self) -> list[Tensor | None]:
         """Of the rows that were looked up since the last step."""
-        return [values.grad for _, values in self._lent]
+        return [values.grad for _, values in self._looked_up]
 
     @torch.no_grad()
     def step(self, rate: float, weight_decay: float) -> None:
-        while self._lent:
-            rows, values = self._lent.pop()
+        while self._looked_up:
+            rows, values = self._looked_up.pop()
             if values.grad is None:  # A user's tower may ignore the context.
                 continue
             square = values.grad.square().mean(dim=1)

@@ -32,11 +32,11 @@ class ItemTower:
     """The item tower: normalise(content + id embedding). An item with no events has no id part."""
 
     def __init__(
-        self, bags: Bags, token_count: int, has_events: Mask, dim: int, recipe: Hyperparameters
+        self, bags: Bags, token_count: int, has_events: Mask, dim: int, hparams: Hyperparameters
     ) -> None:
         self._bags, self.has_content, self.has_events = bags, bags.is_filled(), has_events
-        self.ids = SparseTable(torch.randn(len(has_events), dim).mul_(recipe.initial_scale))
-        self.tokens = SparseTable(torch.randn(token_count, dim).mul_(recipe.initial_scale))
+        self.ids = SparseTable(torch.randn(len(has_events), dim).mul_(hparams.initial_scale))
+        self.tokens = SparseTable(torch.randn(token_count, dim).mul_(hparams.initial_scale))
 
     def vectors(self, rows: Rows, id_dropout: float = 0.0) -> Tensor:
         """Unit vectors [rows, dim] of distinct rows.
@@ -88,19 +88,19 @@ class UserTower(nn.Module):
 class PoolingTower(UserTower):
     """The built-in user tower: sums of the history at several decay rates, and a residual MLP."""
 
-    def __init__(self, dim: int, layers: tuple[int, ...], recipe: Hyperparameters) -> None:
+    def __init__(self, dim: int, layers: tuple[int, ...], hparams: Hyperparameters) -> None:
         super().__init__()
-        steps_back = torch.arange(recipe.history_length).flip(0)
-        spans = torch.logspace(math.log10(0.5), math.log10(recipe.history_length), recipe.pools)
+        steps_back = torch.arange(hparams.history_length).flip(0)
+        spans = torch.logspace(math.log10(0.5), math.log10(hparams.history_length), hparams.pools)
         self.log_weights = nn.Parameter(-steps_back / spans[:, None])
-        self.dropout = Dropout(recipe.pool_dropout)
-        self.direct = nn.Linear(recipe.pools * dim, dim)
-        widths, self.mlp = (recipe.pools * dim, *layers), nn.Sequential()
+        self.dropout = Dropout(hparams.pool_dropout)
+        self.direct = nn.Linear(hparams.pools * dim, dim)
+        widths, self.mlp = (hparams.pools * dim, *layers), nn.Sequential()
         for before, after in pairwise(widths):
-            self.mlp.extend([nn.Linear(before, after), nn.ReLU(), Dropout(recipe.hidden_dropout)])
+            self.mlp.extend([nn.Linear(before, after), nn.ReLU(), Dropout(hparams.hidden_dropout)])
         self.mlp.append(nn.Linear(widths[-1], dim, bias=False))
         with torch.no_grad():  # Start from the history's own direction.
-            self.direct.weight.copy_(torch.eye(dim).repeat(1, recipe.pools) / recipe.pools)
+            self.direct.weight.copy_(torch.eye(dim).repeat(1, hparams.pools) / hparams.pools)
 
     def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
         return self._mix(self._pool(history, mask), context)
@@ -131,7 +131,7 @@ class CustomTower(UserTower):
 
     def __init__(self, path: str, dim: int, history_length: int) -> None:
         super().__init__()
-        self.name, self._dim = tower_name(path), dim
+        self.name, self._dim = path.rpartition(":")[2], dim
         with self.blamed("cannot be loaded"):
             kind = load_class(path, Path(), nn.Module)
         with self.blamed(f"cannot be created as {self.name}(dim, length)"):
@@ -159,11 +159,6 @@ class CustomTower(UserTower):
             raise
         except Exception as error:  # A user's code can raise anything.
             raise self.error(f"{problem}: {describe(error)}") from error
-
-
-def tower_name(path: str | None) -> str | None:
-    """The bare class name: a label that a release can store, since it names nothing to import."""
-    return path and path.rpartition(":")[2]
 
 
 def as_query(encoded: Tensor, trend: Tensor) -> Tensor:

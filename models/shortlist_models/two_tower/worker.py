@@ -21,26 +21,26 @@ from shortlist_models.two_tower.options import Hyperparameters
 if TYPE_CHECKING:
     from shortlist_models.two_tower.ranks import Ranks
 
-Orders = SimpleQueue[tuple[TrainingJob, Path] | None]
+Jobs = SimpleQueue[tuple[TrainingJob, Path] | None]
 
 
-def lead(has_company: bool) -> None:
+def lead(is_distributed: bool) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keep libraries' prints out of the pipe.
-    orders = Orders()
-    threading.Thread(target=_listen, args=[orders], daemon=True).start()
+    jobs = Jobs()
+    threading.Thread(target=_listen, args=[jobs], daemon=True).start()
 
     # PyTorch takes seconds to import, so the watch on the parent starts first.
     from shortlist_models.two_tower.ranks import Ranks
 
-    ranks = Ranks.join() if has_company else Ranks()
+    ranks = Ranks.join() if is_distributed else Ranks()
     try:
-        while order := orders.get():
-            reply = _train(*order, ranks, replies)
-            del order  # The caller is about to hold the vectors too.
+        while message := jobs.get():
+            reply = _train(*message, ranks, replies)
+            del message  # The caller is about to hold the vectors too.
             send(reply, replies)
             del reply
-        ranks.hand_out(None)
+        ranks.broadcast(None)
     except (BrokenPipeError, ShortlistError):
         os._exit(1)  # The parent or the other ranks are gone, and nobody is left to tell.
     os._exit(0)  # Python's own exit would wait for the thread that reads stdin.
@@ -55,7 +55,7 @@ def follow() -> None:
         for job in ranks.jobs():
             fit(job, lambda *_: None, Hyperparameters(), ranks)
     except ShortlistError as error:
-        print(f"Error on rank {ranks.own}: {error}", file=sys.stderr, flush=True)
+        print(f"Error on rank {ranks.rank}: {error}", file=sys.stderr, flush=True)
         os._exit(2)
     os._exit(0)  # Python's own exit races with gloo's threads, which then abort the process.
 
@@ -68,13 +68,13 @@ def _train(
     from shortlist_models.two_tower.loop import fit, initial_layout
 
     try:
-        # A warm start that is not in time order is the final pass of a tower that was checked.
+        # A warm start that is not in time message is the final pass of a tower that was checked.
         if job.options.tower and (not job.warm_start or job.warm_start.in_time_order):
             known = initial_layout(job)
             has_context = bool(ContextFeatures(job.dataset, known.context).vocabulary.columns)
             length = Hyperparameters.history_length
             check_custom_tower(job.options.tower, known.dim, length, has_context)
-        ranks.hand_out(job)
+        ranks.broadcast(job)
         model = fit(job, lambda *step: send(Step(*step), replies), Hyperparameters(), ranks)
         save_checkpoint(model, folder)
         vectors = model.items.all_vectors()
@@ -84,10 +84,10 @@ def _train(
     return vectors
 
 
-def _listen(orders: Orders) -> None:
+def _listen(jobs: Jobs) -> None:
     try:
         while True:
-            orders.put(pickle.load(sys.stdin.buffer))
+            jobs.put(pickle.load(sys.stdin.buffer))
     except (EOFError, pickle.UnpicklingError):  # The pipe closes however the parent ends.
         pass
     except Exception:
@@ -99,4 +99,4 @@ if __name__ == "__main__":
     if RANKS_FLAG in sys.argv and own_rank():
         follow()
     else:
-        lead(has_company=RANKS_FLAG in sys.argv)
+        lead(is_distributed=RANKS_FLAG in sys.argv)

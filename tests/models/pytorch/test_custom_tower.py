@@ -35,10 +35,6 @@ class Tower(nn.Module):
         return users
 
 
-class Renamed(Tower):
-    pass
-
-
 def train(tower, folder=None, dataset=None):
     """The model and its number of steps. With `folder`, a warm start with no new events."""
     dataset, steps = dataset or shop(), []
@@ -105,7 +101,7 @@ def test_a_warm_start_restores_weights_buffers_and_optimiser(tmp_path):
         np.testing.assert_equal(after[name], before[name])
 
 
-@pytest.mark.parametrize("before", [None, "Renamed", "Tower"])
+@pytest.mark.parametrize("before", [None, "Tower"])
 def test_a_changed_tower_is_trained_on_the_whole_log(tmp_path, before):
     model, step_count = train(before)
     if before == "Tower":  # The class has been edited since.

@@ -1,3 +1,5 @@
+"""The sampled softmax and its logQ correction, against plain NumPy."""
+
 import numpy as np
 import pytest
 import torch

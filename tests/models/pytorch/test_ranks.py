@@ -22,9 +22,7 @@ from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from shortlist_models.two_tower.ranks import Ranks
 from tests.models.logs import ignore_progress, make_dataset, make_events, shop
 
-NO_DROPOUT = Hyperparameters(
-    4, pool_dropout=0, hidden_dropout=0, id_dropout=0, circumstance_dropout=0
-)
+NO_DROPOUT = Hyperparameters(4, pool_dropout=0, hidden_dropout=0, id_dropout=0, context_dropout=0)
 ONE_PASS = TrainOptions(epochs=1, dim=16, uniform_negatives=5)
 
 
@@ -39,7 +37,7 @@ def varied_shop():
 def learned(job, folder, ranks):
     """The losses, and all that a checkpoint holds."""
     losses = []
-    ranks.hand_out(job)
+    ranks.broadcast(job)
     save_checkpoint(fit(job, lambda *step: losses.append(step[2]), NO_DROPOUT, ranks), folder)
     with np.load(folder / CHECKPOINT_FILE) as saved:
         return {"losses": np.array(losses), **saved}
@@ -95,7 +93,7 @@ def test_two_ranks_take_the_steps_that_one_takes(pair, tmp_path, case):
 
 def test_a_rank_that_dies_between_steps_fails_the_other(pair):
     ranks, other = pair
-    ranks.hand_out(job := TrainingJob(shop(), replace(ONE_PASS, epochs=10**9)))
+    ranks.broadcast(job := TrainingJob(shop(), replace(ONE_PASS, epochs=10**9)))
     with pytest.raises(ShortlistError, match="lost touch with another rank"):
         fit(job, lambda *_: other.kill(), NO_DROPOUT, ranks)
 

@@ -1,3 +1,5 @@
+"""Training, warm starts and export of the built-in towers."""
+
 import sys
 from dataclasses import replace
 from importlib import import_module
@@ -33,11 +35,11 @@ def scores_after(model, item):
     return vectors @ ServedTower.of(model).queries(vectors[[[item] * 4]], mask)[0]
 
 
-def go_on(folder, dataset, new, in_time_order=True, recipe=QUICK, **options):
+def fine_tune(folder, dataset, new, in_time_order=True, hparams=QUICK, **options):
     job = TrainingJob(
         dataset, TrainOptions(**options), warm_start=WarmStart(folder, new, in_time_order)
     )
-    return fit(job, ignore_progress, recipe)
+    return fit(job, ignore_progress, hparams)
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +103,8 @@ def test_a_checkpoint_holds_whatever_the_order_and_number_of_items(trained, tmp_
     items = pa.concat_tables([dataset.items, new_items], promote_options="default")[::-1]
     events = replace(dataset.events, item=45 - dataset.events.item)
     nothing = np.zeros(len(events), np.bool_)
-    model = go_on(
-        folder, replace(dataset, items=items, events=events), nothing, recipe=Hyperparameters()
+    model = fine_tune(
+        folder, replace(dataset, items=items, events=events), nothing, hparams=Hyperparameters()
     )
     found = model.items.all_vectors()[::-1]
     np.testing.assert_allclose(found[:44], vectors, atol=1e-6)
@@ -113,12 +115,14 @@ def test_a_checkpoint_holds_whatever_the_order_and_number_of_items(trained, tmp_
         np.load(folder / "checkpoint.npz") as before,
         np.load(tmp_path / "checkpoint.npz") as after,
     ):
-        for name in [it for it in before if it.startswith(("users.", "trend.", "frequency."))]:
+        for name in [
+            name for name in before if name.startswith(("users.", "trend.", "frequency."))
+        ]:
             np.testing.assert_equal(after[name], before[name])
 
 
 @pytest.mark.parametrize("in_time_order", [True, False])
-def test_going_on_learns_what_is_new(tmp_path, in_time_order):
+def test_a_warm_start_learns_what_is_new(tmp_path, in_time_order):
     """Item 0 led to item 1, and weeks later it leads to item 2."""
     is_late = np.arange(3000) >= 1000
     item = np.column_stack([np.zeros(3000), np.where(is_late, 2, 1)]).ravel()
@@ -132,7 +136,7 @@ def test_going_on_learns_what_is_new(tmp_path, in_time_order):
     )
     save_checkpoint(first, tmp_path)
     before = scores_after(first, 0)
-    after = scores_after(go_on(tmp_path, dataset, held, in_time_order, batch_size=64), 0)
+    after = scores_after(fine_tune(tmp_path, dataset, held, in_time_order, batch_size=64), 0)
     assert before[1] > before[2] < after[2] > after[3:].max()
 
 
@@ -158,7 +162,7 @@ def test_mixed_precision_gives_nearly_the_same_loss_and_gradients():
             loss = model.loss(model.examples.batch(np.arange(99), 4), np.arange(44, dtype=np.int32))
         loss.backward()
         results.append([loss.item(), model.users.direct.weight.grad.norm().item()])
-        model.descend(1)
+        model.step(1)
     assert results[0] != results[1] == pytest.approx(results[0], rel=0.05)
 
 

@@ -9,7 +9,7 @@ import pytest
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.two_tower.launch import CHECKPOINT_FILE, LAYOUT_FILE, TrainingJob, WarmStart
 from shortlist_models.two_tower.options import TrainOptions
-from shortlist_models.two_tower.packing import pack, unpack
+from shortlist_models.two_tower.ranks import pack, unpack
 from tests.models.logs import make_events
 
 
