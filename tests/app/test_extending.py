@@ -1,4 +1,4 @@
-"""Users' own sources: the example of docs/extending.md, and sources that misbehave."""
+"""The examples of docs/extending.md, and users' own sources that misbehave."""
 
 import json
 import shutil
@@ -102,6 +102,14 @@ class TestTheExample:
         answer = Engine.open(home).retrieve(user="u1")
         assert (len(answer.items), answer.flags) == (10, [])
         assert not any("ease" in item.sources for item in answer.items)
+
+
+def test_the_pages_tower_is_the_example_and_trains(tmp_path):
+    set_up, _, train = blocks(PAGE, "bash")
+    (tmp_path / "gru_tower.py").write_text(code := blocks(PAGE, "python")[1])
+    assert (ROOT / "examples" / "gru_tower.py").read_text().endswith(code)
+    run(set_up + train.replace("--items", "--epochs 1 --dim 8 --items"), tmp_path)
+    assert Engine.open(tmp_path / "shortlist-data").view.release.metadata.tower_class == "GruTower"
 
 
 def write_source(home, propose, more="", table=""):
