@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ def writes(bench: Bench) -> None:
 
 def latency(bench: Bench) -> None:
     """Time retrieves under each kind of write. They take turns, so noise affects them alike."""
-    calls, timed = bench.calls, dict[str, list[float]]()
+    calls, timed = bench.calls, defaultdict[str, list[float]](list)
     with bench.home() as home, bench.serve(home) as server:
         store = ReleaseStore(home)
 
@@ -119,21 +120,18 @@ def latency(bench: Bench) -> None:
         bench.retrieve(server)
         for _ in range(ROUNDS):
             steps = range(10 * bench.seconds + 10)
-            with (
-                sending(server, [calls.events(BATCH) for _ in steps], 0.1) as events,
-                sending(server, [calls.items(10) for _ in steps], 0.1) as items,
-                sending(server, [calls.events(BULK) for _ in steps[::10]], 1) as bulk,
-            ):
-                round_ = {
-                    "nothing": bench.retrieve(server).all_ms,
-                    "1,000 events and 100 item changes a second": bench.retrieve(
-                        server, events, items
-                    ).all_ms,
-                    "a swap, while it lasts": bench.retrieve(server, Task(swap, 1)).during_ms,
-                    f"{BULK:,} events, while it lasts": bench.retrieve(server, bulk).during_ms,
-                }
-            for name, samples in round_.items():
-                timed.setdefault(name, []).extend(samples)
+            events = [calls.events(BATCH) for _ in steps]
+            items = [calls.items(10) for _ in steps]
+            bulk = [calls.events(BULK) for _ in steps[::10]]
+            timed["nothing"] += bench.retrieve(server).all_ms
+            # Each connection opens just before it is used, since the server closes idle ones.
+            with sending(server, events, 0.1) as posting, sending(server, items, 0.1) as putting:
+                steady = bench.retrieve(server, posting, putting)
+            timed["1,000 events and 100 item changes a second"] += steady.all_ms
+            timed["a swap, while it lasts"] += bench.retrieve(server, Task(swap, 1)).during_ms
+            with sending(server, bulk, 1) as posting:
+                bursts = bench.retrieve(server, posting)
+            timed[f"{BULK:,} events, while it lasts"] += bursts.during_ms
     quiet = np.percentile(timed["nothing"], 99)
     rows = [
         [name, f"{len(times):,}", *_percentiles(times), f"{np.percentile(times, 99) / quiet:.1f}"]
