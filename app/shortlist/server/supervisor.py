@@ -51,6 +51,11 @@ _PAUSE_AFTER_FAILURE_SECONDS = 300
 
 
 class RebuildScheduler:
+    """The starter of a server's automatic builds, which run one at a time in a subprocess.
+
+    It retrains every `--retrain-every`, and re-indexes when a worker asks for that.
+    """
+
     def __init__(self, settings: Settings, shared: Path) -> None:
         self._home, self._wanted = settings.home, shared / REINDEX_WANTED
         self._store = open_store(settings.home)
