@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from shortlist.api.reports import Quality, ReleaseSummary
-from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, Times, Types
+from shortlist_index.arrays import Floats, Mask, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.values import FieldType, Subject, column_types
 from shortlist_index.errors import ReleaseError
@@ -24,7 +24,7 @@ from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.blend.model import BlendModel
 from shortlist_models.counts.neighbours import Neighbours
 from shortlist_models.counts.popularity import SortedScores, TrendClock
-from shortlist_models.data.dataset import Dataset, Events
+from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
 from shortlist_models.onnx.feeds import TowerSettings
 from shortlist_models.onnx.item_tower import Contents
 from shortlist_models.ranker.impressions import NO_IMPRESSIONS, ImpressionCounts
@@ -48,7 +48,7 @@ class Lineage(msgspec.Struct, frozen=True):
     journal_position: int = 0
     index: IndexKind | Literal["auto"] = "auto"
     recall: float = 0.95
-    """With `index`, what the build was asked for, which a server's own rebuilds ask for again."""
+    """The recall that was asked for. A server's rebuilds reuse it, and `index`."""
 
     modelled_position: int = 0
     """How much of the journal there was when the model was made. Re-indexing keeps it."""
@@ -89,18 +89,18 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     quality: Quality | None = None
     ranker: RankerSettings | None = None
     verdict: RankerReport | None = None
-    """On the ranker that was fitted, if the log has impressions."""
+    """How the fitted ranker compared with the blend, if the log has impressions."""
     field_types: dict[Subject, dict[str, FieldType]] | None = None
-    """Of every field that has ever had a value. Format 1 has only its columns to go by."""
+    """The type of every field that has ever had a value. Format 1 has only its columns to go by."""
     fitted_sources: tuple[str, ...] = ()
     """The user's sources that have files in it. Only shortlist.toml says what code they are."""
     tower_class: str | None = None
     """The bare class name of a user's own trained tower. It is a label, and is never imported."""
 
     @property
-    def has_own_ranker(self) -> bool:
-        """Whether the ranker is a user's ONNX file. A fitted one always has a verdict."""
-        return self.ranker is not None and self.verdict is None
+    def own_ranker(self) -> RankerSettings | None:
+        """The ranker, if it is a user's ONNX file. A fitted one always has a verdict."""
+        return None if self.verdict else self.ranker
 
 
 class Histories(NamedTuple):
@@ -114,6 +114,10 @@ class Histories(NamedTuple):
     time: Times
     type: Types
     weight: Floats
+
+    def users(self) -> Offsets:
+        """The user row of each event."""
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,8 +198,13 @@ class Release:
             hold=hold,
         )
 
+    def is_action(self) -> Mask:
+        """Mark the events of `histories` that are not impressions."""
+        by_type = np.array([name != IMPRESSION for name in self.metadata.event_types], np.bool_)
+        return by_type[self.histories.type]
+
     def dataset(self) -> Dataset:
-        """Its own items, users and events, as its build was given them."""
+        """The release's own items, users and events, in the order that its build had them."""
         offsets, item, time, type_, weight = self.histories
         lines, metadata = self.item_lines, self.metadata
         context, exposure = self.folder / CONTEXT_FILE, self.folder / EXPOSURE_FILE
@@ -217,7 +226,7 @@ class Release:
 
 
 def live_release(store: ReleaseStore, is_needed: bool = False) -> Release | None:
-    """None if it is missing or damaged, since a build from files must be able to replace it."""
+    """Open the live release. Unless it is needed, a missing or damaged one gives None."""
     try:
         return Release.open(store.live_folder())
     except ReleaseError:
@@ -231,7 +240,7 @@ def read_metadata(folder: Path) -> ReleaseMetadata:
 
 
 def absorbed_by_all(store: ReleaseStore, journal: str) -> int:
-    """One that cannot be read may yet be restored, and counts as holding nothing."""
+    """The journal position that every release holds. An unreadable release counts as 0."""
 
     def absorbed(release_id: str) -> int:
         with store.peek(release_id, "about.json") as folder:

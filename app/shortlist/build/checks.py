@@ -53,7 +53,7 @@ def check_tower(view: View, cases: Path | None) -> None:
 
 def check_ranker(view: View) -> None:
     """Refuse a user's ranker that fails on real requests, or on the last line of the items file."""
-    if not (view.release.metadata.has_own_ranker and (ranker := view.ranker)):
+    if not (view.release.metadata.own_ranker and (ranker := view.ranker)):
         return
     last = np.array([view.release.item_lines.argmax()], np.int32)
     requests = _test_requests(view, ranker.settings.fed)

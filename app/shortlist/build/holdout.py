@@ -18,7 +18,7 @@ from shortlist_index.arrays import Counts, Mask, Offsets, Rows
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
 from shortlist_models.blend.optimiser import Example
-from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
+from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.data.timeline import Split, hold_out
 from shortlist_models.metrics import PerCase, ndcg, recall
 
@@ -98,16 +98,16 @@ def new_to(live: Release, dataset: Dataset) -> Mask:
     Anonymous sessions have no ids to compare, so theirs are new if they are later than its log.
     """
     events, known = dataset.events, live.histories
-    users = np.repeat(np.arange(len(known.offsets) - 1), np.diff(known.offsets))
-    is_action = np.array([name != IMPRESSION for name in live.metadata.event_types])[known.type]
     is_named = events.user < len(dataset.users)
-    user = rows_by_id(live.users, dataset.users)[events.user[is_named]]
-    item = rows_by_id(live.items, dataset.items)[events.item[is_named]]
+    user = rows_by_id(live.users, dataset.users["id"])[events.user[is_named]]
+    item = rows_by_id(live.items, dataset.items["id"])[events.item[is_named]]
     new = np.ones(len(events), np.bool_)
     if events.time is not None and live.metadata.clock:
         new = events.time > live.metadata.clock.newest
     # An unknown user or item makes a negative pair, which matches none.
-    new[is_named] = ~np.isin(user << 32 | item, (users << 32 | known.item)[is_action])
+    new[is_named] = ~np.isin(
+        user << 32 | item, (known.users() << 32 | known.item)[live.is_action()]
+    )
     return new
 
 
@@ -172,9 +172,9 @@ def context_of(events: Events, event: int) -> dict[str, Scalar] | None:
     return {name: value for name, value in values.items() if isinstance(value, Scalar)}
 
 
-def rows_by_id(catalogue: Catalogue, table: pa.Table) -> Offsets:
-    """The catalogue's row for each of the table's ids, or -1."""
-    rows = pc.index_in(table["id"].cast(pa.large_string()), catalogue.column("id"))
+def rows_by_id(catalogue: Catalogue, ids: pa.Array | pa.ChunkedArray) -> Offsets:
+    """The catalogue's row for each id, or -1."""
+    rows = pc.index_in(ids.cast(pa.large_string()), catalogue.column("id"))
     return rows.fill_null(-1).to_numpy().astype(np.int64)
 
 

@@ -17,7 +17,6 @@ from shortlist.journal.snapshot import Snapshot
 from shortlist.release import Release
 from shortlist_index import times
 from shortlist_index.arrays import Mask, Offsets, Times
-from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_models.data.dataset import IMPRESSION
 
 _TOLERATED_LOSS = 1 / 3
@@ -94,10 +93,7 @@ def _is_loss(earlier: int, now: int, is_sample: bool = True) -> bool:
 
 
 def _log_of(release: Release) -> _Log:
-    histories = release.histories
-    users = np.repeat(np.arange(len(histories.offsets) - 1), np.diff(histories.offsets))
-    is_action = np.array([name != IMPRESSION for name in release.metadata.event_types])
-    return _Log(users, histories.time).where(is_action[histories.type])
+    return _Log(release.histories.users(), release.histories.time).where(release.is_action())
 
 
 def _posted(release: Release, snapshot: Snapshot, after: int, until: int) -> _Log:
@@ -106,8 +102,8 @@ def _posted(release: Release, snapshot: Snapshot, after: int, until: int) -> _Lo
     events = snapshot.events.filter(
         (position > after) & (position <= until) & (pc.field("type") != IMPRESSION)
     )
-    rows = _rows(release.users, owners_of(events["user"], snapshot))
-    is_held = (rows >= 0) & (_rows(release.items, events["item"]) >= 0)
+    rows = rows_by_id(release.users, owners_of(events["user"], snapshot))
+    is_held = (rows >= 0) & (rows_by_id(release.items, events["item"]) >= 0)
     return _Log(rows, events["time"].to_numpy()).where(is_held)
 
 
@@ -119,7 +115,7 @@ def _gone_users(live: Release, snapshot: Snapshot, since: int) -> tuple[Mask, Ma
         user_ids = live.users.column("id").to_pylist()
         is_erased[: len(user_ids)] = [snapshot.digest(user_id) in erased for user_id in user_ids]
     aliases = [person.id for person in snapshot.people if person.owner != person.digest]
-    rows = _rows(live.users, pa.array(aliases, pa.string()))
+    rows = rows_by_id(live.users, pa.array(aliases, pa.string()))
     is_alias[rows[rows >= 0]] = True
     return is_erased, is_alias
 
@@ -142,7 +138,7 @@ def _served_items(new: Release, live: Release, snapshot: Snapshot, since: int) -
     written = [state for state in snapshot.items if state.present.position > since]
     ids = pa.array([state.id for state in written], pa.string())
     is_deleted = np.array([not state.present.value for state in written], np.bool_)
-    old_rows, rows = _rows(live.items, ids), _rows(new.items, ids)
+    old_rows, rows = rows_by_id(live.items, ids), rows_by_id(new.items, ids)
     was_served[old_rows[is_deleted & (old_rows >= 0)]] = False
     if listed := new.metadata.lineage.listed_items:
         put = rows[(rows >= 0) & ~np.append(was_served, False)[old_rows]]
@@ -160,10 +156,6 @@ def _end(release: Release, log: _Log, posted: _Log) -> int | None:
     counts, from_journal = _events_by_user(release, log), _events_by_user(release, posted)
     ends = np.sort(log.time[(counts.cumsum() - from_journal - 1)[counts > from_journal]])
     return int(ends[-_STRAY_USERS]) if len(ends) >= _STRAY_USERS else None
-
-
-def _rows(catalogue: Catalogue, ids: pa.Array) -> Offsets:
-    return rows_by_id(catalogue, pa.table({"id": ids}))
 
 
 def _date(time: int) -> str:

@@ -166,7 +166,7 @@ class PageReplay:
         events = self._events = dataset.events
         assert events.time is not None
         self._pipeline, self._users, self._time = Pipeline(view), dataset.users["id"], events.time
-        self._rows = rows_by_id(view.release.items, dataset.items).astype(np.int32)
+        self._rows = rows_by_id(view.release.items, dataset.items["id"]).astype(np.int32)
         self._types = np.array([*map(view.users.code_of, events.type_names)], np.uint16)
         shown = impressions_of(weighed(events, view.config.events))
         shown = shown.at(held[shown.event] & (self._rows[events.item[shown.event]] >= 0))

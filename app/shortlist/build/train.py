@@ -56,7 +56,7 @@ def train_model(
         raise InputError("There are no events to learn from. Name a log, or post some to a server.")
     # Both choices can be refused, so they come before the slow part.
     options = with_tower(task.options, context.config)
-    _check_tower_is_kept(task, options, live, context.config)
+    _check_tower_is_named(task.options, context.config, live)
     ranker_file, ranker = _choose_ranker(task, given, dataset, live)
 
     if not task.incremental:
@@ -71,7 +71,7 @@ def train_model(
     if ranker_file:
         copy_onnx(ranker_file, context.model_folder / RANKER_FILE)
         model = replace(model, ranker=ranker, verdict=None)
-    return replace(model, tower_class=_class_name(options))
+    return replace(model, tower_class=options.tower and options.tower.rpartition(":")[2])
 
 
 @one_trainer()
@@ -116,7 +116,7 @@ def train_incrementally(
     job = TrainingJob(context.weighted(dataset), options, warm_start=warm_start)
     kept = live.metadata
     model = replace(_train_towers(job, context), training=kept.training, blend=kept.blend)
-    if kept.ranker and not kept.has_own_ranker:
+    if kept.ranker and not kept.own_ranker:
         shutil.copy(live.folder / RANKER_FILE, context.model_folder)
         model = replace(model, ranker=kept.ranker)
     return replace(model, verdict=kept.verdict)
@@ -128,27 +128,13 @@ def with_tower(options: TrainOptions, config: Config) -> TrainOptions:
     return replace(options, tower=None if tower == BUILT_IN else absolute_class_path(tower, Path()))
 
 
-def _class_name(options: TrainOptions) -> str | None:
-    return options.tower.rpartition(":")[2] if options.tower else None
-
-
-def _check_tower_is_kept(
-    task: TrainTask, options: TrainOptions, live: Release | None, config: Config
-) -> None:
+def _check_tower_is_named(options: TrainOptions, config: Config, live: Release | None) -> None:
     """A release stores only its tower's class name, so a retrain must be told where the code is."""
-    if not live or live.metadata.origin != "train":
-        return
-    before, now = live.metadata.tower_class, _class_name(options)
-    if before and not (task.options.tower or config.tower):
+    if live and (name := live.metadata.tower_class) and not (options.tower or config.tower):
         raise InputError(
-            f"The live release was trained with your tower {before}, but none is named now. Set "
-            f'tower = "FILE.py:{before}" at the top of {CONFIG_FILE}, or pass it as --tower. '
+            f"The live release was trained with your tower {name}, but none is named now. Set "
+            f'tower = "FILE.py:{name}" at the top of {CONFIG_FILE}, or pass it as --tower. '
             f"To return to the built-in tower, pass --tower {BUILT_IN}."
-        )
-    if task.incremental and before != now:
-        raise InputError(
-            f"--incremental goes on from the live release, whose tower is {before or BUILT_IN}, "
-            f"not {now or BUILT_IN}. Name the same tower, or train once without --incremental."
         )
 
 
@@ -160,9 +146,9 @@ def _choose_ranker(
         return task.ranker, describe_ranker(task.ranker, task.feeding, given or dataset)
     if task.feeding != TowerOptions():
         raise InputError("Options that describe a ranker's inputs were given, but no --ranker.")
-    if task.ranker or not (live and live.metadata.origin == "train"):
+    if task.ranker or not live or live.metadata.origin != "train":
         return None, None
-    if not (live.metadata.has_own_ranker and (ranker := live.metadata.ranker)):
+    if not (ranker := live.metadata.own_ranker):
         return None, None
     feeds = {*ranker.fed.feeds.values(), *ranker.candidates.feeds.values()}
     if feeds.union(ranker.computed.values()) & _SPACE_FEEDS:

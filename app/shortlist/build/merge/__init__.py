@@ -15,21 +15,21 @@ from shortlist.build.merge.erasure import (
     standing_events,
 )
 from shortlist.build.merge.events import with_events
-from shortlist.build.merge.field_types import typed_table
+from shortlist.build.merge.fields import (
+    Comparison,
+    TableRecord,
+    absent_items,
+    item_conflicts,
+    standing_writes,
+    typed_table,
+    user_conflicts,
+)
 from shortlist.build.merge.rows import (
     files_or_release,
     with_known_sessions,
     with_known_spellings,
     with_owners,
     with_rows_for,
-)
-from shortlist.build.merge.values import (
-    Comparison,
-    TableRecord,
-    absent_items,
-    item_conflicts,
-    standing_writes,
-    user_conflicts,
 )
 from shortlist.journal.fields import NO_RELEASE, ReleaseSchema, current_types
 from shortlist.journal.snapshot import Snapshot
