@@ -3,7 +3,6 @@
 Backfill follows it, and keeps the guarantee of min(k, eligible) items whatever the sources gave.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import BASE, FILLED, FIRST_SOURCE, Origins, Ranked
 from shortlist.retrieval.sources.registry import USUAL_SOURCES, SourceRegistry
 from shortlist.state.ranked_items import RankedItems
-from shortlist_index.arrays import Floats, Matrix, Offsets, Rows
+from shortlist_index.arrays import Floats, Matrix, Rows
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.top_k import best_positions
 from shortlist_models.blend.model import BlendModel
@@ -35,7 +34,8 @@ class Scorer(NamedTuple):
 
     model: BlendModel
     """Its features are those that `groups` compute, in their order."""
-    groups: list[FeatureGroup]
+    groups: list[tuple[FeatureGroup, slice]]
+    """Each with the place of its features among the model's."""
     source_bits: Origins
     part_of_feature: Matrix
     """[parts, features]: 1 where the feature counts towards that part of a score."""
@@ -53,9 +53,9 @@ class Blender:
 
     def blend(self, queries: Sequence[Query], proposals: Sequence[Proposals]) -> list[Ranked]:
         """For each query, the best `depth` of what its sources proposed."""
-        alike: dict[tuple[tuple[str, ...], bool], list[int]] = defaultdict(list)
+        alike: dict[tuple[tuple[str, ...], bool], list[int]] = {}
         for index, query in enumerate(queries):
-            alike[query.sources, self.suits_learned(query)].append(index)
+            alike.setdefault((query.sources, self.suits_learned(query)), []).append(index)
         if len(alike) == 1:
             return self._blend_alike(queries, proposals, *alike)
         ranked: dict[int, Ranked] = {}
@@ -94,19 +94,15 @@ class Blender:
         scorer = self._scorers.get(kind) or self._scorer(*kind)
         candidates = _merged(queries, proposals, scorer.source_bits)
         features = self._features(candidates, scorer)
-        depths = np.array([query.depth for query in queries], np.int64)
-        scored = candidates.rows, scorer.model.score(features), candidates.origins
-        rows, scores, origins, positions, ends = _best_of_each(*scored, candidates.offsets, depths)
-        ranked, start = [], 0
-        for query, proposed, end in zip(queries, proposals, ends.tolist(), strict=True):
-            own, parts, start = slice(start, end), None, end
+        scores, ranked = scorer.model.score(features), []
+        for query, proposed, start, end in candidates.by_query:
+            best = _best_of(candidates.rows, scores, candidates.origins, start, end, query.depth)
+            parts = None
             if query.request.explain:
-                parts = (
-                    scorer.part_of_feature @ scorer.model.shares(features[:, positions[own]])
-                ).T
-                parts[:, BASE] += scores[own] - parts.sum(axis=1)
-            flags = _flags(query, proposed)
-            ranked.append(Ranked(rows[own], scores[own], origins[own], "log_odds", flags, parts))
+                columns = start + best_positions(scores[start:end], query.depth)
+                parts = (scorer.part_of_feature @ scorer.model.shares(features[:, columns])).T
+                parts[:, BASE] += scores[columns] - parts.sum(axis=1)
+            ranked.append(Ranked(*best, "log_odds", _flags(query, proposed), parts))
         return ranked
 
     def _from_one_source(self, query: Query, proposals: Proposals) -> Ranked:
@@ -121,20 +117,21 @@ class Blender:
         return Ranked(proposal.rows, proposal.scores, origins, scale, flags, parts)
 
     def _features(self, candidates: Candidates, scorer: Scorer) -> Matrix:
-        tables = self._tables
-        return np.concatenate(
-            [compute(candidates, tables, len(names)) for names, compute in scorer.groups]
-        )
+        features = np.zeros((len(scorer.model.features), len(candidates.rows)), np.float32)
+        for group, lines in scorer.groups:
+            group.compute(candidates, self._tables, features[lines])
+        return features
 
     def _scorer(self, sources: tuple[str, ...], is_learned: bool) -> Scorer:
         if (sources, is_learned) in self._scorers:
             return self._scorers[sources, is_learned]
         model = self._learned if is_learned and self._learned else self.fixed(sources)
-        groups = []
-        for names, compute in (*GROUPS, *map(proposal_features, sources)):
-            if wanted := [count for count, name in enumerate(names, 1) if name in model.features]:
-                groups.append(FeatureGroup(names[: wanted[-1]], compute))
-        features = [name for group in groups for name in group.names]
+        groups, features = [], list[str]()
+        for group in (*GROUPS, *map(proposal_features, sources)):
+            wanted = [count for count, name in enumerate(group.names, 1) if name in model.features]
+            if wanted:
+                groups.append((group, slice(len(features), len(features) + wanted[-1])))
+                features += group.names[: wanted[-1]]
         scorer = Scorer(
             model.for_features(features),
             groups,
@@ -177,7 +174,10 @@ def backfill(
 def _merged(queries: Sequence[Query], proposals: Sequence[Proposals], bits: Origins) -> Candidates:
     lists = [proposal.rows for proposed in proposals for proposal in proposed.values()]
     lengths = np.array([*map(len, lists)], np.int64)
-    return Candidates(queries, proposals, *distinct_rows(np.concatenate(lists), lengths, bits))
+    rows, origins, offsets, positions = distinct_rows(np.concatenate(lists), lengths, bits)
+    bounds = offsets.tolist()
+    by_query = [*zip(queries, proposals, bounds, bounds[1:], strict=False)]
+    return Candidates(rows, origins, positions, by_query)
 
 
 def _flags(query: Query, proposals: Proposals) -> tuple[Flag, ...]:
@@ -188,21 +188,15 @@ def _flags(query: Query, proposals: Proposals) -> tuple[Flag, ...]:
 
 
 @kernel
-def _best_of_each(
-    rows: Rows, scores: Floats, origins: Origins, offsets: Offsets, depths: Offsets
-) -> tuple[Rows, Floats, Origins, Rows, Offsets]:
-    """Each query's best, end to end; where they were among the candidates; and each one's end."""
-    positions, ends = np.empty(len(rows), np.int32), np.empty(len(depths), np.int64)
-    count = 0
-    for query, depth in enumerate(depths):
-        for position in best_positions(scores[offsets[query] : offsets[query + 1]], depth):
-            positions[count] = offsets[query] + position
-            count += 1
-        ends[query] = count
-    best_rows, best_scores = np.empty(count, np.int32), np.empty(count, np.float32)
-    best_origins = np.empty(count, np.uint32)
-    for place in range(count):
-        position = np.uint32(positions[place])
+def _best_of(
+    rows: Rows, scores: Floats, origins: Origins, start: int, end: int, depth: int
+) -> tuple[Rows, Floats, Origins]:
+    """The best of one query's candidates."""
+    positions = best_positions(scores[start:end], depth)
+    best_rows, best_scores = np.empty_like(positions), np.empty(len(positions), np.float32)
+    best_origins = np.empty(len(positions), np.uint32)
+    for place in range(len(positions)):
+        position = np.uint32(start + positions[place])
         best_rows[place], best_scores[place] = rows[position], scores[position]
         best_origins[place] = origins[position]
-    return best_rows, best_scores, best_origins, positions, ends
+    return best_rows, best_scores, best_origins

@@ -91,29 +91,29 @@ def sum_neighbours(
 ) -> tuple[Rows, Floats, Matrix, Rows]:
     """The fields of a Neighbourhood. Every seed counts as the latest item."""
     count = min(len(seeds) + len(history), max(items, min(len(seeds), 200)))
-    lists = np.empty(count, np.int64)
-    capacity = 0
+    starts, ends = np.zeros((count, 3), np.int64), np.zeros((count, 3), np.int64)
+    capacity, last_seed = 0, max(len(seeds) - 1, 0)
     for index in range(count):
-        item = (
-            seeds[len(seeds) - 1 - index] if index < len(seeds) else history[len(seeds) - 1 - index]
-        )
-        lists[index] = 3 * item if 3 * item < len(offsets) - 1 else _EMPTY  # Newer than the table.
-        for relation in range(3 * (lists[index] != _EMPTY)):
-            prefetch(rows, offsets[lists[index] + relation])
-            prefetch(scores, offsets[lists[index] + relation])
-            capacity += each
+        latest = len(seeds) - 1 - index
+        item = seeds[latest] if latest >= 0 else history[latest]
+        if 3 * item >= len(offsets) - 1:  # Newer than the table.
+            continue
+        for relation in range(0 if index - last_seed < _DIRECTED_ITEMS else TOGETHER, 3):
+            start = offsets[3 * item + relation]
+            end = min(offsets[3 * item + relation + 1], start + each)
+            starts[index, relation], ends[index, relation] = start, end
+            capacity += end - start
+            prefetch(rows, start)
+            prefetch(scores, start)
     capacity = min(capacity, len(offsets) // 3)
     slots, met = _empty_slots(capacity), np.empty(capacity, np.int32)
     sums = np.empty((capacity, CHANNELS), np.float32)
     found = 0
     for index in range(count):
-        age = max(index - max(len(seeds) - 1, 0), 0)
+        age = max(index - last_seed, 0)
         quick, slow = np.float32(1 / (1 + age) ** 2), np.float32(1 / (1 + age / 20))
-        for relation in range(
-            0 if age < _DIRECTED_ITEMS else TOGETHER, 3 * (lists[index] != _EMPTY)
-        ):
-            start = offsets[lists[index] + relation]
-            for entry in range(start, min(offsets[lists[index] + relation + 1], start + each)):
+        for relation in range(3):
+            for entry in range(starts[index, relation], ends[index, relation]):
                 slot = np.uint64(_slot(slots, met, rows[np.uint64(entry)]))
                 if slots[slot] == _EMPTY:
                     slots[slot], met[found] = found, rows[entry]
@@ -144,18 +144,18 @@ def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: R
 
 @kernel
 def related_features(
-    wanted: Rows, count: int, rows: Rows, scores: Floats, sums: Matrix, slots: Rows
-) -> Matrix:
-    """[count, wanted]: the roots of each score as a share of the highest, and of its sums."""
-    features, highest = np.zeros((count, len(wanted)), np.float32), np.float32(0)
+    wanted: Rows, rows: Rows, scores: Floats, sums: Matrix, slots: Rows, out: Matrix, start: int
+) -> None:
+    """From column `start`: the roots of each score as a share of the highest, and of its sums."""
+    highest = np.float32(0)
     for column, row in enumerate(wanted):
         position = slots[_slot(slots, rows, row)]
         if position != _EMPTY:
-            features[0, column], highest = scores[position], max(highest, scores[position])
-            for channel in range(count - 1):
-                features[1 + channel, column] = sums[position, channel]
-    for feature in range(count):
+            out[0, start + column], highest = scores[position], max(highest, scores[position])
+            for channel in range(len(out) - 1):
+                out[1 + channel, start + column] = sums[position, channel]
+    for feature in range(len(out)):
+        values = out[feature, start:]
         scale = np.float32(1 / highest if highest and not feature else 1)
         for column in range(len(wanted)):
-            features[feature, column] = np.sqrt(features[feature, column] * scale)
-    return features
+            values[column] = np.sqrt(values[column] * scale)

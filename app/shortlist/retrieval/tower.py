@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from shortlist.api.schema import Flag
 from shortlist.release import Metric
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.registry import SourceRegistry
-from shortlist_index.arrays import Floats, is_usable, unit_length
+from shortlist_index.arrays import LARGEST_VALUE, Floats, Matrix, is_usable, unit_length
+from shortlist_index.kernels.compiler import kernel
 from shortlist_models.onnx.feeds import Tables, UserState
 from shortlist_models.onnx.session import ModelError
 from shortlist_models.onnx.user_tower import UserTower
@@ -59,9 +61,20 @@ class TowerStage:
                 return [vector for user in users for vector in self._run([user])]
             logger.debug("%s", error)  # No louder, as it may quote the request.
             return [None]
-        pairs = zip(vectors, is_usable(vectors).tolist(), strict=True)
-        return [vector if usable else None for vector, usable in pairs]
+        if _are_all_usable(vectors):
+            return [vectors[index] for index in range(len(users))]
+        return [vector if is_usable(vector) else None for vector in vectors]
 
 
 def _flagged(query: Query, flag: Flag) -> Query:
     return query if flag in query.flags else replace(query, flags=(*query.flags, flag))
+
+
+@kernel
+def _are_all_usable(vectors: Matrix) -> bool:
+    """As `is_usable`, which takes 5 µs longer. It compares bits, since kernels assume no NaN."""
+    largest = np.float32(LARGEST_VALUE).view(np.int32)
+    for bits in vectors.view(np.int32).flat:  # noqa: SIM110
+        if bits & 0x7FFFFFFF > largest:
+            return False
+    return True

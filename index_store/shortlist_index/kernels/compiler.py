@@ -40,7 +40,7 @@ def kernel(function: Function) -> Function:
     writable arrays, which would stall a request for a second.
     """
     parameters = inspect.signature(function).parameters.values()
-    signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
+    signature = tuple(map(_numba_type, parameters))
     dispatcher = _dispatcher(function, fastmath=True, error_model="numpy")
     dispatcher.compile(signature)
     dispatcher.disable_compile()
@@ -58,12 +58,14 @@ def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
-def _numba_type(annotation: Any) -> Any:
-    if annotation in _SCALARS:
-        return _SCALARS[annotation]
-    shape, dtype = get_args(annotation)
+def _numba_type(parameter: inspect.Parameter) -> Any:
+    """Only an array named `out` may be written to."""
+    if parameter.annotation in _SCALARS:
+        return _SCALARS[parameter.annotation]
+    shape, dtype = get_args(parameter.annotation)
     element = numba.from_dtype(get_args(dtype)[0])
-    return types.Array(element, 2 if shape == tuple[int, int] else 1, "C", readonly=True)
+    rank = 2 if shape == tuple[int, int] else 1
+    return types.Array(element, rank, "C", readonly=parameter.name != "out")
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:

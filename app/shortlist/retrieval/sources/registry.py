@@ -85,13 +85,13 @@ class SourceRegistry:
         self, queries: Sequence[Query], lap: Callable[[str], None] = lambda _: None
     ) -> list[dict[str, Proposal]]:
         """Call each source once, with all the queries that name it. `lap` is told its stage."""
-        proposals: list[dict[str, Proposal]] = [{} for _ in queries]
-        asked = {name for sources in {query.sources for query in queries} for name in sources}
-        for name, source in self.by_name.items():
-            if name in asked:
-                asking = [index for index, query in enumerate(queries) if name in query.sources]
-                found = source.propose([queries[index] for index in asking])
-                for index, proposal in zip(asking, found, strict=True):
-                    proposals[index][name] = proposal
-                lap(source.stage)
-        return proposals
+        is_mixed, found, stage = len({query.sources for query in queries}) != 1, {}, ""
+        for name in self.names if is_mixed else queries[0].sources:
+            asking = [query for query in queries if name in query.sources] if is_mixed else queries
+            if asking:
+                source = self.by_name[name]
+                if stage and stage != source.stage:
+                    lap(stage)
+                found[name], stage = iter(source.propose(asking)), source.stage
+        lap(stage or Source.stage)
+        return [{name: next(found[name]) for name in query.sources} for query in queries]
