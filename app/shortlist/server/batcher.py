@@ -150,4 +150,5 @@ class Batcher:
                 entry.future.get_loop().call_later(0.001, self._enqueue, entry)
             else:
                 entry.future.set_exception(outcome)
-        self._telemetry.record(answered, stopwatch.seconds)
+        # Queued behind the answers, so that no caller waits for the counting.
+        asyncio.get_running_loop().call_soon(self._telemetry.record, answered, stopwatch.seconds)

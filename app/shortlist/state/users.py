@@ -213,6 +213,8 @@ class Users:
     def apply(self, changes: Changes) -> set[str]:
         """Returns the users of the batch whose events have not all been read yet."""
         self._groups = changes.user_groups
+        if not (self._groups or changes.events):
+            return set()
         for user_id, group in changes.user_groups.items():
             if len(group) == 1:  # A tombstone has no id of its own.
                 group[0].id = user_id
