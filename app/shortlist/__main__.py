@@ -1,3 +1,5 @@
+"""`python -m shortlist`."""
+
 from shortlist.cli import main
 
 if __name__ == "__main__":

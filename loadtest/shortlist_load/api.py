@@ -41,7 +41,7 @@ class Api:
     """Whether to mark requests as previews, which experiments do not count."""
 
     @classmethod
-    def at(cls, url: str) -> Self:
+    def from_url(cls, url: str) -> Self:
         """The server at a URL that the user gave, with the key from their environment."""
         if not url.startswith(("http://", "https://")):
             raise InputError(f"{url!r} is not a server's URL. Give one like http://127.0.0.1:8080.")

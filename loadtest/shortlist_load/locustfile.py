@@ -61,7 +61,7 @@ class Retriever(FastHttpUser):
 
     def on_start(self) -> None:
         self.options: Namespace = self.environment.parsed_options
-        self.api = api = Api.at(str(self.host))
+        self.api = api = Api.from_url(str(self.host))
         self.url = api.url
         self.headers = api.headers
         calls = sample_calls(api, self.options.top_k, self.options.writes)

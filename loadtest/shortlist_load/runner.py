@@ -43,7 +43,7 @@ class LoadTest:
             raise InputError(f"--writes is {write_share:g}. Give a share below 1, such as 0.1.")
         if find_spec("locust") is None:
             raise InputError("Load tests need locust. Install it: pip install '.[load]'")
-        api = Api.at(url)
+        api = Api.from_url(url)
         if budget_ms is None:
             budget_ms = api.get("/v1/status", Status).latency.budget_ms
         _check_positive("--budget-ms", budget_ms)

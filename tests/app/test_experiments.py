@@ -11,7 +11,7 @@ from scipy import stats
 from shortlist.config import read_config
 from shortlist.engine import Engine
 from shortlist.experiments import exposure_log
-from shortlist.experiments.report import Gathered, Outcomes, judge
+from shortlist.experiments.report import ExperimentData, Outcomes, judge
 from shortlist.experiments.statistics import difference, proportion, sample_ratio_p, z_for
 from shortlist.journal.journal import Journal
 from shortlist_index.errors import InputError
@@ -194,8 +194,8 @@ def test_an_exposure_is_erased_with_its_user_even_before_it_is_written(home):
 
 
 def test_the_log_has_bounded_memory_and_still_counts_each_user_once(home, monkeypatch):
-    monkeypatch.setattr(exposure_log, "MOST_WAITING", 20)
-    monkeypatch.setattr(exposure_log, "MOST_REMEMBERED", 25)
+    monkeypatch.setattr(exposure_log, "MAX_WAITING", 20)
+    monkeypatch.setattr(exposure_log, "MAX_REMEMBERED", 25)
     engine = Engine.open(home)
     for expected in (20, 40, 50):
         with engine._exposures._flushing:
@@ -308,7 +308,7 @@ def simulated(experiment, rng, rates, sizes=None, slow=(0, 0)):
         clicks = rng.binomial(shown, rng.beta(1, 9, size))
         goals, is_slow = rng.random(size) < rate, rng.random(size) < late
         variants.append(Outcomes(goals, clicks, shown, np.ones(size), is_slow, 50))
-    return judge(experiment, Gathered(variants, 1000))
+    return judge(experiment, ExperimentData(variants, 1000))
 
 
 @sqlite_only

@@ -16,7 +16,7 @@ from shortlist.journal.changes import _own_events_of
 from shortlist.journal.database import KEYS, TABLES, JournalError
 from shortlist.journal.fields import NO_RELEASE
 from shortlist.journal.journal import Journal
-from shortlist.journal.libpq import Pipeline
+from shortlist.journal.libpq import PipelinedConnection
 from shortlist.journal.records import Event, Exposure
 from tests.services import PASSWORD
 from tests.shops import fan, ids, import_release, post, put_items, put_users
@@ -57,7 +57,7 @@ def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
 
     with mock.patch.dict("os.environ", SHORTLIST_JOURNAL=url):
         assert "shortlist journal copy" in cli("recommend", "--user", "u", "--home", home).err
-    monkeypatch.setattr(transfer, "_ROWS_A_READ", 3)
+    monkeypatch.setattr(transfer, "_ROWS_PER_READ", 3)
     result = cli("journal", "copy", url, "--home", home, "--json")
     assert json.loads(result.out) == {name: len(rows) for name, rows in original.items()}
     assert "holds a journal already" in cli("journal", "copy", url, "--home", home).err
@@ -90,7 +90,7 @@ def test_positions_become_visible_in_order(url, tmp_path):
 
 
 def test_a_batch_takes_one_round_trip(url, home):
-    engine, threads, exchange = Engine.open(home), [], Pipeline.exchange
+    engine, threads, exchange = Engine.open(home), [], PipelinedConnection.exchange
     post(engine, ("u", "a"))
     put_items(engine, {"id": "n"})
     put_users(engine, {"id": "u", "fields": {"age": 30}})
@@ -99,7 +99,7 @@ def test_a_batch_takes_one_round_trip(url, home):
         threads.append(threading.current_thread())
         return exchange(*arguments)
 
-    with mock.patch.object(Pipeline, "exchange", counted):
+    with mock.patch.object(PipelinedConnection, "exchange", counted):
         answers = engine.retrieve_batch([{"user": "u"}, {"user": "u\0"}, {}])
     assert ["a" in ids(answer) for answer in answers] == [False, True, True]
     assert threads.count(threading.current_thread()) == 1

@@ -54,16 +54,18 @@ def test_a_server_that_starts_hanging_up_fails_the_run(stand_in):
 
 def test_a_release_without_users_gets_histories_of_its_items(stand_in):
     stand_in.users = []
-    queries = [call.body for call in sample_calls(Api.at(stand_in.url), k=5) if call.kind == "user"]
+    queries = [
+        call.body for call in sample_calls(Api.from_url(stand_in.url), k=5) if call.kind == "user"
+    ]
     assert {tuple(sorted(query["history"])) for query in queries} == {("a", "b", "c")}
 
 
 def test_the_mix_has_filters_from_shared_values_and_writes_only_when_asked(stand_in):
-    calls = sample_calls(Api.at(stand_in.url), k=5)
+    calls = sample_calls(Api.from_url(stand_in.url), k=5)
     assert {call.kind for call in calls} == {"user", "filtered", "seed", "cold"}
     filters = {json.dumps(call.body["filter"]) for call in calls if call.kind == "filtered"}
     assert filters == {'{"tags": "new"}', '{"price": {"$lte": 5}}', '{"price": 5}'}
-    paths = [call.path for call in sample_calls(Api.at(stand_in.url), k=5, write_share=0.3)]
+    paths = [call.path for call in sample_calls(Api.from_url(stand_in.url), k=5, write_share=0.3)]
     assert paths.count("/v1/events") / len(paths) == pytest.approx(0.3, abs=0.02)
 
 

@@ -12,7 +12,7 @@ from shortlist.build.holdout import Holdout, Replayed, examples_of, replay, with
 from shortlist.build.writer import trial_release
 from shortlist.retrieval.features import LEARNED_FEATURES, proposal_features
 from shortlist.retrieval.pipeline import Pipeline
-from shortlist.retrieval.sources.registry import USUAL_SOURCES
+from shortlist.retrieval.sources.registry import DEFAULT_SOURCES
 from shortlist_models.blend.model import BlendModel
 from shortlist_models.blend.optimiser import Example, fit_blend_model
 from shortlist_models.data.dataset import Dataset
@@ -55,7 +55,7 @@ def fit_blend(dataset: Dataset, holdout: Holdout, model: Model, context: BuildCo
 
 def _prior(pipeline: Pipeline) -> BlendModel:
     """The starting point of fitting: `ann` and `related` at their fixed weights, all else at 0."""
-    own = pipeline.sources.default[len(USUAL_SOURCES) :]
+    own = pipeline.sources.default[len(DEFAULT_SOURCES) :]
     names = [*LEARNED_FEATURES, *(name for source in own for name in proposal_features(source)[0])]
     return pipeline.blender.fixed(["ann", "related"]).for_features(names)
 

@@ -121,7 +121,7 @@ def _compare_with_blend(
     table: Matrix, shown: Impressions, user: Rows, is_late: Mask
 ) -> RankerReport:
     """The ranker wins with a significantly lower log loss, and a GAUC that is no lower."""
-    early, late, user = shown.at(~is_late), shown.at(is_late), user[is_late]
+    early, late, user = shown.select(~is_late), shown.select(is_late), user[is_late]
     ours, theirs = (
         _fit(features[:, ~is_late], early).probabilities(features[:, is_late], late.slot)
         for features in (table, table[_BLEND_FEATURES])
@@ -169,7 +169,7 @@ class PageReplay:
         self._rows = rows_by_id(view.release.items, dataset.items["id"]).astype(np.int32)
         self._types = np.array([*map(view.users.code_of, events.type_names)], np.uint16)
         shown = impressions_of(weighed(events, view.config.events))
-        shown = shown.at(held[shown.event] & (self._rows[events.item[shown.event]] >= 0))
+        shown = shown.select(held[shown.event] & (self._rows[events.item[shown.event]] >= 0))
 
         starts = np.ones(len(shown.event), np.bool_)
         starts[1:] = np.diff(events.user[shown.event]) != 0
@@ -177,7 +177,7 @@ class PageReplay:
         page = starts.cumsum() - 1
         share = min(_MOST_PAGES / max(starts.sum(), 1), _MOST_IMPRESSIONS / max(len(page), 1))
         is_kept = (np.random.default_rng(0).random(starts.sum()) < share)[page]
-        self.shown: Impressions = shown.at(is_kept)
+        self.shown: Impressions = shown.select(is_kept)
         self.user, self.time = events.user[self.shown.event], events.time[self.shown.event]
         self._pages = np.split(self.shown.event, np.flatnonzero(starts[is_kept]))[1:]
 

@@ -25,7 +25,7 @@ from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
 from shortlist.gpu.executor import Device, DeviceName, named_device
 from shortlist.journal.database import JournalError
-from shortlist.journal.journal import READ_PATIENCE_SECONDS, WRITE_PATIENCE_SECONDS, Journal
+from shortlist.journal.journal import READ_TIMEOUT_SECONDS, WRITE_TIMEOUT_SECONDS, Journal
 from shortlist.journal.records import ItemWrite
 from shortlist.retrieval.pipeline import Pipeline, Stopwatch
 from shortlist.state.view import View
@@ -50,8 +50,8 @@ class Engine:
         self.home, self.budget_ms = home, budget_ms
         self._watcher = ReleaseWatcher(home, device)
         self._executor = self._watcher.first()
-        self._reader = Journal(home, READ_PATIENCE_SECONDS)
-        self._writer = Journal(home, WRITE_PATIENCE_SECONDS)
+        self._reader = Journal(home, READ_TIMEOUT_SECONDS)
+        self._writer = Journal(home, WRITE_TIMEOUT_SECONDS)
         self.waits_for_network = self._reader.is_remote
         """If so, no method may be called on an event loop."""
         self._slow_path = SlowPath(home, device)

@@ -15,7 +15,7 @@ from shortlist.api.schema import Answer, Explanation, Plan, Request, encode_json
 from shortlist.config import ResolvedRequest
 from shortlist.experiments.assignment import Enrolment, enrol
 from shortlist.gpu.executor import Device
-from shortlist.journal.journal import READ_PATIENCE_SECONDS, Journal
+from shortlist.journal.journal import READ_TIMEOUT_SECONDS, Journal
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.builtin import SearchProposal
@@ -147,7 +147,7 @@ class SlowPath:
         """`live` is asked under the lock, so that a swap cannot slip in before its `close`."""
         with self._lock:
             if self._opened is None:
-                original, journal = live(), Journal(self._home, READ_PATIENCE_SECONDS)
+                original, journal = live(), Journal(self._home, READ_TIMEOUT_SECONDS)
                 variants = original.variants.items()
                 copies = {name: self._copy(pipeline, journal) for name, pipeline in variants}
                 self._opened = Executor(self._copy(original.pipeline, journal), copies), journal

@@ -13,9 +13,9 @@ from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.arrays import Rows
 
-MOST_WAITING = 20_000
+MAX_WAITING = 20_000
 """The size of the buffer. When it is full, a user's exposure is logged at their next request."""
-MOST_REMEMBERED = 100_000
+MAX_REMEMBERED = 100_000
 """The size of each of two sets of logged users. The journal ignores a user who is logged again."""
 
 _HEAD_ITEMS = 10
@@ -46,9 +46,9 @@ class ExposureLog:
         self, enrolment: Enrolment, view: View, rows: Rows, took_ms: float, is_slow: bool
     ) -> None:
         key = hash((enrolment.experiment.design, enrolment.unit, enrolment.erased_position))
-        if key in self._recent or key in self._earlier or len(self._waiting) >= MOST_WAITING:
+        if key in self._recent or key in self._earlier or len(self._waiting) >= MAX_WAITING:
             return
-        if len(self._recent) >= MOST_REMEMBERED:
+        if len(self._recent) >= MAX_REMEMBERED:
             self._recent, self._earlier = set(), self._recent
         self._recent.add(key)
         head = view.items.ids, rows[:_HEAD_ITEMS].tolist()

@@ -45,7 +45,7 @@ class Outcomes(NamedTuple):
     items_shown: int
 
 
-class Gathered(NamedTuple):
+class ExperimentData(NamedTuple):
     """The data of one experiment, before any statistics."""
 
     variants: list[Outcomes]
@@ -55,7 +55,7 @@ class Gathered(NamedTuple):
     started: int | None = None
 
 
-def gather(journal: Journal, experiment: Experiment) -> Gathered:
+def gather(journal: Journal, experiment: Experiment) -> ExperimentData:
     joined = exposures.ids_of_joined_users(journal)
     firsts, crossed = _first_of_each_user(
         exposures.exposures_to(journal, experiment.design), joined
@@ -74,7 +74,7 @@ def gather(journal: Journal, experiment: Experiment) -> Gathered:
         shown = exposures.items_first_shown(journal, experiment.design, sample)
         goals, clicks, impressions = _counts(journal, experiment, rows, joined)
         variants.append(Outcomes(goals, clicks, impressions, took_ms, is_slow, len(shown)))
-    return Gathered(variants, coverage_users, crossed, firsts[0].time if firsts else None)
+    return ExperimentData(variants, coverage_users, crossed, firsts[0].time if firsts else None)
 
 
 def _first_of_each_user(
@@ -121,7 +121,7 @@ def reports(home: Path, experiments: Iterable[Experiment]) -> list[ExperimentRep
         return [judge(experiment, gather(journal, experiment)) for experiment in experiments]
 
 
-def judge(experiment: Experiment, gathered: Gathered) -> ExperimentReport:
+def judge(experiment: Experiment, gathered: ExperimentData) -> ExperimentReport:
     users = [len(outcomes.goals) for outcomes in gathered.variants]
     p = sample_ratio_p(users, [variant.share for variant in experiment.variants])
     overriding: Finding | None = None  # It replaces the finding of every variant.
@@ -149,7 +149,7 @@ def judge(experiment: Experiment, gathered: Gathered) -> ExperimentReport:
 
 
 def _variant(
-    experiment: Experiment, gathered: Gathered, index: int, overriding: Finding | None
+    experiment: Experiment, gathered: ExperimentData, index: int, overriding: Finding | None
 ) -> VariantReport:
     variant = experiment.variants[index]
     own, z = gathered.variants[index], z_for(1)

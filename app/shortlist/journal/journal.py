@@ -23,8 +23,8 @@ from shortlist.journal.snapshot import Snapshot, read_snapshot
 from shortlist.journal.transaction import Transaction
 from shortlist_index import times
 
-READ_PATIENCE_SECONDS = 0.5
-WRITE_PATIENCE_SECONDS = 5
+READ_TIMEOUT_SECONDS = 0.5
+WRITE_TIMEOUT_SECONDS = 5
 """How long a request waits for a remote database that is silent. A write also waits its turn."""
 
 _KEEP_SUPERSEDED = 90 * times.DAY

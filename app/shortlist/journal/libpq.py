@@ -24,7 +24,7 @@ _TYPES = {type(None): 0, bytes: 17, int: 20, str: 25, float: 701}
 _MAX_PREPARED = 300
 
 
-class Pipeline:
+class PipelinedConnection:
     """A connection that sends many statements in one round trip, with a timeout on each wait.
 
     It raises psycopg.Error or TimeoutError, and must be closed after either.

@@ -11,7 +11,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from shortlist.journal.database import JournalError, Row, Statement
-from shortlist.journal.libpq import Pipeline
+from shortlist.journal.libpq import PipelinedConnection
 from shortlist_index.errors import InputError
 
 _CONNECT_SECONDS = 3
@@ -47,8 +47,8 @@ class Postgres:
         """A call fails once the server has been silent for `timeout` seconds."""
         self.column_types = {"position_key": "BIGINT PRIMARY KEY", "bytes": "BYTEA"}
         self._settings, self._timeout = _settings(url), timeout
-        self._pipeline: Pipeline | None = None
-        self._attempt: Future[Pipeline] | None = None
+        self._pipeline: PipelinedConnection | None = None
+        self._attempt: Future[PipelinedConnection] | None = None
         self._in_transaction = False
         self._start_connecting(wait=3 * _CONNECT_SECONDS)
 
@@ -111,7 +111,7 @@ class Postgres:
                 return self._exchange(statements, timeout, prepare)
             raise _failed(error) from None
 
-    def _reconnected(self) -> Pipeline:
+    def _reconnected(self) -> PipelinedConnection:
         if self._in_transaction:
             raise _failed(ConnectionError("the connection was lost"))
         attempt = self._attempt
@@ -124,13 +124,13 @@ class Postgres:
             raise _failed(error) from None
         return self._pipeline
 
-    def _start_connecting(self, wait: float) -> Future[Pipeline]:
+    def _start_connecting(self, wait: float) -> Future[PipelinedConnection]:
         """Connect on a thread, since a name look-up or a handshake can outlast any timeout."""
-        attempt: Future[Pipeline] = Future()
+        attempt: Future[PipelinedConnection] = Future()
 
         def connect() -> None:
             try:
-                pipeline = Pipeline(self._settings)
+                pipeline = PipelinedConnection(self._settings)
                 pipeline.exchange([(sql, ()) for sql in _SESSION], _CONNECT_SECONDS)
                 attempt.set_result(pipeline)
             except Exception as error:  # Raised again in the caller.

@@ -11,7 +11,7 @@ from shortlist.journal.location import JOURNAL_URL, connect, journal_exists
 from shortlist.journal.sqlite import JOURNAL_FILE, create_atomically
 from shortlist_index.errors import InputError
 
-_ROWS_A_READ = 10_000
+_ROWS_PER_READ = 10_000
 
 
 def copy_journal(home: Path, url: str) -> dict[str, int]:
@@ -66,7 +66,7 @@ def _slices(db: Database, table: str) -> Iterator[list[Row]]:
     width, key = len(KEYS[table]), ", ".join(f"{table}.{column}" for column in KEYS[table])
     where, after = "", Row()
     while rows := db.run(
-        f"SELECT {key}, * FROM {table} {where} ORDER BY {key} LIMIT {_ROWS_A_READ}", after
+        f"SELECT {key}, * FROM {table} {where} ORDER BY {key} LIMIT {_ROWS_PER_READ}", after
     ):
         yield [row[width:] for row in rows]
         where, after = f"WHERE ({key}) > ({marks(width)})", rows[-1][:width]

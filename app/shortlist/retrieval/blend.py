@@ -19,14 +19,14 @@ from shortlist.retrieval.features import (
 from shortlist.retrieval.neighbourhood import distinct_rows
 from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import BASE, FILLED, FIRST_SOURCE, Origins, Ranked
-from shortlist.retrieval.sources.registry import USUAL_SOURCES, SourceRegistry
+from shortlist.retrieval.sources.registry import DEFAULT_SOURCES, SourceRegistry
 from shortlist.state.ranked_items import RankedItems
 from shortlist_index.arrays import Floats, Matrix, Rows
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.top_k import best_positions
 from shortlist_models.blend.model import BlendModel
 
-_MOST_CACHED_SCORERS = 1000
+_MAX_CACHED_SCORERS = 1000
 
 
 class Scorer(NamedTuple):
@@ -69,7 +69,7 @@ class Blender:
         sources, default = query.sources, self._sources.default
         return (
             self._learned is not None
-            and (sources is default or {*USUAL_SOURCES} <= {*sources} <= {*default})
+            and (sources is default or {*DEFAULT_SOURCES} <= {*sources} <= {*default})
             and query.vector is not None
             and query.request.vector is None
             and len(query.user.history) > 0
@@ -138,7 +138,7 @@ class Blender:
             np.array([FIRST_SOURCE << self._parts.index(name) for name in sources], np.uint32),
             np.array([[name.startswith(f"{part}.") for name in features] for part in self._parts]),
         )
-        if len(self._scorers) < _MOST_CACHED_SCORERS:
+        if len(self._scorers) < _MAX_CACHED_SCORERS:
             self._scorers[sources, is_learned] = scorer
         return scorer
 

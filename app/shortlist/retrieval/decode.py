@@ -6,8 +6,8 @@ import numpy as np
 
 from shortlist.api.schema import MAX_ID_BYTES, Request
 from shortlist.config import Config, ResolvedRequest
-from shortlist.retrieval.query import CANDIDATES_A_SOURCE, Query
-from shortlist.retrieval.sources.protocol import HURRIED_FROM
+from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Query
+from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.state.items import Items
 from shortlist.state.users import NOBODY, User, UserHistory, Users
@@ -71,8 +71,8 @@ class Decoder:
         self._check_names(request, state, rank_count)
 
         # A request that has waited loses ranking work, but never its filters or its count.
-        is_hurried, is_cut = budget_spent >= HURRIED_FROM, False
-        if is_hurried:
+        is_late, is_cut = budget_spent >= LATE_FROM, False
+        if is_late:
             has_lead = len(history) > 0 or len(seeds) > 0 or vector is not None
             kept = self._sources.within_budget(sources, budget_spent) if has_lead else sources
             is_cut, sources, rank_count = rank_count > 0 or kept != sources, kept, 0
@@ -85,11 +85,11 @@ class Decoder:
             eligible,
             sources,
             depth,
-            limit=depth if len(sources) == 1 else max(depth, CANDIDATES_A_SOURCE),
+            limit=depth if len(sources) == 1 else max(depth, CANDIDATES_PER_SOURCE),
             vector=vector,
             flags=("degraded",) if is_cut else (),
             rank_count=rank_count,
-            is_hurried=is_hurried,
+            is_late=is_late,
         )
 
     def _rows(self, ids: Sequence[str | int]) -> Rows:

@@ -17,7 +17,7 @@ from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_models.ranker.thompson import choose
 
-_RIVALS = 24
+_SPARE_CANDIDATES = 24
 """How many more items compete than there are slots."""
 
 _random = np.random.default_rng()
@@ -46,7 +46,7 @@ class Explorer:
         wanted = share * len(free)
         if not (count := int(wanted + _random.random())):
             return page
-        pool = _pool(counts.promising, query, page.rows, math.ceil(wanted) + _RIVALS)
+        pool = _pool(counts.candidates, query, page.rows, math.ceil(wanted) + _SPARE_CANDIDATES)
         if query.request.cap:
             within_caps = self._reranker.within_caps
             fitting = within_caps(query, np.delete(page.rows, free[-count:]), pool)
@@ -67,8 +67,8 @@ class Explorer:
         return replace(page.followed_by(explored).take(order), propensities=propensities)
 
 
-def _pool(promising: RankedItems, query: Query, on_page: Rows, size: int) -> Rows:
+def _pool(candidates: RankedItems, query: Query, on_page: Rows, size: int) -> Rows:
     blocked = np.concatenate([query.eligible.blocked_rows(), on_page])
     eligible = Eligible(query.eligible.allowed, blocked)
-    rows = promising.leaders(eligible, size).rows
-    return rows if len(rows) > size - _RIVALS else promising.first(eligible, size).rows
+    rows = candidates.leaders(eligible, size).rows
+    return rows if len(rows) > size - _SPARE_CANDIDATES else candidates.first(eligible, size).rows

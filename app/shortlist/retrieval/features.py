@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from shortlist.retrieval.neighbourhood import related_features
-from shortlist.retrieval.query import CANDIDATES_A_SOURCE, Proposals, Query
+from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Proposals, Query
 from shortlist.retrieval.ranked import Origins
 from shortlist.retrieval.sources.builtin import RelatedProposal
 from shortlist.state.ranked_items import RankedItems
@@ -139,7 +139,7 @@ def proposal_features(source: str) -> FeatureGroup:
 @kernel
 def _search_features(searched: Floats, others: Floats, out: Matrix, start: int) -> None:
     scores = np.concatenate((searched, others))
-    best, floor = searched[0], searched[min(len(searched), CANDIDATES_A_SOURCE) - 1]
+    best, floor = searched[0], searched[min(len(searched), CANDIDATES_PER_SOURCE) - 1]
     spread = max(best - floor, np.float32(1e-3) * abs(best), np.float32(1e-20))
     leads = out[0, start:]
     for column in range(len(scores)):

@@ -16,7 +16,7 @@ _DIRECTED_ITEMS = 10
 _EMPTY = -1
 
 
-class Reach(NamedTuple):
+class NeighbourLimits(NamedTuple):
     """How much of the table one request reads."""
 
     items: int
@@ -24,7 +24,7 @@ class Reach(NamedTuple):
     """Neighbours of each item, in each relation."""
 
 
-QUICK, DEEP = Reach(5, 20), Reach(150, MAX_NEIGHBOURS)
+QUICK, DEEP = NeighbourLimits(5, 20), NeighbourLimits(150, MAX_NEIGHBOURS)
 
 
 class Neighbourhood(NamedTuple):

@@ -13,7 +13,7 @@ from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_models.onnx.feeds import UserState
 
-CANDIDATES_A_SOURCE = 100
+CANDIDATES_PER_SOURCE = 100
 """What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
 
 
@@ -51,7 +51,7 @@ class Query(Struct, frozen=True):
     flags: tuple[Flag, ...] = ()
     rank_count: int = 0
     """How many candidates the ranker scores."""
-    is_hurried: bool = False
+    is_late: bool = False
     """Its budget is at risk, so any work that it can do without is skipped."""
 
     @property

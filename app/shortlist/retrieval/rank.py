@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shortlist.retrieval.features import ItemTables
 from shortlist.retrieval.neighbourhood import related_scores
-from shortlist.retrieval.query import CANDIDATES_A_SOURCE, NO_PROPOSAL, Proposals, Query
+from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, NO_PROPOSAL, Proposals, Query
 from shortlist.retrieval.ranked import RANKER, Ranked
 from shortlist.retrieval.sources.builtin import RelatedProposal
 from shortlist.state.users import Users
@@ -78,7 +78,7 @@ class RankStage:
         rows, (vectors, popular, trends, _) = blended.rows, self._items
         vector = np.zeros(vectors.width, np.float32) if query.vector is None else query.vector
         tower = vectors.scores(rows, vector)
-        searched = proposals.get("ann", NO_PROPOSAL).scores[:CANDIDATES_A_SOURCE]
+        searched = proposals.get("ann", NO_PROPOSAL).scores[:CANDIDATES_PER_SOURCE]
         related, latest = proposals.get("related"), query.recent[-1:]
         near = related.neighbourhood if isinstance(related, RelatedProposal) else None
         shown_to_user = self._users.shown(query.events)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shortlist.retrieval.query import CANDIDATES_A_SOURCE, Query
+from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Query
 from shortlist.retrieval.ranked import BASE, BOOST, PINNED, Ranked
 from shortlist.retrieval.selection import NO_VECTORS, move_pins, select
 from shortlist.retrieval.sources.builtin import Ann
@@ -24,8 +24,8 @@ from shortlist_index.catalogue.filters import MAX_VALUES
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.top_k import best_positions
 
-MOST_ROUNDS = 16
-"""How many more times a cap may go to the sources. A hurried request goes once."""
+MAX_ROUNDS = 16
+"""How many more times a cap may go to the sources. A late request goes once."""
 
 _TINY = np.float32(1e-30)
 
@@ -86,8 +86,8 @@ class Reranker:
         assert chosen
         deeper = None
         if len(chosen.rows) < query.request.k and len(latest.rows) >= query.depth:
-            if page.rounds == (1 if query.is_hurried else MOST_ROUNDS):
-                chosen = chosen.flagged("degraded") if query.is_hurried else chosen
+            if page.rounds == (1 if query.is_late else MAX_ROUNDS):
+                chosen = chosen.flagged("degraded") if query.is_late else chosen
             elif (eligible := self._still_fitting(query, chosen.rows)).count:
                 deeper = replace(query, eligible=eligible)
         return page._replace(chosen=chosen, deeper=deeper)
@@ -120,7 +120,7 @@ class Reranker:
             case "log_odds":
                 keys = scores = scores + lifts
             case "similarity":  # A model's scale is its own, so take that of the fixed blend.
-                hundredth = scores[:CANDIDATES_A_SOURCE][-1]
+                hundredth = scores[:CANDIDATES_PER_SOURCE][-1]
                 spread = max(scores[0] - hundredth, 1e-3 * abs(scores[0]), _TINY)
                 keys = scores = scores + lifts * np.float32(spread / Ann.fixed_weight[1])
             case "count":  # It is in proportion to the odds. Zeros can only pass one another.
@@ -142,7 +142,7 @@ class Reranker:
         request, placed = query.request, 0 if page is None else len(page.rows)
         ranked = ranked if page is None else self._with_rest(page, ranked)
         vectors = NO_VECTORS
-        if request.diversity and query.is_hurried:
+        if request.diversity and query.is_late:
             ranked = ranked.flagged("degraded")
         elif request.diversity:
             vectors = self._items.vectors.take(ranked.rows)

@@ -18,7 +18,7 @@ from shortlist_models.counts.popularity import SortedScores
 from shortlist_models.data.dataset import IMPRESSION
 from shortlist_models.data.event_weights import EventWeight, type_weights
 from shortlist_models.ranker.impressions import CLICK_WINDOW, usual_rate
-from shortlist_models.ranker.thompson import promise
+from shortlist_models.ranker.thompson import upper_confidence_bound
 
 _REMEMBERED_IMPRESSIONS = 50_000
 _NEW_ITEM_BONUS = 0.5
@@ -37,7 +37,7 @@ class LiveImpressionCounts:
             _REMEMBERED_IMPRESSIONS
         )
         """By user and row: when it was last shown, or None once it has been clicked."""
-        self.promising = RankedItems(
+        self.candidates = RankedItems(
             SortedScores.of(self._exploration_scores(np.arange(self._size, dtype=np.int32)))
         )
         """The candidates for exploration, ordered by an optimistic estimate of their click rate."""
@@ -70,8 +70,10 @@ class LiveImpressionCounts:
                     self._all_clicks += 1
                     touched.add(row)
         changed = np.fromiter(touched, np.int32, len(touched))
-        self.promising.set(changed, self._exploration_scores(changed))
+        self.candidates.set(changed, self._exploration_scores(changed))
 
     def _exploration_scores(self, rows: Rows) -> Floats:
         newness = np.minimum(values_at(self._items.fresh(None).by_row, rows), 1)
-        return np.multiply(promise(*self.counts(rows)), 1 + _NEW_ITEM_BONUS * newness)
+        return np.multiply(
+            upper_confidence_bound(*self.counts(rows)), 1 + _NEW_ITEM_BONUS * newness
+        )

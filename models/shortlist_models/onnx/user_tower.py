@@ -100,7 +100,8 @@ class FedModel:
 
     def _padded_histories(self, users: Sequence[UserState]) -> Rows:
         length = self.history_length
-        padded = np.full((len(users), length), PADDING, np.int32)
+        padded = np.empty((len(users), length), np.int32)
+        padded.fill(PADDING)  # Quicker than np.full.
         for index, user in enumerate(users):
             rows = (user.history if self._takes_seed else _then_seeds(user))[-length:]
             start = length - len(rows) if self._pads_left else 0

@@ -28,7 +28,7 @@ class Impressions(NamedTuple):
     slot: Rows
     weight: Floats
 
-    def at(self, places: NDArray[Any]) -> "Impressions":
+    def select(self, places: NDArray[Any]) -> "Impressions":
         return Impressions._make(column[places] for column in self)
 
 

@@ -14,7 +14,7 @@ ENOUGH_EXPECTED = 10
 _DRAWS = 32
 
 
-def promise(clicks: Floats, expected: Floats) -> Floats:
+def upper_confidence_bound(clicks: Floats, expected: Floats) -> Floats:
     """An upper confidence bound (mean + 2 sd) for a little-shown item, and zero for any other."""
     return (1 + clicks + 2 * np.sqrt(1 + clicks)) / (1 + expected) * (expected < ENOUGH_EXPECTED)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.neighbourhood import DEEP, QUICK, Neighbourhood, sum_neighbours
-from shortlist.retrieval.query import CANDIDATES_A_SOURCE, NO_PROPOSAL, Proposal, Query
+from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, NO_PROPOSAL, Proposal, Query
 from shortlist.retrieval.sources.protocol import ScoreScale, Source
 from shortlist.state.items import Items
 from shortlist.state.ranked_items import RankedItems
@@ -68,14 +68,14 @@ class Related(Source):
     def __init__(self, neighbours: Neighbours, has_learned_blend: bool) -> None:
         self._neighbours = neighbours
         # Beside a search, fixed weights make little of the longer past. A learned blend does.
-        self._reach_beside_search = DEEP if has_learned_blend else QUICK
+        self._limits_beside_search = DEEP if has_learned_blend else QUICK
 
     def propose(self, queries: Sequence[Query]) -> list[Proposal]:
         return [*map(self._propose, queries)]
 
     def _propose(self, query: Query) -> Proposal:
-        user, reach = query.user, self._reach_beside_search if query.has_search else DEEP
-        near = Neighbourhood(*sum_neighbours(*self._neighbours, user.history, user.seeds, *reach))
+        user, limits = query.user, self._limits_beside_search if query.has_search else DEEP
+        near = Neighbourhood(*sum_neighbours(*self._neighbours, user.history, user.seeds, *limits))
         best = query.eligible.best(Hits(near.rows, near.scores), query.limit)
         return RelatedProposal(*best, neighbourhood=near)
 
@@ -94,7 +94,7 @@ class Popular(Source):
             return [NO_PROPOSAL] * len(queries)
         return [
             # Beside a search only the very best can matter, and finding more can be slow.
-            Proposal(*self._items.leaders(query.eligible, CANDIDATES_A_SOURCE))
+            Proposal(*self._items.leaders(query.eligible, CANDIDATES_PER_SOURCE))
             if query.has_search
             else Proposal(*self._items.first(query.eligible, query.limit))
             for query in queries

@@ -13,7 +13,7 @@ from shortlist.state.attributes import LiveIds
 from shortlist.state.users import UserHistory
 from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times
 
-HURRIED_FROM = 0.35
+LATE_FROM = 0.35
 """The share of its budget that a request may wait before any of its work is cut."""
 
 ScoreScale = Literal["similarity", "count", "log_odds", "probability"]
@@ -50,7 +50,7 @@ class Source:
     """What its scores are, which decides how a boost changes them."""
     fixed_weight = ("rank", 2.0)
     """The one feature of its own that the blend weighs when nothing was learned, and its weight."""
-    cut_at = HURRIED_FROM
+    cut_at = LATE_FROM
     """The share of its budget that a request may wait before this source is left out."""
     stage = "sources"
     """The stage that its time counts towards."""

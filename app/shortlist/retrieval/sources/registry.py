@@ -15,7 +15,7 @@ from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError
 from shortlist_models.blend.model import BlendModel
 
-USUAL_SOURCES = ("ann", "related", "popular", "trending")
+DEFAULT_SOURCES = ("ann", "related", "popular", "trending")
 
 
 class SourceRegistry:
@@ -37,8 +37,8 @@ class SourceRegistry:
         self.names, self.plugins = tuple(self.by_name), tuple(plugins)
         # A learned blend would give no weight to a source that it has never met.
         joining = [name for name in plugins if not blend or f"{name}.rank" in blend.features]
-        self.default = (*USUAL_SOURCES, *(name for name in joining if configs[name].default))
-        self.for_similar_items = USUAL_SOURCES[:2]
+        self.default = (*DEFAULT_SOURCES, *(name for name in joining if configs[name].default))
+        self.for_similar_items = DEFAULT_SOURCES[:2]
         self._with_vector = {name for name in self.names if self.by_name[name].needs_vector}
         self._unfitted = configs.keys() - plugins.keys()
 
