@@ -41,8 +41,9 @@ def describe(error: BaseException) -> str:
 def _is_library(file: str) -> bool:
     parents = Path(file).parts[:-1]
     packages = {"shortlist", "shortlist_models", "shortlist_index"}
-    is_installed = file.startswith(("<", sys.base_prefix + "/lib")) or "site-packages" in parents
-    return is_installed or not packages.isdisjoint(parents[-4:])
+    is_installed = file.startswith(sys.base_prefix + "/lib") or "site-packages" in parents
+    is_compiled = not Path(file).is_file()  # Such as pyarrow/table.pxi.
+    return is_installed or is_compiled or not packages.isdisjoint(parents[-4:])
 
 
 def _run_file(file: Path) -> ModuleType:

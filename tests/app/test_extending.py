@@ -222,6 +222,15 @@ def test_a_fault_degrades_only_its_own_request_and_is_logged_once(small, caplog)
     assert caplog.text.count("The source `own` failed") == 1
 
 
+@pytest.mark.parametrize(
+    ("propose", "cause"),
+    [("[[0, 1]]", "must return one `query.best"), ("[queries[0].best([1], [0.5])]", "be integers")],
+)
+def test_the_log_says_how_the_protocol_was_broken(small, caplog, propose, cause):
+    Engine.open(write_source(small, propose)).retrieve(sources=["own"])
+    assert cause in caplog.messages[-1]
+
+
 def test_a_source_that_cannot_load_leaves_the_server_as_it_was(small):
     engine = Engine.open(small)
     write_source(small, LAST_FIRST, "def load(self, folder, ids): raise KeyError('weights')")
@@ -232,9 +241,10 @@ def test_a_source_that_cannot_load_leaves_the_server_as_it_was(small):
 
 
 def test_a_source_that_cannot_be_fitted_stops_the_build(small, cli):
-    write_source(small, LAST_FIRST, "def fit(self, interactions, folder): 1 / 0")
+    write_source(small, LAST_FIRST, "def fit(self, given, folder): given.catalogue['typo']")
     result = cli("releases", "reindex", "--home", small)
-    assert result.status == 2 and "`own` could not be fitted: ZeroDivisionError" in result.err
+    assert result.status == 2 and "`own` could not be fitted: KeyError" in result.err
+    assert "own.py, line 5" in " ".join(result.err.split())
     with pytest.raises(InputError, match="has not been fitted"):
         Engine.open(small).retrieve(sources=["own"])
 

@@ -41,17 +41,17 @@ def why_held_back(
     why = lost_column(new, live, read_config(store.home))
     if why or (not is_rebuild(new.id) and (why := lost_data(new, live, merged.snapshot))):
         advice = "It has lost data, so check that the files are whole and recent."
-        return with_override(f"{advice} {why}", new)
+        return with_override_hint(f"{advice} {why}", new)
     if _model_of(new) == _model_of(live):
         return None
     why = _worse_holdout_score(new.metadata.quality, live.metadata.quality)
     why = why or _worse_search(
         new, live, merged.dataset if len(merged.dataset.events) else live.dataset()
     )
-    return why and with_override(f"It is measurably worse than {live.id}. {why}", new)
+    return why and with_override_hint(f"It is measurably worse than {live.id}. {why}", new)
 
 
-def with_override(reason: str, release: Release) -> str:
+def with_override_hint(reason: str, release: Release) -> str:
     return f"{reason} To use it anyway: shortlist releases promote {release.id}"
 
 

@@ -39,7 +39,7 @@ from shortlist_models.ranker.model import RankerReport
 from shortlist_models.two_tower.options import TrainOptions
 
 Task = TrainTask | ImportTask | Literal["reindex", "empty"]
-"""Where a build's model comes from."""
+"""Where a build's model comes from. The two tasks that have no options are plain names."""
 
 
 def _check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
@@ -89,8 +89,9 @@ def build(
     store, config = open_store(home), read_config(home)
     promoted_at_start = store.promoted()
 
-    # 1. Load the user's tables.
-    given, report = NO_DATA if task == "empty" else None, None
+    # 1. Load the user's tables. If `given` stays None, the merge takes the live release's data.
+    given = NO_DATA if task == "empty" else None
+    report = None
     if tables:
         progress.announce("Reading")
         given, report = inputs.read(tables, home)
@@ -124,7 +125,7 @@ def build(
 
         # 4. Write the release. The user's own ONNX files are tried before the slow index build.
         lineage = _lineage(merged, model, live, options)
-        index = write_release(folder, merged.dataset, model, context, lineage, merged.field_types)
+        writer = write_release(folder, merged.dataset, model, context, lineage, merged.field_types)
         (folder / RECORD_FILE).write_bytes(encode_json(merged.record))
         draft = context.view(Release.draft(folder))
         if isinstance(task, ImportTask):
@@ -132,7 +133,7 @@ def build(
         if task != "reindex":
             check_ranker(draft)
         progress.announce("Building and tuning the index")
-        index.write_index(tuning_queries(draft))
+        writer.write_index(tuning_queries(draft))
 
     release, held_back = Release.open(store.folder(release_id)), None
     if options.promote:
@@ -140,7 +141,7 @@ def build(
         held_back = gate.why_held_back(store, release, live, merged)
         # 6. Promote, unless someone has promoted or rolled back since the build began.
         if not held_back and not store.promote(release_id, only_from=promoted_at_start):
-            held_back = gate.with_override(
+            held_back = gate.with_override_hint(
                 "The live release was changed while it was being built.", release
             )
 

@@ -3,6 +3,8 @@
     decode -> user tower -> sources -> blend -> backfill -> rank -> re-rank -> encode
 
 Each stage takes a whole batch and returns new values. None changes what it was given.
+`Pipeline.retrieve` runs from the user tower to re-rank, which is the page rules and then
+exploration. Its caller runs `decoder` and `encoder`, since either may refuse a single request.
 """
 
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ from shortlist.state.view import View
 from shortlist_models.blend.model import BlendModel
 
 STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "ranker", "rules", "encode")
+"""As `explain` and the metrics name them. The source `ann` is timed apart, as "search"."""
 
 
 class Stopwatch:
@@ -49,7 +52,7 @@ class Retrieval(NamedTuple):
 
 
 class Pipeline:
-    """The stages for one View, each holding the parts of it that it reads. For one thread."""
+    """The stages for one View, and one thread. Each is given only the parts that it reads."""
 
     def __init__(self, view: View, blend: BlendModel | None = None) -> None:
         """`blend` takes the place of the release's own, while one is being fitted."""
@@ -75,26 +78,31 @@ class Pipeline:
         stopwatch = stopwatch or Stopwatch()
         queries = self.tower.embed(queries)
         stopwatch.lap("tower")
-        proposals = self.sources.propose(queries, stopwatch.lap)
-        ranked = self._pre_rank(queries, proposals)
+        proposals = self.sources.propose(queries, stopwatch.lap)  # It times its own stages.
+        ranked = self._blend_and_backfill(queries, proposals)
         stopwatch.lap("blend")
         if any(query.request.has_later_stages for query in queries):
             ranked = self.ranker.rank(queries, proposals, ranked)
             stopwatch.lap("ranker")
-            ranked = self._explorer.explore(queries, self._rerank(queries, ranked))
+            ranked = self._apply_rules(queries, ranked)
+            ranked = self._explorer.explore(queries, ranked)
             stopwatch.lap("rules")
         return [*map(Retrieval, queries, proposals, ranked)]
 
-    def _pre_rank(self, queries: Sequence[Query], proposals: Sequence[Proposals]) -> list[Ranked]:
+    def _blend_and_backfill(
+        self, queries: Sequence[Query], proposals: Sequence[Proposals]
+    ) -> list[Ranked]:
         ranked = self.blender.blend(queries, proposals)
         return backfill(queries, ranked, self.sources, self.view.items.popular)
 
-    def _rerank(self, queries: Sequence[Query], ranked: Sequence[Ranked]) -> list[Ranked]:
+    def _apply_rules(self, queries: Sequence[Query], ranked: Sequence[Ranked]) -> list[Ranked]:
         """While caps leave a page short, the sources are asked again for items that still fit."""
         pages = self._reranker.start(queries, ranked)
-        while deeper := {index: page.deeper for index, page in enumerate(pages) if page.deeper}:
-            asked = [*deeper.values()]
-            found = self._pre_rank(asked, self.sources.propose(asked))
-            for index, more in zip(deeper, found, strict=True):
+        while short := {
+            index: page.next_query for index, page in enumerate(pages) if page.next_query
+        }:
+            asked = [*short.values()]
+            found = self._blend_and_backfill(asked, self.sources.propose(asked))
+            for index, more in zip(short, found, strict=True):
                 pages[index] = self._reranker.extend(pages[index], more)
         return self._reranker.finish(pages)

@@ -11,6 +11,7 @@ from shortlist.config import ResolvedRequest
 from shortlist.state.users import UserHistory
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
 from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.errors import InputError
 from shortlist_models.onnx.feeds import UserState
 
 CANDIDATES_PER_SOURCE = 100
@@ -81,9 +82,9 @@ class Query(Struct, frozen=True):
             values = np.asarray(scores, np.float32)
         given = np.arange(len(values)) if rows is None else np.asarray(rows)
         if values.ndim != 1 or given.shape != values.shape:
-            raise ValueError(f"Rows of shape {given.shape} have scores of shape {values.shape}.")
+            raise InputError(f"Rows of shape {given.shape} have scores of shape {values.shape}.")
         if len(given) and given.dtype.kind not in "iu":
-            raise ValueError(f"Rows must be integers, and these are {given.dtype}.")
+            raise InputError(f"Rows must be integers, and these are {given.dtype}.")
         usable = np.isfinite(values) & (given >= 0) & (given < self.eligible.allowed.size)
         given, values = given[usable].astype(np.int32), values[usable]
         if rows is not None:

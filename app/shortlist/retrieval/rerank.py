@@ -39,7 +39,7 @@ class Page(NamedTuple):
     chosen: Ranked | None = None
     """The pins, and then what the caps let in. None if no rule chooses."""
     pin_positions: Sequence[int] = ()
-    deeper: Query | None = None
+    next_query: Query | None = None
     """A query for items that still fit, if the caps have left the page short."""
     rounds: int = 0
 
@@ -54,13 +54,13 @@ class Reranker:
         return [*map(self._start, queries, ranked)]
 
     def extend(self, page: Page, more: Ranked) -> Page:
-        """`more` is what the sources gave for `page.deeper`."""
+        """`more` is what the sources gave for `page.next_query`."""
         query, first = page.query, page.candidates
         more, floor = self._boosted(query, more), float(first.scores[-1])
         # Scores compare only within one list, and these items were below all of the first.
         scores = np.clip(more.scores, floor if first.scale == "probability" else None, floor)
         chosen = self._chosen(query, page.chosen, more.rescored(scores, BASE))
-        return self._with_deeper(page._replace(chosen=chosen, rounds=page.rounds + 1), more)
+        return self._with_next_query(page._replace(chosen=chosen, rounds=page.rounds + 1), more)
 
     def finish(self, pages: Sequence[Page]) -> list[Ranked]:
         return [*map(self._finish, pages)]
@@ -78,19 +78,19 @@ class Reranker:
             return Page(query, candidates, pins, positions)
         page = Page(query, candidates, self._chosen(query, pins, candidates), positions)
         has_more = len(candidates.rows) < query.eligible.count
-        return self._with_deeper(page, candidates) if has_more else page
+        return self._with_next_query(page, candidates) if has_more else page
 
-    def _with_deeper(self, page: Page, latest: Ranked) -> Page:
+    def _with_next_query(self, page: Page, latest: Ranked) -> Page:
         """Decide whether to ask the sources again, given the list that they gave last."""
         query, chosen = page.query, page.chosen
         assert chosen
-        deeper = None
+        next_query = None
         if len(chosen.rows) < query.request.k and len(latest.rows) >= query.depth:
             if page.rounds == (1 if query.is_late else MAX_ROUNDS):
                 chosen = chosen.flagged("degraded") if query.is_late else chosen
             elif (eligible := self._still_fitting(query, chosen.rows)).count:
-                deeper = replace(query, eligible=eligible)
-        return page._replace(chosen=chosen, deeper=deeper)
+                next_query = replace(query, eligible=eligible)
+        return page._replace(chosen=chosen, next_query=next_query)
 
     def _finish(self, page: Page) -> Ranked:
         k, chosen = page.query.request.k, page.chosen

@@ -66,12 +66,18 @@ class GuardedSource(Source):
                 if array is not None:
                     array.flags.writeable = False
         try:
-            proposals = self._source.propose([*queries])
-            return [self._checked(*pair) for pair in zip(queries, proposals, strict=True)]
-        except (Exception, SystemExit):  # Whatever it raises, the other sources still answer.
+            proposals = [*(self._source.propose([*queries]) or ())]
+            if [isinstance(given, Proposal) for given in proposals] != [True] * len(queries):
+                raise InputError("`propose` must return one `query.best(...)` for each query.")
+            return [*map(self._checked, queries, proposals)]
+        except (
+            Exception,
+            SystemExit,
+        ) as error:  # Whatever it raises, the other sources still answer.
             if len(queries) > 1:
                 return [proposal for query in queries for proposal in self.propose([query])]
-            self._log_once("failed", exc_info=True)
+            # Another error's message may quote a request, so only its type and place are logged.
+            self._log_once(f"failed. {error}" if isinstance(error, InputError) else "failed.", True)
             return [_FAILED]
 
     def _checked(self, query: Query, given: Proposal) -> Proposal:
@@ -79,14 +85,14 @@ class GuardedSource(Source):
         eligible = np.count_nonzero(query.eligible.holds(np.asarray(given.rows)))
         if eligible == len(given.rows) and len(proposal.rows) == min(eligible, query.limit):
             return proposal
-        self._log_once("gave rows that are ineligible or repeated, or scores that are not finite")
+        self._log_once("gave rows that are ineligible or repeated, or scores that are not finite.")
         return Proposal(proposal.rows, proposal.scores, is_degraded=True)
 
     def _log_once(self, fault: str, exc_info: bool = False) -> None:
         """Once for each release, since it may fail on every request."""
         if not self._has_logged:
             self._has_logged = True
-            logger.error("The source `%s` %s.", self._name, fault, exc_info=exc_info)
+            logger.error("The source `%s` %s", self._name, fault, exc_info=exc_info)
 
 
 def _make(name: str, config: SourceConfig) -> Source:
