@@ -29,7 +29,7 @@ _TRIP_SECONDS = 1e-4
 
 
 class TowerPlacement(NamedTuple):
-    """The device that a user tower runs on, and the reason for it."""
+    """The device that a user tower runs on, and why that device was chosen."""
 
     device: str
     reason: str

@@ -91,7 +91,7 @@ class Blender:
     ) -> list[Ranked]:
         if len(kind[0]) == 1:
             return [*map(self._from_one_source, queries, proposals)]
-        scorer = self._scorers.get(kind) or self._scorer(*kind)
+        scorer = self._scorer(*kind)
         candidates = _merged(queries, proposals, scorer.source_bits)
         features = self._features(candidates, scorer)
         scores, ranked = scorer.model.score(features), []
@@ -123,8 +123,8 @@ class Blender:
         return features
 
     def _scorer(self, sources: tuple[str, ...], is_learned: bool) -> Scorer:
-        if (sources, is_learned) in self._scorers:
-            return self._scorers[sources, is_learned]
+        if cached := self._scorers.get((sources, is_learned)):
+            return cached
         model = self._learned if is_learned and self._learned else self.fixed(sources)
         groups, features = [], list[str]()
         for group in (*GROUPS, *map(proposal_features, sources)):

@@ -1,4 +1,4 @@
-"""A query, which is a request with rows in place of ids, and what a source proposes for it."""
+"""A query, which is a request with rows in place of ids, and a source's proposal of candidates."""
 
 from collections.abc import Mapping, Sequence
 

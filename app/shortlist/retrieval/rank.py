@@ -34,7 +34,7 @@ _PRIOR_CLICKS = 3
 
 
 class RankStage:
-    """Runs the release's ranker for the queries that ask for it."""
+    """Runs the release's ranker for the queries with a `rank_count`."""
 
     def __init__(
         self,

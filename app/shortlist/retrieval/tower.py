@@ -72,7 +72,7 @@ def _flagged(query: Query, flag: Flag) -> Query:
 
 @kernel
 def _are_all_usable(vectors: Matrix) -> bool:
-    """As `is_usable`, which takes 5 µs longer. It compares bits, since kernels assume no NaN."""
+    """A quicker `is_usable` for a batch. It compares bits, since kernels assume no NaN."""
     largest = np.float32(LARGEST_VALUE).view(np.int32)
     for bits in vectors.view(np.int32).flat:  # noqa: SIM110
         if bits & 0x7FFFFFFF > largest:

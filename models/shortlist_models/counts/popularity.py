@@ -99,7 +99,7 @@ class TrendCounts(NamedTuple):
     clock: TrendClock | None
     """None for a log without times."""
     trend: Floats
-    """The users with a positive event for it, each fading with the age of their latest."""
+    """The users with a positive event for the item, each fading as their latest one ages."""
     first_seen: Times
     """The time of its first event, or NEVER."""
     priors: Matrix

@@ -70,10 +70,7 @@ class GuardedSource(Source):
             if [isinstance(given, Proposal) for given in proposals] != [True] * len(queries):
                 raise InputError("`propose` must return one `query.best(...)` for each query.")
             return [*map(self._checked, queries, proposals)]
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # Whatever it raises, the other sources still answer.
+        except (Exception, SystemExit) as error:  # The other sources must still answer.
             if len(queries) > 1:
                 return [proposal for query in queries for proposal in self.propose([query])]
             # Another error's message may quote a request, so only its type and place are logged.
@@ -96,14 +93,17 @@ class GuardedSource(Source):
 
 
 def _make(name: str, config: SourceConfig) -> Source:
-    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
-    if not (path := config.class_path or installed.get(name)):
+    if not (path := config.class_path or _entry_point(name)):
         raise InputError(
             f"`sources.{name}` has no `class`, and no installed package has an entry point of that "
             f'name in the group {ENTRY_POINTS}. Give one, such as class = "{name}.py:MySource".'
         )
     with _blaming(name, "be made"):
         return load_class(path, Path(config.home), Source)(**config.options)
+
+
+def _entry_point(name: str) -> str | None:
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}.get(name)
 
 
 def _needs_fitting(source: Source) -> bool:
