@@ -1,4 +1,4 @@
-"""What `Client`, `AsyncClient` and `Engine` take: the bodies of schema.py, as plain dicts."""
+"""What `Client`, `AsyncClient` and `Engine` take: the API's bodies, as plain dicts."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime

@@ -27,16 +27,8 @@ import msgspec
 
 from shortlist.api.errors import NotFoundError, error_type
 from shortlist.api.reports import ExperimentReports, Status
-from shortlist.api.schema import (
-    GENERATED_ID_PREFIX,
-    Accepted,
-    AcceptedEvents,
-    Answer,
-    ItemRecord,
-    Problem,
-    Sample,
-    UserRecord,
-)
+from shortlist.api.schema import GENERATED_ID_PREFIX, Answer, Problem, Sample
+from shortlist.api.writes import Accepted, AcceptedEvents, ItemRecord, UserRecord
 from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
 from shortlist_index.errors import InputError, ShortlistError, UnavailableError
 

@@ -20,9 +20,9 @@ from shortlist.api.schema import (
     Id,
     Request,
     Scalar,
-    Text,
     invalid,
 )
+from shortlist.api.writes import Text
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
 from shortlist_models.data.event_weights import EventWeight

@@ -12,7 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_128_hexdigest
 
-from shortlist.api.schema import Answer, Events, ItemChanges, Request, UserChanges, parse
+from shortlist.api.schema import Answer, Request, parse
+from shortlist.api.writes import Events, ItemChanges, UserChanges
 from shortlist.config import CONFIG_FILE, Scenario
 from shortlist.engine import Engine, Job
 from shortlist.retrieval.pipeline import Stopwatch

@@ -17,7 +17,7 @@ from fastapi import FastAPI
 
 import shortlist
 from shortlist import AsyncClient, Client, Engine, arguments, create_app
-from shortlist.api import schema
+from shortlist.api import schema, writes
 from shortlist.api.errors import NotFoundError
 from shortlist.client import Calls, Operation
 from shortlist_index.errors import DeviceError, InputError, ShortlistError
@@ -134,9 +134,9 @@ def test_writes_come_back_under_any_id(interface):
     )
     assert interface.get_user(7).id == "7"
     for name in ODD_IDS:
-        item = schema.ItemRecord(name, {"title": name, "added": "2026-01-02T00:00:00Z"}, True)
+        item = writes.ItemRecord(name, {"title": name, "added": "2026-01-02T00:00:00Z"}, True)
         assert interface.get_item(name) == item
-        assert interface.get_user(name).history == [schema.PastEvent(name, "event", now)]
+        assert interface.get_user(name).history == [writes.PastEvent(name, "event", now)]
         interface.delete_item(name), interface.erase_user(name)
         for get in (interface.get_item, interface.get_user):
             with pytest.raises(NotFoundError):
@@ -176,7 +176,8 @@ def test_an_error_carries_what_the_server_said(server):
 
 @pytest.mark.parametrize("name", ["Request", "Event", "ItemChange", "UserChange"])
 def test_the_typed_arguments_keep_in_step_with_the_schema(name):
-    typed, fields = getattr(arguments, name), msgspec.structs.fields(getattr(schema, name))
+    body = (vars(schema) | vars(writes))[name]
+    typed, fields = getattr(arguments, name), msgspec.structs.fields(body)
     assert [*get_type_hints(typed)] == [field.name for field in fields]
     assert typed.__required_keys__ == {field.name for field in fields if field.required}
 

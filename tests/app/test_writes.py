@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from shortlist.api import schema
 from shortlist.api.errors import NotFoundError
+from shortlist.api.writes import ItemRecord
 from shortlist.engine import Engine
 from shortlist.journal.changes import RECENT_EVENTS
 from shortlist_index.errors import InputError
@@ -144,7 +144,7 @@ def test_a_deleted_item_is_gone_from_every_source_until_it_is_put(engine):
         with pytest.raises(NotFoundError):
             opened.get_item("a")
     put_items(engine, {"id": "a", "fields": {"price": 3}})
-    assert engine.get_item("a") == schema.ItemRecord("a", {"price": 3}, has_vector=True)
+    assert engine.get_item("a") == ItemRecord("a", {"price": 3}, has_vector=True)
 
 
 def test_a_written_vector_is_never_scored_in_another_space(engine):

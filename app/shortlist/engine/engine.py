@@ -16,7 +16,16 @@ import msgspec
 from shortlist import arguments
 from shortlist.api import schema
 from shortlist.api.reports import ExperimentReports, Latency, Status
-from shortlist.api.schema import DEFAULT_BUDGET_MS, Accepted, AcceptedEvents, Answer, Request, parse
+from shortlist.api.schema import DEFAULT_BUDGET_MS, Answer, Request, parse
+from shortlist.api.writes import (
+    Accepted,
+    AcceptedEvents,
+    Events,
+    ItemChanges,
+    ItemRecord,
+    UserChanges,
+    UserRecord,
+)
 from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
 from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
@@ -168,18 +177,18 @@ class Engine:
 
     def add_events(self, events: Iterable[arguments.Event]) -> AcceptedEvents:
         """Record what users did. It counts from the next request."""
-        return self.write_events(parse(to_json({"events": [*events]}), schema.Events))
+        return self.write_events(parse(to_json({"events": [*events]}), Events))
 
     def put_items(self, items: Iterable[arguments.ItemChange], create: bool = True) -> Accepted:
         """Add items, or change their fields or vectors. Without `create`, each must exist."""
         body = to_json({"items": [*items], "create": create})
-        return self.write_items(parse(body, schema.ItemChanges))
+        return self.write_items(parse(body, ItemChanges))
 
     def put_users(self, users: Iterable[arguments.UserChange]) -> Accepted:
         """Change users' fields, follows and aliases."""
-        return self.write_users(parse(to_json({"users": [*users]}), schema.UserChanges))
+        return self.write_users(parse(to_json({"users": [*users]}), UserChanges))
 
-    def write_events(self, body: schema.Events) -> AcceptedEvents:
+    def write_events(self, body: Events) -> AcceptedEvents:
         """This and the next two take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
@@ -187,7 +196,7 @@ class Engine:
         stored = self._writer.append_events(events, now, self.view.schema)
         return AcceptedEvents(stored, len(events) - stored)
 
-    def write_items(self, body: schema.ItemChanges) -> Accepted:
+    def write_items(self, body: ItemChanges) -> Accepted:
         self.check_usable()
         view = self.view
         items = writes.checked_items(body, view.release.metadata, view.items.width)
@@ -198,14 +207,14 @@ class Engine:
         self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
 
-    def write_users(self, body: schema.UserChanges) -> Accepted:
+    def write_users(self, body: UserChanges) -> Accepted:
         self.check_usable()
         users = writes.checked_users(body.users)
         self._exposures.flush()  # They decide which variant a login keeps.
         self._writer.put_users(users, self.view.schema)
         return Accepted(len(users))
 
-    def get_item(self, item_id: Id) -> schema.ItemRecord:
+    def get_item(self, item_id: Id) -> ItemRecord:
         """An item's fields. Raises NotFoundError."""
         with self.current() as view:
             return records.item_record(view, str(item_id))
@@ -216,7 +225,7 @@ class Engine:
         self._writer.put_items([ItemWrite(writes.stored_id(item_id), False, {})], self.view.schema)
         return Accepted(1)
 
-    def get_user(self, user_id: Id) -> schema.UserRecord:
+    def get_user(self, user_id: Id) -> UserRecord:
         """A user's fields and history. Raises NotFoundError."""
         with self.current([str(user_id)]) as view:
             return records.user_record(view, str(user_id))

@@ -10,7 +10,8 @@ import numpy as np
 
 from shortlist.api.errors import NotFoundError
 from shortlist.api.reports import IndexStatus, JournalStatus, Latency, Status
-from shortlist.api.schema import MAX_LIST, ItemRecord, PastEvent, UserRecord
+from shortlist.api.schema import MAX_LIST
+from shortlist.api.writes import ItemRecord, PastEvent, UserRecord
 from shortlist.state.view import View
 from shortlist_index.times import DAY, to_datetime
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shortlist.api.errors import NotFoundError
-from shortlist.api.schema import ItemRecord
+from shortlist.api.writes import ItemRecord
 from shortlist.engine.engine import Engine
 from shortlist_index.catalogue.filters import FieldKind
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from shortlist.api import schema
+from shortlist.api import writes as bodies
 from shortlist.journal.records import Event, ItemWrite, UserWrite, Vector
 from shortlist.release import ReleaseMetadata
 from shortlist.retrieval.decode import as_id, as_vector
@@ -17,7 +17,7 @@ from shortlist_index.errors import InputError
 _EARLIEST = times.parse_time("1970-01-02")
 
 
-def checked_events(events: Sequence[schema.Event], now: int) -> list[Event]:
+def checked_events(events: Sequence[bodies.Event], now: int) -> list[Event]:
     return [
         Event(
             stored_id(event.user),
@@ -35,7 +35,7 @@ def checked_events(events: Sequence[schema.Event], now: int) -> list[Event]:
 
 
 def checked_items(
-    changes: schema.ItemChanges, metadata: ReleaseMetadata, width: int
+    changes: bodies.ItemChanges, metadata: ReleaseMetadata, width: int
 ) -> list[ItemWrite]:
     writes = []
     for index, change in enumerate(changes.items):
@@ -64,7 +64,7 @@ def check_items_exist(writes: Sequence[ItemWrite], view: View) -> None:
         )
 
 
-def checked_users(changes: Sequence[schema.UserChange]) -> list[UserWrite]:
+def checked_users(changes: Sequence[bodies.UserChange]) -> list[UserWrite]:
     return [
         UserWrite(
             stored_id(change.id),

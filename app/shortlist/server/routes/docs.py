@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
-from shortlist.api import reports, schema
+from shortlist.api import reports, schema, writes
 from shortlist.api.errors import OverloadError
 from shortlist.server.bodies import PROBLEM_JSON
 
@@ -16,7 +16,7 @@ _REFERENCE = "#/components/schemas/{name}"
 _BASES = msgspec.Struct, schema.Returned
 _BODIES = [
     kind
-    for kind in (vars(schema) | vars(reports)).values()
+    for kind in (vars(schema) | vars(writes) | vars(reports)).values()
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind not in _BASES
 ]
 _INTRODUCTION = (
@@ -33,11 +33,11 @@ _ANSWERS: dict[type, object] = {
         took_ms=0.3,
         budget_ms=20,
     ),
-    schema.Accepted: schema.Accepted(1),
-    schema.AcceptedEvents: schema.AcceptedEvents(1, 0),
-    schema.ItemRecord: schema.ItemRecord("sku-new", {"price": 79.5}, has_vector=True),
-    schema.UserRecord: schema.UserRecord(
-        "u1", {}, ["Pacewick"], ["visitor-42"], [schema.PastEvent("sku-0001", "purchase", None)]
+    writes.Accepted: writes.Accepted(1),
+    writes.AcceptedEvents: writes.AcceptedEvents(1, 0),
+    writes.ItemRecord: writes.ItemRecord("sku-new", {"price": 79.5}, has_vector=True),
+    writes.UserRecord: writes.UserRecord(
+        "u1", {}, ["Pacewick"], ["visitor-42"], [writes.PastEvent("sku-0001", "purchase", None)]
     ),
     schema.Sample: schema.Sample(["u17", "u4"], ["sku-0031", "sku-0208"]),
 }

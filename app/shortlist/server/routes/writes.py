@@ -9,8 +9,8 @@ from fastapi import APIRouter, Path, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 from xxhash import xxh3_128_hexdigest
 
-from shortlist.api.schema import (
-    GENERATED_ID_PREFIX,
+from shortlist.api.schema import GENERATED_ID_PREFIX, parse
+from shortlist.api.writes import (
     Accepted,
     AcceptedEvents,
     Events,
@@ -18,7 +18,6 @@ from shortlist.api.schema import (
     ItemRecord,
     UserChanges,
     UserRecord,
-    parse,
 )
 from shortlist.engine import Engine
 from shortlist.server.bodies import json_response, read_body
