@@ -2,7 +2,7 @@
 
 The intrinsics are the project's only LLVM IR, and tests/index/test_kernels.py compares them with
 NumPy. `dot_block` and `block_between` are the inner loops of the `ivf-sq` search. With them it
-takes 87 µs on GloVe at k = 100, against 139 µs for Faiss's fast-scan (see docs/search.md). No
+takes 87 µs on GloVe at k = 100, against 139 µs for Faiss's fast-scan (docs/vector-search.md). No
 intrinsic has been timed on its own.
 """
 

@@ -45,7 +45,7 @@ class Planner:
     """Searches a release on the CPU, one query at a time, by one of three plans.
 
     `overfetch` searches with no filter and filters afterwards. `probe` filters as it scans IVF
-    cells. `scan` scores every allowed row. See docs/search.md.
+    cells. `scan` scores every allowed row. See docs/vector-search.md.
     """
 
     def __init__(self, folder: Path, vectors: Matrix, settings: IndexSettings) -> None:
