@@ -54,6 +54,8 @@ class Event(TypedDict, total=False):
     request_id: str | None
     position: int | None
     propensity: float | None
+    rating: float | None
+    value: float | None
 
 
 class ItemChange(TypedDict, total=False):

@@ -10,16 +10,30 @@ import pytest
 from shortlist.api.errors import NotFoundError
 from shortlist.engine import Engine
 from shortlist.journal.database import marks
+from shortlist.journal.journal import take_snapshot
 from shortlist.journal.location import connect
+from shortlist.journal.transfer import back_up_journal
 from shortlist_index.errors import InputError
 from tests.shops import ids, put_items, put_users
 from tests.stored_home import CURRENT, FIXTURES
 
 
+def check_rating_and_value_are_kept(engine, backup, monkeypatch):
+    """Through a copy from table to table too, which needs a migrated table's columns in order."""
+    event = {"user": "u5", "item": "a", "id": "order-2", "rating": 4.5, "value": 1234567.89}
+    assert engine.add_events([event, event]).accepted == 1
+    backup.mkdir()
+    back_up_journal(engine.home, backup)
+    monkeypatch.delenv("SHORTLIST_JOURNAL", raising=False)
+    *earlier, last = take_snapshot(backup).events.select(["rating", "value"]).to_pylist()
+    assert last == {"rating": 4.5, "value": 1234567.89}
+    assert earlier and all(row == {"rating": None, "value": None} for row in earlier)
+
+
 @pytest.mark.parametrize(
     "archive", sorted({CURRENT, *FIXTURES.glob("home-*.zip")}), ids=lambda path: path.stem
 )
-def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
+def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli, monkeypatch):
     assert archive.stat().st_size < 100_000
     shutil.unpack_archive(archive, tmp_path)
     engine = Engine.open(tmp_path)
@@ -39,16 +53,18 @@ def test_a_stored_home_holds_all_that_was_written(archive, tmp_path, cli):
             engine.get_user("u1")
         assert cli("releases", "reindex", "--home", tmp_path).status == 0
         engine.refresh()
+    check_rating_and_value_are_kept(engine, tmp_path / "backup", monkeypatch)
 
 
-def test_a_format_1_journal_on_postgres_is_migrated(tmp_path, postgres, monkeypatch):
-    shutil.unpack_archive(FIXTURES / "home-release1-journal1.zip", tmp_path)
+@pytest.mark.parametrize("archive", ["home-release1-journal1", "home-release2-journal2"])
+def test_an_earlier_journal_on_postgres_is_migrated(archive, tmp_path, postgres, monkeypatch):
+    shutil.unpack_archive(FIXTURES / f"{archive}.zip", tmp_path)
     url, file = postgres.new_url(), tmp_path / "journal.sqlite"
     with closing(sqlite3.connect(file)) as old, closing(connect(url)) as db:
         for kind, name, sql in old.execute(
             "SELECT type, name, sql FROM sqlite_master WHERE sql > ''"
         ):
-            db.run(sql.replace("BLOB", "BYTEA"))
+            db.run(sql.replace("BLOB", "BYTEA").replace("INTEGER PRIMARY", "BIGINT PRIMARY"))
             for row in old.execute(f"SELECT * FROM {name}") if kind == "table" else ():
                 db.run(f"INSERT INTO {name} VALUES ({marks(len(row))})", row)
     file.unlink()
@@ -58,6 +74,8 @@ def test_a_format_1_journal_on_postgres_is_migrated(tmp_path, postgres, monkeypa
     assert engine.add_events([*order, order[0] | {"type": "quote"}]).duplicates == 1
     with pytest.raises(InputError, match="takes a number"):
         put_items(engine, {"id": "a", "fields": {"price": "low"}})
+    assert [event.item for event in engine.get_user("u0").history][:5] == [*"abcde"]
+    check_rating_and_value_are_kept(engine, tmp_path / "backup", monkeypatch)
 
 
 def test_values_of_mixed_types_that_format_1_accepted_stop_no_build(tmp_path, cli):

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from shortlist.api.schema import MAX_ID_BYTES, MAX_LIST, Id, Ids, Returned, Scalar, described
 
+MAX_VALUE = 1e12
+
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
 FieldValue = Scalar | list[str] | None
 Fields = Annotated[
@@ -34,6 +36,13 @@ class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     ] = None
     propensity: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, described("As the answer gave it, if it did.")
+    ] = None
+    rating: Annotated[
+        Annotated[float, Meta(ge=-1e9, le=1e9)] | None, described("On the scale of your log.")
+    ] = None
+    value: Annotated[
+        Annotated[float, Meta(ge=-MAX_VALUE, le=MAX_VALUE)] | None,
+        described("Money, for the whole line, in the one currency that you report in."),
     ] = None
 
 

@@ -29,6 +29,8 @@ def checked_events(events: Sequence[bodies.Event], now: int) -> list[Event]:
             event.request_id and stored_id(event.request_id),
             event.position,
             event.propensity,
+            event.rating,
+            event.value,
         )
         for index, event in enumerate(events)
     ]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 from shortlist.journal.records import Head
 from shortlist_index.errors import UnavailableError
 
-FORMAT = 2
+FORMAT = 3
 HEAD = "SELECT position, item_position, person_position FROM head"
 
 _ROWS_PER_STATEMENT = 500
@@ -26,10 +26,10 @@ TABLES = (
         position {position_key}, user_id TEXT NOT NULL, item_id TEXT NOT NULL, type TEXT NOT NULL,
         time BIGINT NOT NULL, weight DOUBLE PRECISION NOT NULL,
         event_id TEXT, request_id TEXT, slot INTEGER, propensity DOUBLE PRECISION,
-        fingerprint BIGINT)""",
+        fingerprint BIGINT, rating DOUBLE PRECISION, value DOUBLE PRECISION)""",
     # A covering index, so that a user's history is read from a page or two.
     """CREATE INDEX IF NOT EXISTS events_by_user
-        ON events (user_id, position, item_id, type, time, weight)""",
+        ON events (user_id, position, item_id, type, time, weight, rating)""",
     # By a hash of the id, user, item and type. An index of all four would slow writes by a tenth.
     """CREATE UNIQUE INDEX IF NOT EXISTS events_by_fingerprint ON events (fingerprint)
         WHERE fingerprint IS NOT NULL""",
@@ -61,6 +61,18 @@ TABLES = (
         took_ms DOUBLE PRECISION NOT NULL, is_slow INTEGER NOT NULL, head {bytes} NOT NULL,
         PRIMARY KEY (design, user_id))""",
     "CREATE INDEX IF NOT EXISTS exposures_by_user ON exposures (user_id)",
+    # The last three are derived from `events`, up to the position in `counted`, for insights.
+    """CREATE TABLE IF NOT EXISTS counted (
+        only_row INTEGER PRIMARY KEY, position BIGINT NOT NULL, roles TEXT NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS daily_totals (
+        day BIGINT NOT NULL, scenario TEXT NOT NULL, impressions BIGINT NOT NULL,
+        clicks BIGINT NOT NULL, conversions BIGINT NOT NULL, value DOUBLE PRECISION NOT NULL,
+        refunded DOUBLE PRECISION NOT NULL, PRIMARY KEY (day, scenario))""",
+    # Clicks, purchases and refunds, by the digest of the user whom their id belongs to.
+    """CREATE TABLE IF NOT EXISTS touchpoints (
+        position {position_key}, owner TEXT NOT NULL, item_id TEXT NOT NULL, time BIGINT NOT NULL,
+        role TEXT NOT NULL, scenario TEXT, value DOUBLE PRECISION)""",
+    "CREATE INDEX IF NOT EXISTS touchpoints_by_owner ON touchpoints (owner, item_id)",
 )
 KEYS = {
     "head": ["only_row"],
@@ -73,6 +85,9 @@ KEYS = {
     "items": ["id"],
     "people": ["digest"],
     "exposures": ["design", "user_id"],
+    "counted": ["only_row"],
+    "daily_totals": ["day", "scenario"],
+    "touchpoints": ["position"],
 }
 """The primary key of every table."""
 

@@ -1,6 +1,6 @@
 """Migrations of a journal from earlier formats. They all run in one transaction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 
 from shortlist.journal.database import FORMAT, Database, create_tables, in_slices, marks
@@ -16,20 +16,33 @@ _SET_FINGERPRINTS = """WITH new (position, fingerprint) AS (VALUES {})
 def migrate(db: Database) -> None:
     with db.writing():
         ((found,),) = db.run("SELECT format FROM head")  # Another process may have come first.
-        for step in _STEPS[found - 1 :]:
-            step(db)
+        if found < 2:
+            _add_fingerprints(db)
+        if found < 3:
+            _add_ratings_and_values(db)
+        create_tables(db)
+        if found < 2:
+            _record_field_types(db)
         db.run("UPDATE head SET format = ?", (FORMAT,))
 
 
-def _to_format_2(db: Database) -> None:
-    """Add the fingerprints that recognise retried events, and the table of field types."""
+def _add_fingerprints(db: Database) -> None:
+    """They recognise retried events."""
     db.run("DROP INDEX events_by_id")
     db.run("ALTER TABLE event_types ADD COLUMN position BIGINT NOT NULL DEFAULT 0")
     db.run("ALTER TABLE events ADD COLUMN fingerprint BIGINT")
     rows = in_slices(db, _SOME_EVENTS_WITH_IDS, after=0)
     while some := [(position, fingerprint(*key)) for position, *key in islice(rows, 500)]:
         db.run(_SET_FINGERPRINTS.format(marks(len(some), 2)), [*chain(*some)])
-    create_tables(db)
+
+
+def _add_ratings_and_values(db: Database) -> None:
+    db.run("DROP INDEX events_by_user")  # It is made again, to cover the rating too.
+    db.run("ALTER TABLE events ADD COLUMN rating DOUBLE PRECISION")
+    db.run("ALTER TABLE events ADD COLUMN value DOUBLE PRECISION")
+
+
+def _record_field_types(db: Database) -> None:
     firsts: dict[tuple[Subject, str], WrittenValue] = {}
     types: dict[tuple[Subject, str], FieldType] = {}
     for key, written in _written_fields(db):
@@ -54,6 +67,3 @@ def _written_fields(db: Database) -> Iterator[tuple[tuple[Subject, str], Written
             for name, written in fields.items():
                 if written.value is not None:
                     yield (subject, name), written
-
-
-_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_2,)

@@ -21,7 +21,7 @@ class Head(NamedTuple):
 
 
 class Event(NamedTuple):
-    """One thing that a user did to an item. Its fields follow the columns of `events`."""
+    """One thing that a user did to an item. Its fields are in the order of `events`' columns."""
 
     user: str
     item: str
@@ -33,6 +33,9 @@ class Event(NamedTuple):
     slot: int | None = None
     """Where the item was in the answer."""
     propensity: float | None = None
+    rating: float | None = None
+    value: float | None = None
+    """Money, for the whole line."""
 
 
 class Exposure(NamedTuple):

@@ -21,10 +21,12 @@ EVENTS = pa.schema(
         "id": pa.large_string(),
         "slot": pa.int32(),
         "propensity": pa.float32(),
+        "rating": pa.float32(),
+        "value": pa.float64(),
     }
 )
 _SOME_EVENTS = """SELECT position, user_id, item_id, type, time, weight, event_id, slot,
-    propensity FROM events WHERE position > ? ORDER BY position LIMIT 100000"""
+    propensity, rating, value FROM events WHERE position > ? ORDER BY position LIMIT 100000"""
 _SOME_SUPERSEDED = """SELECT position, fingerprints FROM superseded
     WHERE position <= ? AND position > ? ORDER BY position LIMIT 1000"""
 

@@ -72,7 +72,7 @@ class Transaction:
         self._register_event_types({event.type for event in events}, schema)
         events = self._without_deleted(self._without_erased(events, received), received)
         rows = [
-            (position, *event, event.id and fingerprint(event.id, *event[:3]))
+            (position, *event[:-2], event.id and fingerprint(event.id, *event[:3]), *event[-2:])
             for position, event in enumerate(events, self._position + 1)
         ]
         insert(self._db, "events", rows, "DO NOTHING")
