@@ -23,6 +23,11 @@ class Estimate(msgspec.Struct, frozen=True):
         return cls(float(values.mean()), float(Z_95 * spread / len(values) ** 0.5))
 
 
+def widest_margin(mean: float, cases: int) -> float:
+    """The widest 95% margin that a mean of values from 0 to 1 can have."""
+    return float(Z_95 * (mean * (1 - mean) / cases) ** 0.5)
+
+
 def recall(hits: Mask, relevant: Counts) -> PerCase:
     """`hits` [cases, k] marks the relevant results, and `relevant` counts all there were."""
     return np.count_nonzero(hits, axis=1) / relevant

@@ -22,7 +22,7 @@ from shortlist_index.arrays import Mask
 from shortlist_index.store.releases import ReleaseStore, is_rebuild
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.timeline import each_users_last
-from shortlist_models.metrics import Z_95, Estimate, recall
+from shortlist_models.metrics import Estimate, recall, widest_margin
 
 _CASES = 2000
 _TOLERATED_SHARE = 0.9
@@ -81,8 +81,7 @@ def _worse_holdout_score(new: Quality | None, live: Quality | None) -> str | Non
 
 
 def _margin(quality: Quality) -> float:
-    """The widest 95% margin that a mean of values from 0 to 1 can have."""
-    return float(Z_95 * (quality.ndcg_at_10 * (1 - quality.ndcg_at_10) / quality.cases) ** 0.5)
+    return widest_margin(quality.ndcg_at_10, quality.cases)
 
 
 def _worse_search(new: Release, live: Release, dataset: Dataset) -> str | None:

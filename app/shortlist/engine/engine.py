@@ -57,8 +57,8 @@ class Engine:
 
     def __init__(self, home: Path, budget_ms: float, device: Device | None) -> None:
         self.home, self.budget_ms = home, budget_ms
-        self._watcher = ReleaseWatcher(home, device)
-        self._executor = self._watcher.first()
+        self.watcher = ReleaseWatcher(home, device)
+        self._executor = self.watcher.first()
         self._reader = Journal(home, READ_TIMEOUT_SECONDS)
         self._writer = Journal(home, WRITE_TIMEOUT_SECONDS)
         self.waits_for_network = self._reader.is_remote
@@ -241,7 +241,7 @@ class Engine:
         self._try_to_catch_up()
         latency = latency or records.unmeasured(self.budget_ms)
         with self._reading:
-            return records.status(self.view, self._watcher.error, latency)
+            return records.status(self.view, self.watcher.error, latency)
 
     def experiments(self) -> ExperimentReports:
         """A report on each experiment of shortlist.toml."""
@@ -280,15 +280,15 @@ class Engine:
     def refresh(self) -> None:
         """Take up a new release or config now. Otherwise that happens within a second."""
         with self._refreshing:
-            if before := self._watcher.error:  # A refused config may be waiting for a write.
+            if before := self.watcher.error:  # A refused config may be waiting for a write.
                 self._try_to_catch_up()
-            if executor := self._watcher.next(self._executor):
+            if executor := self.watcher.next(self._executor):
                 with self._reading:
                     self._executor = executor
                 self._slow_path.close()
-            if self._watcher.error not in (None, before):
+            if self.watcher.error not in (None, before):
                 logger.error(
-                    "Still serving release %s: %s", self.view.release.id, self._watcher.error
+                    "Still serving release %s: %s", self.view.release.id, self.watcher.error
                 )
 
 

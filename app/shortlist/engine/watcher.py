@@ -27,11 +27,14 @@ class ReleaseWatcher:
         self._home, self._device, self._store = home, device, open_store(home)
         self._seen, self._retry_at = self._revision(), math.inf
         self._field_count = 0
+        self.live = ""
+        """The id of the live release, which may not have been loaded."""
         self.error: str | None = None
         """Why what is served is behind the home folder, if it is."""
 
     def first(self) -> Executor:
         release = Release.open(self._store.live_folder())
+        self.live = release.id
         return self._open(release, read_config(self._home), [])
 
     def next(self, current: Executor) -> Executor | None:
@@ -47,6 +50,7 @@ class ReleaseWatcher:
         loaded = [release, *(variant.view.release for variant in current.variants.values())]
         errors: dict[str, bool] = {}
         with _collecting(errors):
+            self.live = next(iter(self._store.promoted()), self.live)
             release = _opened(self._store.live_folder(), loaded)
         with _collecting(errors):
             config = read_config(self._home)

@@ -107,7 +107,7 @@ def work(
 
     from shortlist.engine import Engine
     from shortlist.gpu.owner import RemoteGpuExecutor
-    from shortlist.server import logs
+    from shortlist.server import heartbeats, logs
     from shortlist.server.app import App
     from shortlist.server.fast_path import MAX_CONNECTIONS, FastPathProtocol, WorkerServer
 
@@ -146,6 +146,7 @@ def work(
     async def run() -> None:
         own = _bind(family, address, shared=True) if _BALANCES else listener
         server = WorkerServer(config, own)
+        heartbeats.beat(shared, engine)
         parent.send(None)
         asyncio.get_running_loop().add_reader(parent, setattr, server, "should_exit", True)
         watching = asyncio.create_task(_each_second(server, engine, settings, shared))
@@ -159,8 +160,11 @@ def work(
 async def _each_second(
     server: "WorkerServer", engine: "Engine", settings: Settings, shared: Path
 ) -> None:
+    from shortlist.server import heartbeats
+
     while True:
         await asyncio.sleep(1)
+        await asyncio.to_thread(heartbeats.beat, shared, engine)
         server.end_slow_connections()
         if len(engine.view.items.changed) >= settings.reindex_from_items:
             with suppress(OSError):
