@@ -1,7 +1,7 @@
 """A release: one immutable folder with everything that answers need, opened eagerly and mapped."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -25,6 +25,7 @@ from shortlist_models.blend.model import BlendModel
 from shortlist_models.counts.neighbours import Neighbours
 from shortlist_models.counts.popularity import SortedScores, TrendClock
 from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
+from shortlist_models.data.options import RatingScale
 from shortlist_models.onnx.feeds import TowerSettings
 from shortlist_models.onnx.item_tower import Contents
 from shortlist_models.ranker.impressions import NO_IMPRESSIONS, ImpressionCounts
@@ -32,6 +33,7 @@ from shortlist_models.ranker.model import RankerReport, RankerSettings
 from shortlist_models.two_tower.options import TrainOptions
 
 CONTEXT_FILE, EXPOSURE_FILE = "context.arrow", "exposure.arrow"
+RATING_FILE, VALUE_FILE = "histories.rating.npy", "histories.value.npy"
 IMPRESSIONS_STEM = "showings"
 
 Metric = Literal["dot", "cosine"]
@@ -96,6 +98,8 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     """The user's sources that have files in it. Only shortlist.toml says what code they are."""
     tower_class: str | None = None
     """The bare class name of a user's own trained tower. It is a label, and is never imported."""
+    rating_scale: RatingScale = msgspec.field(default_factory=RatingScale)
+    """It also holds for live events."""
 
     @property
     def own_ranker(self) -> RankerSettings | None:
@@ -138,6 +142,8 @@ class Release:
     vectorless: Rows
     index: IndexSettings
     histories: Histories
+    ratings: Floats | None
+    """Of the events of `histories`, with NaN for the unrated. None if no event is rated."""
     neighbours: Neighbours
     popular: SortedScores
     trending: SortedScores
@@ -185,6 +191,7 @@ class Release:
             vectorless=load_array(folder / "vectorless.npy"),
             index=load_json(folder / INDEX_SETTINGS, IndexSettings),
             histories=load_arrays(folder / "histories", Histories),
+            ratings=load_array(folder / RATING_FILE) if (folder / RATING_FILE).exists() else None,
             neighbours=load_arrays(folder / "neighbours", Neighbours),
             popular=load_arrays(folder / "popular", SortedScores),
             trending=load_arrays(folder / "trending", SortedScores),
@@ -217,12 +224,15 @@ class Release:
             metadata.event_types,
             load_table(context) if context.exists() else None,
             load_table(exposure) if exposure.exists() else None,
+            rating=self.ratings,
+            value=load_array(values) if (values := self.folder / VALUE_FILE).exists() else None,
         )
         items, absent = self.items.table().take(np.argsort(lines)), lines[self.absent]
         listed_items = metadata.lineage.listed_items
-        return Dataset(
+        dataset = Dataset(
             items, self.users.table(), events, metadata.listed_users, absent, listed_items
         )
+        return replace(dataset, rating_scale=metadata.rating_scale)
 
 
 def live_release(store: ReleaseStore, is_needed: bool = False) -> Release | None:

@@ -36,9 +36,6 @@ def test_types_come_with_weights_and_repeats_are_of_purchases(dry_run):
     ("column", "cells", "advice", "options", "config"),
     [
         ("type", ("buy", "buy"), "exclude_seen", [], "defaults = { exclude_seen = false }"),
-        ("Qty", ("2", "-1"), "--where 'Qty > 0'", ["--where", "Qty > 0"], ""),
-        ("Order Qty", ("2", "-1"), """'"Order Qty" > 0'""", ["--weight-col", "Order Qty"], ""),
-        ("rating", ("5", "1"), "--where 'rating >= 4'", ["--where", "rating >= 4"], ""),
         ("type", ("buy", "order_cancelled"), '"undo"', [], "events = { order_cancelled = 0 }"),
         ("type", ("click", "ad_impression"), '"shown"', [], "events = { ad_impression = 0 }"),
     ],

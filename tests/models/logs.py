@@ -39,3 +39,10 @@ def shop():
     return make_dataset(
         make_events(user, item), 44, category=[f"c{taste}" for taste in TASTE], size=TASTE
     )
+
+
+def pairs(dataset):
+    """Each event's user id and item id."""
+    users, items = dataset.users["id"].to_pylist(), dataset.items["id"].to_pylist()
+    rows = zip(dataset.events.user, dataset.events.item, strict=True)
+    return [(users[user], items[item]) for user, item in rows]

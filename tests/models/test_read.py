@@ -13,29 +13,7 @@ from shortlist_index.errors import InputError
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 from shortlist_models.data.report import ReadReport
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write(name, text):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return tmp_path / name
-
-    def read(events=None, items=None, users=None, **options):
-        return read_dataset(
-            [] if events is None else [str(write("events.csv", events))],
-            items and write("items.csv", items),
-            users and write("users.csv", users),
-            ReadOptions(**options),
-        )
-
-    return read
-
-
-def pairs(dataset):
-    users, items = dataset.users["id"].to_pylist(), dataset.items["id"].to_pylist()
-    rows = zip(dataset.events.user, dataset.events.item, strict=True)
-    return [(users[user], items[item]) for user, item in rows]
+from tests.models.logs import pairs
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -65,8 +43,11 @@ def test_a_random_log_matches_a_plain_reading(read, seed):
 
 def test_ids_survive_as_written(read):
     ids = ["007", "7", "a/b", "NA", "1E2", "7.0", "null"]
-    dataset, _ = read("user,item\n" + "".join(f"{id},{id}\n" for id in ids))
-    assert pairs(dataset) == [(id, id) for id in sorted(ids)]
+    dataset, _ = read("user,item\n" + "".join(f"a,{id}\n" for id in ids))
+    assert pairs(dataset) == [("a", id) for id in ids]
+    users = [id for id in ids if id not in ("NA", "null")]
+    dataset, _ = read("user,item\n" + "".join(f"{id},x\n" for id in users))
+    assert pairs(dataset) == [(id, "x") for id in sorted(users)]
 
 
 def test_without_times_each_user_keeps_the_order_of_the_files(tmp_path):
@@ -271,7 +252,7 @@ def test_what_is_in_doubt_is_refused_with_its_place_and_fix(read, arguments, mes
 
 
 def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
-    _, report = read("user,item,type\nNULL,x,[/bold]\n,x,view\n", "id,[red]\x1bsize\nx,1\n")
+    _, report = read("user,item,type\na,x,[/bold]\n,x,view\n", "id,[red]\x1bsize\nx,1\n")
     assert msgspec.json.decode(msgspec.json.encode(report), type=ReadReport) == report
     console = Console(width=200, record=True)
     print_understood(report, console)
@@ -280,6 +261,6 @@ def test_the_report_survives_json_and_prints_the_users_words_as_they_are(read):
         "[/bold] (1; weight 1)",
         "[red] size (integer)",
         "no user (1)",
-        "'NULL' counts as one",
+        "With no time column",
     ):
         assert words in text

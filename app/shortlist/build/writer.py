@@ -17,6 +17,8 @@ from shortlist.release import (
     CONTEXT_FILE,
     EXPOSURE_FILE,
     IMPRESSIONS_STEM,
+    RATING_FILE,
+    VALUE_FILE,
     Histories,
     Lineage,
     Release,
@@ -43,6 +45,7 @@ from shortlist_models.counts.popularity import (
 )
 from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.data.event_weights import EventWeight, weighed
+from shortlist_models.data.options import RatingScale
 from shortlist_models.onnx.item_tower import ITEM_TOWER_FILE, NO_CONTENTS, ItemTower, contents_of
 from shortlist_models.ranker.impressions import ImpressionCounts, impressions_of
 
@@ -91,6 +94,9 @@ def write_release(
     for name, table in ((CONTEXT_FILE, events.context), (EXPOSURE_FILE, events.exposure)):
         if table is not None:
             save_table(folder / name, table)
+    for name, amounts in ((RATING_FILE, events.rating), (VALUE_FILE, events.value)):
+        if amounts is not None:
+            np.save(folder / name, amounts)
     fitted_sources: tuple[str, ...] = ()
     if context.config.sources and model.origin != "empty":
         context.progress.announce("Fitting your sources")
@@ -115,6 +121,7 @@ def write_release(
         ranker=model.ranker,
         verdict=model.verdict,
         field_types=field_types,
+        rating_scale=dataset.rating_scale or RatingScale(),
     )
     save_json(folder / "about.json", metadata)
     return index

@@ -9,7 +9,7 @@ EXAMPLES = {
     },
     "train": {
         "shortlist train events.csv --items items.csv": "A log needs a user and an item column.",
-        "shortlist train sales.csv --where 'Quantity > 0' --dry-run": "See how it would be read.",
+        "shortlist train sales.csv --dry-run": "See how it would be read.",
         "shortlist train --incremental": "Learn from what the API was sent since the last build.",
         "shortlist train events.csv --tower gru.py:GruTower": "Train your own PyTorch user tower.",
     },

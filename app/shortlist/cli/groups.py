@@ -45,12 +45,25 @@ class Reading:
     position_col: Annotated[str | None, _column("Where on its page an impression was.")] = None
     propensity_col: Annotated[str | None, _column("The chance that it had of being shown.")] = None
     event_id_col: Annotated[str | None, _column("The `id` that live events were sent with.")] = None
+    quantity_col: Annotated[str | None, _column("How many. Below 0 is a return.")] = None
+    value_col: Annotated[
+        str | None, _in("Reading files", 'The money of a line: "Quantity * Price".', "NAME|SQL")
+    ] = None
+    rating_col: Annotated[
+        str | None, _in("Reading files", "The user's rating; '' for none.", "NAME|SQL")
+    ] = None
+    min_rating: Annotated[
+        float | None, _in("Reading files", "The lowest that shows interest; 70% of the top.", "N")
+    ] = None
+    max_rating: Annotated[
+        float | None, _in("Reading files", "The top of the scale; 5, 10 or 100.", "N")
+    ] = None
     where: Annotated[
-        str | None, _in("Reading files", 'The rows to learn from: "Quantity > 0".', "SQL")
+        str | None, _in("Reading files", "The rows to learn from: \"Country = 'UK'\".", "SQL")
     ] = None
     item_fields: Annotated[
-        str, _in("Reading files", "Columns of the log that describe its item.", "A,B")
-    ] = ""
+        str | None, _in("Reading files", "Columns of the log that describe its item.", "A,B")
+    ] = None
     context_cols: Annotated[
         str, _in("Reading files", "Columns of the log that requests give as `context`.", "A,B")
     ] = ""
@@ -83,9 +96,8 @@ class Reading:
         del given["users"]
         given["field_types"] = _pairs("--field-type", given.pop("field_type"))
         for name in ("item_fields", "context_cols", "text_cols"):
-            given[name] = tuple(
-                column.strip() for column in given[name].split(",") if column.strip()
-            )
+            if given[name] is not None:
+                given[name] = tuple(filter(None, map(str.strip, given[name].split(","))))
         return ReadOptions(**given)
 
 

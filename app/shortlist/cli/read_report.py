@@ -11,7 +11,7 @@ from shortlist.cli.output import printable
 
 if TYPE_CHECKING:
     from shortlist_models.data.event_weights import EventWeight
-    from shortlist_models.data.report import ReadReport, TableReport
+    from shortlist_models.data.report import RatingReport, ReadReport, TableReport
 
 MOST_LISTED = 12
 
@@ -33,9 +33,11 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
         yield "Columns", ", ".join(f"{role} = {name}" for role, name in report.columns.items())
         if report.skipped:
             yield "Skipped", _counts(report.skipped)
-        if "type" in report.columns:
+        if "type" in report.columns or len(report.event_types) > 1:
             types = report.event_types.items()
             yield "Types", ", ".join(_type(name, n, report.meanings[name]) for name, n in types)
+        if report.ratings:
+            yield "Ratings", _ratings(report.ratings)
         if report.time_span:
             yield "Time", "{:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M} UTC".format(*report.time_span)
         yield "Repeats", f"{report.repeat_share:.0%} of {report.repeats_among} return to an item"
@@ -50,6 +52,14 @@ def _lines(report: "ReadReport") -> Iterator[tuple[str, str]]:
 
 def _type(name: str, count: int, weight: "EventWeight") -> str:
     return f"{name} ({count:,}; {weight if isinstance(weight, str) else f'weight {weight:g}'})"
+
+
+def _ratings(ratings: "RatingReport") -> str:
+    scale = ratings.scale
+    return (
+        f"{ratings.positive:,} from {scale.min_positive:g} to {scale.top:g} show interest, "
+        f"{ratings.low:,} lower ones only count as seen" + "; 0 is unrated" * scale.zero_is_unrated
+    )
 
 
 def _table(table: "TableReport") -> str:

@@ -3,52 +3,17 @@
 import re
 from collections.abc import Iterator, Mapping
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from shortlist_models.data.dataset import IMPRESSION, Dataset
 from shortlist_models.data.event_weights import EventWeight, preset_of
-from shortlist_models.data.files import File, identifier
 from shortlist_models.data.log import UNKNOWN_ITEM
 from shortlist_models.data.names import plain
-from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
-from shortlist_models.data.sheet import Sheet
 
-PLACEHOLDERS = ["na", "n/a", "nan", "null", "none", "\\n", "undefined", "anonymous", "guest", "-1"]
-QUANTITY = re.compile(r".*(quantity|qty)(ordered|sold)?|units(sold)?")
-RATING = re.compile(r"(user|review|star|book)?rating|stars|overall")
 NEGATIVE_TYPE = re.compile(
     "cancel|return|refund|remov|delet|reject|dismiss|dislik|skip|hidden|spam|downvot|thumbs?down"
     "|^(hide|block|report|not(interest|like|relevant)|un(lik|sav|fav|follow|subscrib))"
 )
 SHOWN_TYPE = re.compile("impression|shown|displayed|expos|viewitemlist")
-
-
-def on_log(sheet: Sheet, options: ReadOptions) -> Iterator[str]:
-    """Look for columns that say that some rows are no positives."""
-    if options.where or not sheet.files:
-        return
-    for title in sheet.files[0].header:
-        name = title if re.fullmatch(r"[^\W\d]\w*", title) else identifier(title)
-        if RATING.fullmatch(plain(title)):
-            yield (
-                "Every rating counts as interest, even the lowest. "
-                f"Keep the good ones, as with --where '{name} >= 4'."
-            )
-        is_quantity = QUANTITY.fullmatch(plain(title)) and title != sheet.titles.get("weight")
-        if is_quantity and (count := _negatives(sheet, title)):
-            yield (
-                f"{title} is negative in {count:,} of the rows, and returns would count as "
-                f"interest. Leave them out with --where '{name} > 0'."
-            )
-
-
-def _negatives(sheet: Sheet, title: str) -> int:
-    def test(file: File) -> str | None:
-        return f"count_in({file.cell(title)}) < 0" if title in file.header else None
-
-    return sheet.count_in_files(test)
 
 
 def on_result(
@@ -67,14 +32,11 @@ def on_result(
         yield "With no time column, each user's rows count as oldest first. See --time-col."
     elif report.time_span[0].year <= 1970 or report.time_span[1].year > 2100:
         yield "The time span looks wrong. Check the time column, or pass --time-format."
-    ids = dataset.users["id"]
-    for name in ids.filter(pc.is_in(pc.ascii_lower(ids), pa.array(PLACEHOLDERS))).to_pylist():
-        yield f"{name!r} counts as one user. If it means no user, leave it out with --where."
 
 
 def _on_types(unlisted: list[str]) -> Iterator[str]:
     for name in unlisted:
-        if name == IMPRESSION or preset_of(name):
+        if name == IMPRESSION or preset_of(name) is not None:
             continue
         if NEGATIVE_TYPE.search(plain(name)):
             fix = 'If it is not, give it "undo", "hide" or 0'

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
+from shortlist_models.data.options import RatingScale
 
 DEFAULT_TYPE = "event"
 IMPRESSION = "impression"
@@ -37,6 +38,12 @@ class Events:
     """One row for each event, of EXPOSURE. None if no impression has any of it."""
     origin: pa.Table | None = None
     """One row for each event, of ORIGIN. None for a single log without ids."""
+    rating: Floats | None = None
+    """NaN where there is none. `weight` is already 0 where a low rating cancels the event."""
+    value: NDArray[np.float64] | None = None
+    """The money of each line, or NaN."""
+    quantity: Floats | None = None
+    """Only while a log is being read. After that, returns are events of their own types."""
 
     def __len__(self) -> int:
         return len(self.user)
@@ -59,7 +66,14 @@ class Events:
             context=rows_of(self.context),
             exposure=rows_of(self.exposure),
             origin=rows_of(self.origin),
+            rating=None if self.rating is None else self.rating[keep],
+            value=None if self.value is None else self.value[keep],
+            quantity=None if self.quantity is None else self.quantity[keep],
         )
+
+    def pairs(self) -> Offsets:
+        """One number for each event's user and item."""
+        return self.user.astype(np.int64) << 32 | self.item
 
     def is_impression(self) -> Mask:
         return np.array([name == IMPRESSION for name in self.type_names], np.bool_)[self.type]
@@ -94,6 +108,8 @@ class Dataset:
     """How many items, from the first, came from an items file."""
     sessions: pa.Table | None = None
     """The column `id` of the anonymous sessions, as a log gave them. A release keeps none."""
+    rating_scale: RatingScale | None = None
+    """None until a log or an option has set it."""
 
 
 def with_ids(table: pa.Table, ids: pa.Array) -> pa.Table:

@@ -18,6 +18,7 @@ from shortlist_index.arrays import Floats, Mask, Offsets, Times
 from shortlist_index.kernels.compiler import lazy_kernel
 from shortlist_index.times import DAY, SECOND
 from shortlist_models.data.dataset import DEFAULT_TYPE, ORIGIN, Events, or_blank
+from shortlist_models.data.event_weights import PARTIAL_RETURN, RETURN, UNDO
 from shortlist_models.data.event_weights import is_purchase as is_purchase_type
 
 CLOCK_ERROR = 3 * SECOND
@@ -105,7 +106,8 @@ def exported_copies(exported: Events, written: Events, type_weight: Floats) -> C
     """Both share their rows and their type names, whose weights are `type_weight`."""
     free = _side_by_side(exported, written)
     rounds = [np.ones(len(free.row), np.bool_)]
-    if {exported.type_names[code] for code in np.unique(exported.type)} == {DEFAULT_TYPE}:
+    names = {exported.type_names[code] for code in np.unique(exported.type)}
+    if names - {RETURN, PARTIAL_RETURN} == {DEFAULT_TYPE}:
         free, rounds = _untyped(free, exported.type_names, type_weight)
     matched: list[tuple[_Candidates, Offsets]] = []
     is_free = np.ones(len(free.row), np.bool_)
@@ -132,12 +134,20 @@ def exported_copies(exported: Events, written: Events, type_weight: Floats) -> C
 def _untyped(
     both: _Candidates, type_names: Sequence[str], type_weight: Floats
 ) -> tuple[_Candidates, list[Mask]]:
-    """A row with no type may be a live purchase or, if its time is exact, any other positive."""
+    """A row with no type may be a live purchase or, if its time is exact, any other positive.
+
+    One with a negative quantity may be any live undo.
+    """
     is_purchase = np.array([name == DEFAULT_TYPE or is_purchase_type(name) for name in type_names])
+    is_partial = np.array([name == PARTIAL_RETURN for name in type_names])
+    is_return = (is_partial | (type_weight == UNDO))[both.type]
     is_exact = both.end - both.start <= SECOND + 2 * CLOCK_ERROR
     is_exported = both.origin == _EXPORT
-    rounds = [is_purchase[both.type], np.where(is_exported, is_exact, type_weight[both.type] > 0)]
-    return both._replace(type=np.zeros_like(both.type)), rounds
+    rounds = [
+        is_purchase[both.type] | is_return,
+        np.where(is_exported, is_exact, type_weight[both.type] > 0),
+    ]
+    return both._replace(type=is_return.astype(np.int64)), rounds
 
 
 def _zone_offset(both: _Candidates, choices: Sequence[int]) -> int:
@@ -165,7 +175,7 @@ def _zone_offset(both: _Candidates, choices: Sequence[int]) -> int:
 def _side_by_side(exported: Events, written: Events) -> _Candidates:
     """The events of each side whose user and item the other side has too."""
     sides = exported, written
-    pairs = [side.user.astype(np.int64) << 32 | side.item for side in sides]
+    pairs = [side.pairs() for side in sides]
     rows = [np.flatnonzero(np.isin(own, other)) for own, other in (pairs, pairs[::-1])]
     origins = [
         or_blank(side.where(some).origin, ORIGIN, len(some))

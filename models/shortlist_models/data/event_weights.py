@@ -14,11 +14,13 @@ from shortlist_models.data.dataset import DEFAULT_TYPE, IMPRESSION, Events
 EventWeight = float | Literal["undo", "hide"]
 
 UNDO, HIDE = -1.0, -2.0
-_PURCHASE = 5.0
+PURCHASE = 5.0
+RETURN, PARTIAL_RETURN = "return", "partial_return"
 
 _USUAL_NAMES: Mapping[EventWeight, str] = {
     3.0: "cart add_to_cart add_to_basket like favorite favourite wish_list save share",
-    _PURCHASE: "purchase buy order transaction check_out",
+    PURCHASE: "purchase buy order transaction check_out",
+    0.0: PARTIAL_RETURN,
     "undo": "cancel return refund remove_from_cart unlike",
     "hide": "dislike hide not_interested block",
 }
@@ -37,7 +39,8 @@ def event_weight(name: str, table: Mapping[str, EventWeight]) -> EventWeight:
     """The table's, or else a preset's, or else a weight of 1."""
     if name == IMPRESSION:
         return 0.0
-    return table.get(name, preset_of(name) or 1.0)
+    preset = preset_of(name)
+    return table.get(name, 1.0 if preset is None else preset)
 
 
 def preset_of(name: str) -> EventWeight | None:
@@ -45,7 +48,7 @@ def preset_of(name: str) -> EventWeight | None:
 
 
 def is_purchase(name: str) -> bool:
-    return preset_of(name) == _PURCHASE
+    return preset_of(name) == PURCHASE
 
 
 def buying_types(logged: Sequence[str], table: Mapping[str, EventWeight]) -> frozenset[str]:
@@ -57,8 +60,8 @@ def buying_types(logged: Sequence[str], table: Mapping[str, EventWeight]) -> fro
     weights = {
         name: weight
         for name, weight in zip(names, type_weights(names, table).tolist(), strict=True)
-        if weight >= _PURCHASE or not _is_browsing(name)
-        if weight > 1 or (name in logged and DEFAULT_TYPE not in logged)
+        if weight >= PURCHASE or not _is_browsing(name)
+        if weight > 1 or (weight > 0 and name in logged and DEFAULT_TYPE not in logged)
     }
     heaviest = max(weights.values(), default=0)
     buying = {name for name, weight in weights.items() if weight == heaviest}
@@ -95,6 +98,5 @@ def weighed(events: Events, table: Mapping[str, EventWeight]) -> Events:
     type_weight = type_weights(events.type_names, table)[events.type]
     weight = np.maximum(events.weight, 0) * np.maximum(type_weight, 0)
     if (type_weight == UNDO).any():
-        pairs = events.user.astype(np.int64) << 32 | events.item
-        weight *= standing(pairs, events.weight, type_weight)
+        weight *= standing(events.pairs(), events.weight, type_weight)
     return replace(events, weight=weight)

@@ -54,6 +54,10 @@ class TypedFile:
     types: list[str]
     scan: str
 
+    @property
+    def lenient_scan(self) -> str:
+        return self.scan
+
     def type_of(self, column: str) -> str:
         return self.types[self.header.index(column)]
 
@@ -87,6 +91,11 @@ class DelimitedFile:
         return f"""read_csv({_exactly(self.path)}, auto_detect=false, header=false,
             skip={self.header_rows}, columns={columns}, delim={literal(self.separator)},
             quote='"', escape='"', compression='none', max_line_size={MAX_ROW_BYTES})"""
+
+    @property
+    def lenient_scan(self) -> str:
+        """For a first look, which leaves it to the full reading to name a malformed row."""
+        return f"{self.scan[:-1]}, ignore_errors=true, strict_mode=false)"
 
     def cell(self, column: str) -> str:
         return f"column{self.header.index(column)}"

@@ -22,18 +22,29 @@ _THINGS = "item product movie article book song track video listing post stock c
 _TIMES = """timestamp ts datetime eventtime eventtimestamp eventts eventdate occurredat invoicedate
     ordertime orderdate purchasetime purchasedate transactiontime transactiondate unixreviewtime"""
 
-# A name of the second set counts only in a file with none of the first.
-USUAL_NAMES = {
+_QUANTITIES = """quantityordered qtyordered orderquantity orderqty quantitysold itemquantity
+    productquantity productqty lineitemquantity"""
+_BASKETS = """orderid ordernumber orderno invoiceno invoicenumber invoiceid invoice basketid
+    transactionid receiptid receiptno"""
+BASKETS = _BASKETS.split()
+"""A guest's order stands in for a session."""
+
+# A name of a later set counts only in a file with none of an earlier one.
+USUAL_NAMES: dict[str, tuple[set[str], ...]] = {
     "user": (_ids_of(_PEOPLE) | {"uid"}, {*_PEOPLE.split(), "username"}),
     "item": (_ids_of(_THINGS) | {"sku", "skuid", "asin", "isbn"}, {*_THINGS.split()} - {"stock"}),
     "time": ({*_TIMES.split()}, {"time", "date", "createdat"}),
     "type": ({"eventtype", "eventname", "actiontype", "interactiontype", "behaviortype"},
              {"type", "event", "action", "interaction", "behavior", "behaviour"}),
-    "session": ({"sessionid", "usersession"}, {"session"}),
+    "session": ({"sessionid", "usersession"}, {"session"}, *({name} for name in BASKETS)),
     "weight": (set(), set()),
     "event_id": (set(), set()),
     "position": ({"position"}, {"slot"}),
     "propensity": ({"propensity"}, {"propensityscore"}),
+    "rating": ({"rating", "userrating", "reviewrating", "starrating", "bookrating"},
+               {"stars", "reviewscore", "overall"}),
+    "quantity": ({"quantity", "qty"}, {*_QUANTITIES.split()}, {"units", "unitssold"}),
+    "value": (),
 }  # fmt: skip
 
 

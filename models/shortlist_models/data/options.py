@@ -2,6 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
+from typing import Self
+
+from shortlist_index.errors import InputError
+
+_POSITIVE_PERCENT = 70
+
+
+@dataclass(frozen=True)
+class RatingScale:
+    """What ratings mean in a home. They run from 0 to `top`."""
+
+    top: float = 5.0
+    min_positive: float = 3.5
+    zero_is_unrated: bool = False
+
+    @classmethod
+    def of(cls, top: float, min_positive: float | None, zero_is_unrated: bool = False) -> Self:
+        if min_positive is None:
+            min_positive = top * _POSITIVE_PERCENT / 100
+        if not 0 <= min_positive <= top:
+            raise InputError(
+                f"--min-rating {min_positive:g} is off the rating scale, which runs from 0 to "
+                f"{top:g}. Change it, or set the top with --max-rating."
+            )
+        return cls(top, min_positive, zero_is_unrated)
 
 
 @dataclass(frozen=True)
@@ -20,7 +46,8 @@ class ReadOptions:
     position_col: str | None = None
     propensity_col: str | None = None
     where: str | None = None
-    item_fields: tuple[str, ...] = ()
+    item_fields: tuple[str, ...] | None = None
+    """By default, the log's columns that mostly follow the item, if there is no items file."""
     context_cols: tuple[str, ...] = ()
     time_format: str | None = None
     """A strptime pattern, or the unit of numeric times: s, ms, us, ns or excel."""
@@ -35,3 +62,15 @@ class ReadOptions:
     event_id_col: str | None = None
     field_types: Mapping[str, str] = field(default_factory=dict)
     """By field: text, number, boolean, time or list. It changes the type that the field had."""
+    rating_col: str | None = None
+    min_rating: float | None = None
+    """The lowest rating that shows interest. By default, 70% of the top."""
+    max_rating: float | None = None
+    """The top of the scale. By default 5, 10 or 100, whichever fits."""
+    quantity_col: str | None = None
+    value_col: str | None = None
+    """The money of a whole line. Like `rating_col`, it is a column or an SQL expression."""
+
+    def __post_init__(self) -> None:
+        if self.max_rating is not None and not 0 < self.max_rating < inf:
+            raise InputError(f"--max-rating takes a number above 0, not {self.max_rating:g}.")

@@ -17,13 +17,14 @@ import pyarrow as pa
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_index.times import to_datetime
-from shortlist_models.data.advice import on_log, on_result
+from shortlist_models.data.advice import on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events, with_ids
 from shortlist_models.data.event_weights import EventWeight, event_weight, is_purchase, type_weights
 from shortlist_models.data.files import expand
 from shortlist_models.data.log import BATCH_ROWS, Log
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.data.report import ReadReport
+from shortlist_models.data.ratings import is_low
+from shortlist_models.data.report import RatingReport, ReadReport
 from shortlist_models.data.sheet import Sheet, first_line
 from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
@@ -40,7 +41,7 @@ class Known:
     """The settings and field types that the home has before the files are read."""
 
     event_weights: Mapping[str, EventWeight] = field(default_factory=dict)
-    """The `[events]` table, which only the report depends on."""
+    """The `[events]` table."""
     item_types: Mapping[str, FieldType] = field(default_factory=dict)
     user_types: Mapping[str, FieldType] = field(default_factory=dict)
     written_items: Sequence[str] = ()
@@ -64,8 +65,9 @@ def read_dataset(
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
     paths, known = expand(events), known or Known()
     with _database() as (db, scratch):
-        log_sheet = Sheet(db, scratch, "log")
-        log = Log(log_sheet, paths, options) if paths else None
+        if items is not None:
+            options = replace(options, item_fields=())
+        log = Log(Sheet(db, scratch, "log"), paths, options) if paths else None
         columns = log.columns if log else {}
         item_table, item_report = None, None
         user_table, user_report = pa.table({"id": pa.array([], pa.string())}), None
@@ -84,14 +86,15 @@ def read_dataset(
         if log:
             if item_table is not None:
                 item_table = with_ids(item_table, pa.array(known.written_items, pa.string()))
-            log.select(item_table)
+            log.select(item_table, user_table)
             item_table = log.items(known.item_types) if item_table is None else item_table
-            dataset = Dataset(item_table, log.users(user_table), log.events(), len(user_table))
-            dataset = replace(dataset, sessions=log.sessions())
+            all_users = log.users(user_table)
+            dataset = Dataset(item_table, all_users, log.events(known.event_weights))
+            dataset = replace(dataset, sessions=log.sessions(), rating_scale=log.rating_scale)
         else:
-            dataset = Dataset(item_table, user_table, no_events(), len(user_table))
-        dataset = replace(dataset, listed_items=item_report.count if item_report else 0)
-        advice = [*on_log(log_sheet, options)]
+            dataset = Dataset(item_table, user_table, no_events())
+    listed_items = item_report.count if item_report else 0
+    dataset = replace(dataset, listed_users=len(user_table), listed_items=listed_items)
 
     kept, skipped = dataset.events, dict(log.skipped) if log else {}
     listed_users = user_report or describe(user_table, None, {})
@@ -99,8 +102,8 @@ def read_dataset(
     report = ReadReport(
         files=[str(path) for path in paths],
         columns=columns,
-        rows_read=len(kept) + sum(skipped.values()),
-        events=len(kept),
+        rows_read=sum(types.values()) + sum(skipped.values()),
+        events=sum(types.values()),
         skipped=skipped,
         event_types=types,
         meanings={name: event_weight(name, known.event_weights) for name in types},
@@ -110,7 +113,8 @@ def read_dataset(
         anonymous_sessions=max(0, int(kept.user[-1]) + 1 - len(dataset.users)) if log else 0,
         items=item_report or describe(dataset.items, None, {}),
         users=describe(dataset.users, listed_users.id_column, listed_users.skipped),
-        advice=advice,
+        advice=log.notes if log else [],
+        ratings=_ratings(dataset),
     )
     report.advice.extend(on_result(dataset, report, known.event_weights))
     return dataset, report
@@ -135,6 +139,14 @@ def _database() -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
                     f"Reading ran out of room: {first_line(error)} "
                     "Set TMPDIR to a disk with about three times the files' unpacked size free."
                 ) from error
+
+
+def _ratings(dataset: Dataset) -> RatingReport | None:
+    scale, rating = dataset.rating_scale, dataset.events.rating
+    if scale is None or rating is None:
+        return None
+    positive = int(np.count_nonzero(rating >= np.float32(scale.min_positive)))
+    return RatingReport(scale, positive, int(np.count_nonzero(is_low(rating, scale))))
 
 
 def _time_span(events: Events) -> tuple[datetime, datetime] | None:

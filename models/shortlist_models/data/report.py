@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from shortlist_models.data.options import RatingScale
+
 
 class TableReport(msgspec.Struct, frozen=True):
     """A summary of the items or the users."""
@@ -15,6 +17,14 @@ class TableReport(msgspec.Struct, frozen=True):
     attributes: dict[str, str]
     """Each one's type: text, integer, number, boolean, time or list."""
     skipped: dict[str, int]
+
+
+class RatingReport(msgspec.Struct, frozen=True):
+    """The scale of a log's ratings, and how many of them are on each side of its threshold."""
+
+    scale: RatingScale
+    positive: int
+    low: int
 
 
 class ReadReport(msgspec.Struct, frozen=True):
@@ -39,3 +49,4 @@ class ReadReport(msgspec.Struct, frozen=True):
     items: TableReport
     users: TableReport
     advice: list[str]
+    ratings: RatingReport | None = None

@@ -45,7 +45,7 @@ class Sheet:
         self._parts: list[_Part] = []
 
     def open(self, path: Path, roles: Sequence[Role]) -> File:
-        with _reading(str(path)):
+        with reading(str(path)):
             return open_file(self.db, path, roles, self._scratch)
 
     def append(self, file: File, titles: Mapping[str, str]) -> None:
@@ -57,7 +57,7 @@ class Sheet:
         for column in sorted(titles.keys() - self.titles.keys()):
             self.titles[column] = titles[column]
             self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN {column} VARCHAR")
-        with _reading(file.name):
+        with reading(file.name):
             try:
                 added = self._insert(file, titles)
             except (duckdb.InvalidInputException, duckdb.ConversionException):
@@ -83,7 +83,7 @@ class Sheet:
         count = 0
         for file in self.files:
             if test := condition(file):
-                with _reading(file.name):
+                with reading(file.name):
                     query = f"SELECT count(*) FROM {file.scan} WHERE {test}"
                     count += self.db.execute(query).fetchall()[0][0]
         return count
@@ -163,7 +163,7 @@ class Sheet:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except duckdb.OutOfMemoryException:

@@ -19,6 +19,9 @@ CREATE MACRO as_boolean(cell) AS
 CREATE MACRO may_be_damaged(id, max_bytes) AS
     strlen(id) > max_bytes OR ends_with(id, '.0') OR contains(id, '+');
 
+CREATE MACRO means_no_user(id) AS lower(id) IN ('na', 'n/a', '#n/a', 'nan', '<na>', 'null', 'none',
+    'nil', '\n', '-', '-1', 'undefined', 'unknown', 'anonymous', 'guest', '(not set)');
+
 CREATE MACRO is_rounded(id) AS regexp_full_match(id, '\d([.,]\d+)?[Ee]\+\d\d');
 
 CREATE MACRO is_whole_number(id) AS
@@ -52,6 +55,8 @@ CREATE MACRO with_point(cell) AS
     THEN plain_number(replace(bare(cell), ',', '')) END;
 
 CREATE MACRO with_comma(cell) AS with_point(translate(cell, ',.', '.,'));
+
+CREATE MACRO any_number(cell) AS coalesce(plain_number(cell), with_point(cell), with_comma(cell));
 
 -- Times
 

@@ -40,7 +40,8 @@ from shortlist_index.store.files import load_json
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.event_weights import EventWeight
 from shortlist_models.data.names import spelled
-from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.options import RatingScale, ReadOptions
+from shortlist_models.data.ratings import rescaled, with_ratings_applied
 from shortlist_models.data.values import chosen_types
 
 RECORD_FILE = "merge.json"
@@ -93,6 +94,9 @@ def merge(
     written = standing_events(snapshot)
     base = with_rows_for(with_owners(files_or_release(given, held), snapshot), written, snapshot)
     events, journal_only = with_events(base, written, has_log, event_weights)
+    scale = base.rating_scale if has_log else None
+    scale = scale or rescaled(live.metadata.rating_scale if live else RatingScale(), reading)
+    events = with_ratings_applied(events, scale, event_weights, base.rating_scale)
 
     _check_named_fields(reading, base, known)
     chosen = chosen_types(reading)
@@ -111,7 +115,7 @@ def merge(
     has_users = given is not None and given.listed_users > 0
     live_columns = live.metadata.lineage.file_columns if live else ()
     return Merged(
-        replace(base, items=items, users=users, events=events, absent=absent),
+        replace(base, items=items, users=users, events=events, absent=absent, rating_scale=scale),
         {"items": item_types, "users": user_types},
         tuple(given.items.column_names) if given else live_columns,
         MergeRecord(

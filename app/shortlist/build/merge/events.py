@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
 
 from shortlist.api.schema import GENERATED_ID_PREFIX
 from shortlist.build.merge.rows import rows_in
+from shortlist_index.arrays import Offsets
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import EXPOSURE, ORIGIN, Dataset, Events, or_blank
 from shortlist_models.data.duplicates import Copies, exact_copies, exported_copies
@@ -54,7 +57,7 @@ def _as_events(written: pa.Table, base: Dataset, type_names: tuple[str, ...]) ->
 
 
 def _joined(own: Events, live: Events, copies: Copies) -> Events:
-    """A live event takes from its copy whatever it lacks: a weight, a context, a position."""
+    """A live event takes from its copy whatever it lacks: a weight, a context, a rating."""
     assert live.time is not None and live.exposure is not None
     alone = np.delete(np.arange(len(own)), copies.exported)
     copy_of = np.full(len(live), -1)
@@ -62,10 +65,10 @@ def _joined(own: Events, live: Events, copies: Copies) -> Events:
     own_rows = np.concatenate([alone, copy_of])
     from_own = pa.array(own_rows, mask=own_rows < 0)
 
-    weight = live.weight.copy()
-    weight[copies.written] = np.where(
-        weight[copies.written] == 1, own.weight[copies.exported], weight[copies.written]
-    )
+    weight, copied = live.weight.copy(), own.weight[copies.exported]
+    if own.rating is not None:  # The rating is applied again, as it may prove to be a purchase's.
+        copied[(copied == 0) & ~np.isnan(own.rating[copies.exported])] = 1
+    weight[copies.written] = np.where(weight[copies.written] == 1, copied, weight[copies.written])
     exposure = None
     if own.exposure is not None or any(c.null_count < len(live) for c in live.exposure.columns):
         written = pa.concat_tables([or_blank(None, EXPOSURE, len(alone)), live.exposure])
@@ -83,6 +86,20 @@ def _joined(own: Events, live: Events, copies: Copies) -> Events:
         type_names=own.type_names,
         context=None if own.context is None else own.context.take(from_own),
         exposure=exposure,
+        rating=_amounts(own.rating, live.rating, own_rows, np.float32),
+        value=_amounts(own.value, live.value, own_rows, np.float64),
     )
     place_in_file = np.where(own_rows < 0, len(own), own_rows)  # It orders events of one time.
     return joined.where(np.lexsort((place_in_file, time, joined.user)))
+
+
+def _amounts(
+    own: NDArray[Any] | None, live: NDArray[Any] | None, own_rows: Offsets, dtype: DTypeLike
+) -> NDArray[Any] | None:
+    """Ratings or values of the joined events, which end with the live ones. NaN is none."""
+    joined = np.full(len(own_rows), np.nan, dtype)
+    if own is not None:
+        joined[own_rows >= 0] = own[own_rows[own_rows >= 0]]
+    if live is not None:
+        np.copyto(joined[-len(live) :], live, where=~np.isnan(live))
+    return None if np.isnan(joined).all() else joined
