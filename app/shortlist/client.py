@@ -26,6 +26,7 @@ import httpx
 import msgspec
 
 from shortlist.api.errors import NotFoundError, error_type
+from shortlist.api.insights import DEFAULT_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Status
 from shortlist.api.schema import GENERATED_ID_PREFIX, Answer, Problem, Sample
 from shortlist.api.writes import Accepted, AcceptedEvents, ItemRecord, UserRecord
@@ -205,6 +206,11 @@ class Calls:
     def experiments(self) -> Call[ExperimentReports]:
         """A report on each experiment of shortlist.toml."""
         return Call("GET", "/v1/experiments", ExperimentReports)
+
+    @Operation
+    def insights(self, days: int = DEFAULT_DAYS) -> Call[Insights]:
+        """Each scenario's impressions, clicks, conversions and attributed value, by day."""
+        return Call("GET", f"/v1/insights?days={_segment(days)}", Insights)
 
     @Operation
     def sample(self, count: int = 10) -> Call[Sample]:

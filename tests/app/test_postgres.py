@@ -48,12 +48,14 @@ def test_a_copy_is_the_same_journal(home, postgres, cli, monkeypatch):
         for age in (30, 31):
             put_users(engine, {"id": "u", "aliases": ["visitor"], "fields": {"age": age}})
         engine.erase_user("gone")
+        post(engine, ("u", "d", "purchase"))
+        engine.insights()
         before = engine.retrieve(user="visitor").items
     seen = [(Exposure(user, "e", d, "v", 1, 2, 0.1, 0, b"\0"), 0) for user in "uv" for d in "xy"]
     Journal(home).write(lambda transaction: transaction.add_exposures(seen))
     original, url = tables(Journal(home)), postgres.new_url()
     assert {*re.findall(r"TABLE IF NOT EXISTS (\w+)", " ".join(TABLES))} == {*original}
-    assert all([*original.values()][:-3])
+    assert all(original.values())
 
     with mock.patch.dict("os.environ", SHORTLIST_JOURNAL=url):
         assert "shortlist journal copy" in cli("recommend", "--user", "u", "--home", home).err

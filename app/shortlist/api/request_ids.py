@@ -9,7 +9,7 @@ import re
 import secrets
 from functools import cache
 
-_FORM = re.compile(r"[0-9a-f]{16}\.[0-9]+(?:\.(.+))?")
+_FORM = re.compile(r"[0-9a-f]{16}\.[0-9]+(?:\.([A-Za-z0-9_.-]{1,64}))?")
 _served = itertools.count()
 
 

@@ -9,6 +9,7 @@ from shortlist.cli import (
     build,
     evaluate,
     experiments,
+    insights,
     journal,
     load,
     recommend,
@@ -36,6 +37,7 @@ app.command()(backup.backup)
 app.command()(recommend.recommend)
 app.command()(load.load)
 app.add_typer(experiments.app, name="experiments")
+app.command()(insights.insights)
 add_examples(app)
 
 

@@ -15,6 +15,7 @@ import msgspec
 
 from shortlist import arguments
 from shortlist.api import schema
+from shortlist.api.insights import DEFAULT_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Latency, Status
 from shortlist.api.schema import DEFAULT_BUDGET_MS, Answer, Request, parse
 from shortlist.api.writes import (
@@ -29,10 +30,12 @@ from shortlist.api.writes import (
 from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
 from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
+from shortlist.engine.insights import BackgroundCount, read_insights
 from shortlist.engine.watcher import ReleaseWatcher
 from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
 from shortlist.gpu.executor import Device, DeviceName, named_device
+from shortlist.journal.attribution import Roles
 from shortlist.journal.database import JournalError
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, WRITE_TIMEOUT_SECONDS, Journal
 from shortlist.journal.records import ItemWrite
@@ -249,6 +252,11 @@ class Engine:
         self._exposures.flush()
         return ExperimentReports(reports(self.home, self.view.config.experiments.values()))
 
+    def insights(self, days: int = DEFAULT_DAYS) -> Insights:
+        """Each scenario's impressions, clicks, conversions and attributed value, by day."""
+        self.check_usable()
+        return read_insights(self.home, Roles(self.view.config.events), days)
+
     def sample(self, count: int = 10) -> schema.Sample:
         """Ids of the release that have not been deleted or erased since."""
         self.check_usable()
@@ -302,6 +310,7 @@ def _watch(
             exposures.flush()
 
     atexit.register(flush)
+    count = BackgroundCount(writer)
     with suppress(JournalError):
         writer.purge_if_unfinished()
     while not closed.wait(_WATCH_SECONDS):
@@ -309,6 +318,8 @@ def _watch(
             flush()
             if alive := engine():
                 alive.refresh()
+                with suppress(JournalError):
+                    count.step(alive.view.config.events, alive.view.position)
         except Exception:  # The next release may be sound, so the thread must go on.
             logger.exception("Following the home folder failed.")
         alive = None

@@ -72,7 +72,7 @@ TABLES = (
     """CREATE TABLE IF NOT EXISTS touchpoints (
         position {position_key}, owner TEXT NOT NULL, item_id TEXT NOT NULL, time BIGINT NOT NULL,
         role TEXT NOT NULL, scenario TEXT, value DOUBLE PRECISION)""",
-    "CREATE INDEX IF NOT EXISTS touchpoints_by_owner ON touchpoints (owner, item_id)",
+    "CREATE INDEX IF NOT EXISTS touchpoints_by_owner ON touchpoints (owner, item_id, time)",
 )
 KEYS = {
     "head": ["only_row"],

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shortlist.api.schema import ERASED_PREFIX
+from shortlist.journal.attribution import Roles
 from shortlist.journal.changes import Changes, JournalPosition, read_changes, read_tombstones
 from shortlist.journal.database import JournalError, read_head
 from shortlist.journal.fields import ReleaseSchema
@@ -46,6 +47,8 @@ class Journal:
         self.db = open_database(home, timeout)
         ((self.identity,),) = self.db.run("SELECT identity FROM head")
         self.is_remote = self.db.is_remote
+        self.last_written = 0
+        """The journal's position after this connection's latest write."""
         self._pending: deque[_PendingWrite] = deque()
         self._committing = threading.Lock()
 
@@ -92,7 +95,7 @@ class Journal:
             with self.db.writing():
                 transaction = Transaction(self.db, self.identity)
                 results = [change(transaction) for change, _ in group]
-                transaction.finish()
+                self.last_written = transaction.finish()
         except Exception as error:  # Raised again in each caller.
             for change, done in group:
                 if not isinstance(error, JournalError) and len(group) > 1:
@@ -154,6 +157,17 @@ class Journal:
         """Drop the events that are dated before a time, up to a position."""
         while self.write(lambda transaction: transaction.expire(before, up_to)):
             pass
+
+    def count_events(self, roles: Roles, limit: int) -> int | None:
+        """Add more events to the daily totals, and return the position that those have reached.
+
+        If they are counted by other roles, it does nothing and returns None.
+        """
+        return self.write(lambda transaction: transaction.count_events(roles, limit))
+
+    def count_again(self, roles: Roles) -> None:
+        """Empty the daily totals, if they are counted by other roles."""
+        self.write(lambda transaction: transaction.count_again(roles))
 
     def compact(self) -> None:
         """Forget old superseded values, and wipe what deletions left in the files' free space."""

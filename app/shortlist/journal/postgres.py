@@ -84,7 +84,7 @@ class Postgres:
     def scrub(self, thoroughly: bool) -> None:
         """Not VACUUM FULL, which would stop every replica's reads while it ran."""
         if thoroughly:
-            self._exchange([("VACUUM events, people, exposures", ())], _VACUUM_SECONDS)
+            self._exchange([("VACUUM events, people, exposures, touchpoints", ())], _VACUUM_SECONDS)
 
     def close(self) -> None:
         if self._pipeline:

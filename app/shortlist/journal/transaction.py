@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shortlist.journal.attribution import Roles
 from shortlist.journal.changes import RECENT_EVENTS, read_tombstones
 from shortlist.journal.database import Database, insert, marks, read_head, select_in
 from shortlist.journal.fields import (
@@ -32,6 +33,7 @@ from shortlist.journal.records import (
     user_digest,
     value_fingerprint,
 )
+from shortlist.journal.totals import DailyTotals
 from shortlist_index import times
 from shortlist_index.catalogue.values import Subject, kind_of
 from shortlist_index.errors import InputError
@@ -54,12 +56,16 @@ class Transaction:
         self._digest = partial(user_digest, identity)
         self._position, self._item_position, self._person_position = read_head(db)
         self._time = times.now()
+        self._totals = DailyTotals(db, identity)
 
-    def finish(self) -> None:
+    def finish(self) -> int:
+        """Returns the journal's new position."""
+        self._totals.save()
         self._run(
             "UPDATE head SET position = ?, item_position = ?, person_position = ?",
             (self._position, self._item_position, self._person_position),
         )
+        return self._position
 
     def skip_to(self, position: int) -> None:
         self._position = max(self._position, position)
@@ -149,6 +155,7 @@ class Transaction:
             for user in group
         ]
         self._save(tombstones)
+        self._totals.remove_user(group[0].digest)
         ids = [user.id for user in group]
         self._run(f"DELETE FROM exposures WHERE user_id IN ({marks(len(ids))})", ids)
         self._run(_COUNT_UNWIPED)
@@ -178,6 +185,12 @@ class Transaction:
         if deleted:
             self._run(_COUNT_UNWIPED)
         return bool(deleted)
+
+    def count_events(self, roles: Roles, limit: int) -> int | None:
+        return self._totals.count(roles, self._position, limit)
+
+    def count_again(self, roles: Roles) -> None:
+        self._totals.start_again(roles)
 
     def forget_superseded(self, before: int) -> None:
         self._run("DELETE FROM superseded WHERE time < ?", (before,))
@@ -236,10 +249,11 @@ class Transaction:
         """
         some = f"SELECT position FROM events WHERE {condition} LIMIT {_ROWS_PER_PURGE}"
         query = f"""DELETE FROM events WHERE position IN ({some})
-            RETURNING position, user_id, item_id, type, time, weight, event_id"""
+            RETURNING position, user_id, item_id, type, time, weight, event_id, request_id"""
         deleted = {position: Event(*event) for position, *event in self._run(query, values)}
         kept = (_event_fingerprints(event, event.time >= dated_from) for event in deleted.values())
         insert(self._db, "deleted_events", [*zip(chain(*kept))], "DO NOTHING")
+        self._totals.remove(deleted)
         return [*deleted]
 
     def _retract(self, events: Sequence[int]) -> None:
@@ -306,6 +320,7 @@ class Transaction:
         for name, written in adopted[0].fields.items():  # To the owner, they are written now.
             owner.fields.setdefault(name, replace(written, position=self._position))
         owner.follows += adopted[0].follows
+        self._totals.join_users(owner.digest, adopted[0].digest)
         for member in adopted:
             member.owner, member.fields, member.follows = owner.digest, {}, []
         return adopted

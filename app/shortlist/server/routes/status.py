@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from shortlist.api.insights import DEFAULT_DAYS, MAX_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Status
 from shortlist.api.schema import MAX_LIST, Sample
 from shortlist.engine import Engine
@@ -18,7 +19,7 @@ from shortlist.server.routes.docs import documented
 
 def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
     router = APIRouter(tags=["Operate"])
-    reporting = asyncio.Lock()
+    reporting, counting = asyncio.Lock(), asyncio.Lock()
 
     async def read_status(seconds: int) -> Status:
         """On a thread, since adding up every worker's histograms takes milliseconds."""
@@ -46,6 +47,12 @@ def reporting_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
         """What each A/B test of shortlist.toml has shown so far."""
         async with reporting:  # It reads every exposure, so one runs at a time, off the loop.
             return json_response(await asyncio.to_thread(engine.experiments))
+
+    @router.get("/v1/insights", openapi_extra=documented(Insights))
+    async def insights(days: Annotated[int, Query(ge=1, le=MAX_DAYS)] = DEFAULT_DAYS) -> Response:
+        """Each scenario's impressions, clicks, conversions and attributed value, by day."""
+        async with counting:
+            return json_response(await asyncio.to_thread(engine.insights, days))
 
     @router.get("/healthz")
     async def alive() -> dict[str, str]:
