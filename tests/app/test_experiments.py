@@ -16,7 +16,7 @@ from shortlist.experiments.statistics import difference, proportion, sample_rati
 from shortlist.journal.journal import Journal
 from shortlist_index.errors import InputError
 from tests.conftest import sqlite_only
-from tests.servers import eventually, serving
+from tests.servers import FULL, eventually, serving
 from tests.shops import fan, ids, import_release, post, put_users
 
 pytestmark = pytest.mark.usefixtures("each_database")
@@ -239,6 +239,31 @@ def test_the_report_counts_what_users_did_after_their_first_answer(home, cli):
     assert "are: trial" in cli("experiments", "report", "other", "--home", home).err
 
 
+def test_value_per_user_is_what_was_spent_after_exposure_less_its_refunds(home, cli):
+    configure(home, TEST.format(50, 50, "k = 4").replace("purchase", "value"))
+    engine = Engine.open(home)
+
+    def spend(users, kind, item, value):
+        post(engine, *({"user": u, "item": item, "type": kind, "value": value} for u in users))
+
+    spend(USERS, "purchase", "i0", 1000)
+    treated = [user for user in USERS if variant(engine, user) == "new"]
+    assert "purchase with a `value`" in report_of(engine).summary
+    spend(USERS, "purchase", "i1", 20)
+    spend(treated, "order", "i2", 50)
+    assert report_of(engine).summary == "`new` sells better than `control`."
+    put_users(engine, *({"id": f"member-{user}", "aliases": [user]} for user in treated))
+    spend([f"member-{user}" for user in treated], "refund", "i2", None)
+    spend(treated, "refund", "i1", 7.5)
+    spend(treated, "refund", "i0", 1000)
+    spend(USERS, "cart", "i1", 20)
+    spend(USERS, "remove_from_cart", "i1", 20)
+    control, new = report_of(engine).variants
+    assert (control.value.value, new.value.value, new.value_change.value) == (20, 12.5, -7.5)
+    assert (new.finding, new.conversion.value) == ("worse", 1)
+    assert "-7.50 (" in cli("experiments", "report", "trial", "--home", home).out
+
+
 @pytest.mark.parametrize("scenario", ["home", None])
 def test_the_click_rate_leaves_out_what_another_scenario_showed(home, scenario):
     text = '[scenarios."home.2"]' + TEST.format(50, 50, "k = 4").replace("purchase", "click")
@@ -307,7 +332,7 @@ def simulated(experiment, rng, rates, sizes=None, slow=(0, 0)):
         shown = rng.geometric(0.05, size)
         clicks = rng.binomial(shown, rng.beta(1, 9, size))
         goals, is_slow = rng.random(size) < rate, rng.random(size) < late
-        variants.append(Outcomes(goals, clicks, shown, np.ones(size), is_slow, 50))
+        variants.append(Outcomes(goals, clicks, shown, np.zeros(size), np.ones(size), is_slow, 50))
     return judge(experiment, ExperimentData(variants, 1000))
 
 
@@ -325,6 +350,42 @@ def test_simulated_aa_tests_differ_one_time_in_twenty_and_a_planted_lift_is_foun
     print(f"Simulated: {conversions} and {clicks} false differences in 1,000; lifts: {lifted}")
     assert 35 <= conversions <= 65 and 35 <= clicks <= 65
     assert lifted["better"] > 160 and not lifted["worse"]
+
+
+SPENDING = {
+    "log-normal, sigma 1": (lambda rng, size: rng.lognormal(0, 1, size), math.exp(0.5)),
+    "log-normal, sigma 2": (lambda rng, size: rng.lognormal(0, 2, size), math.exp(2)),
+    "Pareto, alpha 1.5": (lambda rng, size: 1 + rng.pareto(1.5, size), 3),
+}
+"""How to draw what buyers spend, and its mean."""
+
+
+@sqlite_only
+@pytest.mark.parametrize("shares", [(50, 50), (90, 10)])
+def test_simulated_heavy_tailed_spending_keeps_to_its_interval(home, shares):
+    configure(home, TEST.format(*shares, "k = 4").replace("purchase", "value"))
+    experiment, rng = read_config(home).experiments["trial"], np.random.default_rng(0)
+    runs = 2000 if FULL else 150
+
+    def run(draw, lift):
+        variants = []
+        for share, scale in zip(shares, (1, lift), strict=True):
+            spent, none = np.zeros((2, 200 * share))
+            buyers = rng.binomial(len(spent), 0.05)
+            spent[:buyers] = scale * draw(rng, buyers)
+            variants.append(Outcomes(spent, none, none, spent, none[:1], none, 50))
+        return judge(experiment, ExperimentData(variants)).variants[1]
+
+    for name, (draw, mean) in SPENDING.items():
+        same, lifted = ([run(draw, lift) for _ in range(runs)] for lift in (1, 1.5))
+        false = np.mean([result.finding != "not yet known" for result in same])
+        changes, truth = [result.value_change for result in lifted], 0.5 * 0.05 * mean
+        covered = np.mean([change.low <= truth <= change.high for change in changes])
+        found = np.mean([result.finding == "better" for result in lifted])
+        print(f"{shares}, {name}: {false:.1%} false, {covered:.1%} covered, {found:.1%} found")
+        slack = 2.5 * math.sqrt(0.05 * 0.95 / runs)
+        assert false < 0.05 + slack and covered > 0.93 - slack
+        assert found > (0.5 if "sigma 1" in name else 0.02)
 
 
 @sqlite_only

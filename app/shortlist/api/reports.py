@@ -118,6 +118,9 @@ class VariantReport(Returned):
     users: int
     conversion: Annotated[Estimate | None, described("The share of users who reached the goal.")]
     click_rate: Annotated[Estimate | None, described("Clicks for each impression.")]
+    value: Annotated[
+        Estimate | None, described("Spent per user, after refunds. Null until anyone has spent.")
+    ]
     slow: Annotated[Estimate | None, described("The share of first answers, late or degraded.")]
     p50_ms: float | None
     p99_ms: float | None
@@ -127,6 +130,7 @@ class VariantReport(Returned):
     finding: Finding | None = None
     conversion_change: Estimate | None = None
     click_rate_change: Estimate | None = None
+    value_change: Estimate | None = None
     latency: Guardrail | None = None
     coverage: Guardrail | None = None
 

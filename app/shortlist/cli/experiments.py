@@ -23,14 +23,16 @@ def report(
     """Compare each variant with the control. Exits with 1 if the split or a guardrail fails."""
     from shortlist.config import CONFIG_FILE, read_config
     from shortlist.experiments.report import reports
+    from shortlist.journal.attribution import Roles
 
-    experiments = read_config(home).experiments
+    config = read_config(home)
+    experiments = config.experiments
     if name not in experiments:
         raise InputError(
             f"There is no experiment {name!r}. Those in {home / CONFIG_FILE} are: "
             f"{', '.join(experiments) or 'none'}."
         )
-    (result,) = reports(home, [experiments[name]])
+    (result,) = reports(home, [experiments[name]], Roles(config.events))
     if json:
         print_json(result)
     else:
@@ -46,7 +48,8 @@ def _print_report(result: ExperimentReport) -> None:
     columns = [_cells(variant) for variant in result.variants]
     table = Table("", *(variant.name for variant in result.variants), box=None)
     for measure in columns[0]:
-        table.add_row(measure, *(column[measure] for column in columns))
+        if any(cells := [column[measure] for column in columns]) or "value" not in measure:
+            table.add_row(measure, *cells)
     Console(width=max(Console().width, 32 * (1 + len(columns)))).print(table)
     split = "as planned" if result.sample_ratio_ok else "not as planned"
     print(f"\nThe goal is `{printable(result.goal)}`, and intervals are 95%.")
@@ -64,6 +67,8 @@ def _cells(variant: VariantReport) -> dict[str, str]:
         "  change, in points": _percent(variant.conversion_change, "+"),
         "click rate": _percent(variant.click_rate),
         "  change, in points ": _percent(variant.click_rate_change, "+"),
+        "value per user": _money(variant.value),
+        "  change in value": _money(variant.value_change, "+"),
         "p50, p99": ""
         if variant.p50_ms is None
         else f"{variant.p50_ms:.2f}, {variant.p99_ms:.2f} ms",
@@ -72,6 +77,12 @@ def _cells(variant: VariantReport) -> dict[str, str]:
         "items shown": f"{variant.items_shown:,}",
         "  guardrail ": variant.coverage or "",
     }
+
+
+def _money(estimate: Estimate | None, sign: str = "") -> str:
+    if estimate is None:
+        return ""
+    return f"{estimate.value:{sign},.2f} ({estimate.low:{sign},.2f} to {estimate.high:{sign},.2f})"
 
 
 def _percent(estimate: Estimate | None, sign: str = "") -> str:

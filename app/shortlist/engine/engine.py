@@ -250,7 +250,10 @@ class Engine:
         """A report on each experiment of shortlist.toml."""
         self.check_usable()
         self._exposures.flush()
-        return ExperimentReports(reports(self.home, self.view.config.experiments.values()))
+        config = self.view.config
+        return ExperimentReports(
+            reports(self.home, config.experiments.values(), Roles(config.events))
+        )
 
     def insights(self, days: int = DEFAULT_DAYS) -> Insights:
         """Each scenario's impressions, clicks, conversions and attributed value, by day."""

@@ -1,6 +1,8 @@
 """Experiment reports. `gather` reads each user's outcomes, and `judge` compares the variants."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +14,22 @@ from shortlist.config import Experiment
 from shortlist.experiments.statistics import (
     Values,
     difference,
+    mean_spend,
     proportion,
     ratio,
     sample_ratio_p,
+    size_biased_mean,
     z_for,
 )
 from shortlist.journal import exposures
-from shortlist.journal.exposures import FirstAnswer
+from shortlist.journal.attribution import MICROS, Roles, Touchpoint, sales
+from shortlist.journal.exposures import FirstAnswer, Since
 from shortlist.journal.journal import Journal
 from shortlist_index.times import SECOND, to_datetime
 from shortlist_models.data.dataset import IMPRESSION
 
+VALUE = "value"
+"""The goal that compares what users spent. Any other goal is an event type."""
 MISMATCH_BELOW_P = 0.001
 MIN_EXPECTED = 5
 """Conversions, and failures to convert, that the smaller side must expect for a finding."""
@@ -40,6 +47,7 @@ class Outcomes(NamedTuple):
     goals: Values
     clicks: Values
     impressions: Values
+    spent: Values
     took_ms: Values
     is_slow: Values
     items_shown: int
@@ -55,7 +63,7 @@ class ExperimentData(NamedTuple):
     started: int | None = None
 
 
-def gather(journal: Journal, experiment: Experiment) -> ExperimentData:
+def gather(journal: Journal, experiment: Experiment, roles: Roles) -> ExperimentData:
     joined = exposures.ids_of_joined_users(journal)
     firsts, crossed = _first_of_each_user(
         exposures.exposures_to(journal, experiment.design), joined
@@ -72,8 +80,8 @@ def gather(journal: Journal, experiment: Experiment) -> ExperimentData:
         took_ms = np.array([row.took_ms for row in rows], np.float64)
         is_slow = np.array([row.is_slow for row in rows], np.float64)
         shown = exposures.items_first_shown(journal, experiment.design, sample)
-        goals, clicks, impressions = _counts(journal, experiment, rows, joined)
-        variants.append(Outcomes(goals, clicks, impressions, took_ms, is_slow, len(shown)))
+        goals, clicks, impressions, spent = _counts(journal, experiment, roles, rows, joined)
+        variants.append(Outcomes(goals, clicks, impressions, spent, took_ms, is_slow, len(shown)))
     return ExperimentData(variants, coverage_users, crossed, firsts[0].time if firsts else None)
 
 
@@ -95,6 +103,7 @@ def _first_of_each_user(
 def _counts(
     journal: Journal,
     experiment: Experiment,
+    roles: Roles,
     rows: Sequence[FirstAnswer],
     joined: dict[str, list[str]],
 ) -> tuple[Values, ...]:
@@ -105,20 +114,41 @@ def _counts(
         for index, row in enumerate(rows)
         for user_id in joined.get(row.user, [row.user])
     ]
+    role_of, buyers, money_types = cache(roles.of), set(), set()
     for member, kind, request_id, count in exposures.count_events(journal, since):
-        if kind == experiment.goal:
+        if role_of(kind) in ("purchase", "refund"):
+            buyers.add(member)
+            money_types.add(kind)
+        if (role_of(kind) == "purchase") if experiment.goal == VALUE else (kind == experiment.goal):
             goals[member] += count
         if scenario_of(request_id, unknown=experiment.scenario) == experiment.scenario:
             if kind == experiment.click:
                 clicks[member] += count
             if kind == IMPRESSION:
                 impressions[member] += count
-    return goals, clicks, impressions
+    of_buyers = [row for row in since if row[0] in buyers]
+    return goals, clicks, impressions, _spent(journal, roles, of_buyers, money_types, len(rows))
 
 
-def reports(home: Path, experiments: Iterable[Experiment]) -> list[ExperimentReport]:
+def _spent(
+    journal: Journal, roles: Roles, since: Sequence[Since], types: set[str], users: int
+) -> Values:
+    """What each user's purchases were worth, after the refunds of those purchases."""
+    role_of = {kind: role for kind in types if (role := roles.of(kind))}
+    by_item = defaultdict(list)
+    for member, item, position, time, kind, value in exposures.events_of_types(
+        journal, since, types
+    ):
+        by_item[member, item].append(Touchpoint(position, time, role_of[kind], None, value))
+    spent = np.zeros(users)
+    for (member, _), touchpoints in by_item.items():
+        spent[member] += sum(sale.value for sale in sales(touchpoints))
+    return spent / MICROS
+
+
+def reports(home: Path, experiments: Iterable[Experiment], roles: Roles) -> list[ExperimentReport]:
     with Journal(home) as journal:
-        return [judge(experiment, gather(journal, experiment)) for experiment in experiments]
+        return [judge(experiment, gather(journal, experiment, roles)) for experiment in experiments]
 
 
 def judge(experiment: Experiment, gathered: ExperimentData) -> ExperimentReport:
@@ -153,6 +183,7 @@ def _variant(
 ) -> VariantReport:
     variant = experiment.variants[index]
     own, z = gathered.variants[index], z_for(1)
+    large_spend = size_biased_mean(np.concatenate([side.spent for side in gathered.variants]))
     report = VariantReport(
         name=variant.name,
         share=variant.share,
@@ -160,6 +191,7 @@ def _variant(
         users=len(own.goals),
         conversion=proportion(own.goals, z),
         click_rate=ratio(own.clicks, own.impressions, z),
+        value=mean_spend(own.spent, z, large_spend) if large_spend else None,
         slow=proportion(own.is_slow, z),
         p50_ms=_percentile(own, 50),
         p99_ms=_percentile(own, 99),
@@ -174,7 +206,12 @@ def _variant(
     report.click_rate_change = difference(
         *(ratio(side.clicks, side.impressions, z) for side in sides)
     )
-    report.finding = overriding or _finding(report.conversion_change, own, control)
+    if large_spend:
+        report.value_change = difference(
+            *(mean_spend(side.spent, z, large_spend) for side in sides)
+        )
+    change = report.value_change if experiment.goal == VALUE else report.conversion_change
+    report.finding = overriding or _finding(change, own, control, experiment.goal)
     slower = difference(*(proportion(side.is_slow, z) for side in sides))
     fewest = min(len(own.goals), len(control.goals))
     report.latency = _guardrail(fewest, slower is not None and slower.low > 0)
@@ -183,11 +220,12 @@ def _variant(
     return report
 
 
-def _finding(change: Estimate | None, own: Outcomes, control: Outcomes) -> Finding:
+def _finding(change: Estimate | None, own: Outcomes, control: Outcomes, goal: str) -> Finding:
     if change is None:
         return "not yet known"
     pooled = np.mean(np.concatenate([own.goals, control.goals]) > 0)
-    if min(len(own.goals), len(control.goals)) * min(pooled, 1 - pooled) < MIN_EXPECTED:
+    rarer = pooled if goal == VALUE else min(pooled, 1 - pooled)
+    if min(len(own.goals), len(control.goals)) * rarer < MIN_EXPECTED:
         return "not yet known"
     return "better" if change.low > 0 else "worse" if change.high < 0 else "not yet known"
 
@@ -212,13 +250,16 @@ def _summary(experiment: Experiment, variants: list[VariantReport], overriding: 
         )
     if overriding:
         lines = [f"The result is not yet known: {users:,} of {experiment.users:,} users so far."]
+    elif experiment.goal == VALUE and not any(variant.value for variant in variants):
+        lines = ["The result is not yet known: no exposed user has a purchase with a `value`."]
     elif not any(variant.conversion and variant.conversion.value for variant in variants):
         lines = [f"The result is not yet known: no exposed user has a `{experiment.goal}` event."]
     else:
+        verb = "sells" if experiment.goal == VALUE else "converts"
         lines = [
             f"Whether `{variant.name}` differs from `{control}` is not yet known."
             if variant.finding == "not yet known"
-            else f"`{variant.name}` converts {variant.finding} than `{control}`."
+            else f"`{variant.name}` {verb} {variant.finding} than `{control}`."
             for variant in variants
             if variant.finding
         ]

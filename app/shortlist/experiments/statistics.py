@@ -40,6 +40,31 @@ def ratio(numerators: Values, denominators: Values, z: float) -> Estimate | None
     return Estimate(value, max(value - margin, 0), value + margin)
 
 
+def mean_spend(spent: Values, z: float, large_spend: float) -> Estimate | None:
+    """The mean of amounts that are mostly zero and sometimes huge, with a gamma interval.
+
+    A group that happens to lack big spenders also looks certain, so the usual interval errs low.
+    As in Fay and Feuer's interval for weighted counts, the upper end allows for one more of them.
+    """
+    if not (count := len(spent)):
+        return None
+    total, variance = float(spent.sum()), count * float(spent.var())
+    low = _gamma_quantile(total, variance, -z)
+    high = _gamma_quantile(total + large_spend, variance + large_spend**2, z)
+    return Estimate(total / count, low / count, high / count)
+
+
+def size_biased_mean(spent: Values) -> float:
+    """What the owner of a random unit of money spent in all. Big spenders dominate it."""
+    return float(np.square(spent).sum() / spent.sum()) if spent.any() else 0.0
+
+
+def _gamma_quantile(mean: float, variance: float, z: float) -> float:
+    """By Wilson and Hilferty's approximation, that a gamma variable's cube root is normal."""
+    spread = variance / (9 * mean**2) if mean else 0
+    return mean * max(1 - spread + z * math.sqrt(spread), 0) ** 3
+
+
 def difference(one: Estimate | None, other: Estimate | None) -> Estimate | None:
     """`one` less `other`, with their margins added in quadrature (Newcombe)."""
     if one is None or other is None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,9 @@ _SOME_JOINED = """SELECT digest, state FROM people WHERE digest > ?
         WHERE member.owner = people.digest AND member.digest <> member.owner))
     ORDER BY digest LIMIT 5000"""
 _unpack_ids = msgspec.msgpack.Decoder(list[str]).decode
+
+Since = tuple[int, str, int, int]
+"""A key of the caller's, a user, and the position and time of their exposure."""
 
 
 class FirstAnswer(NamedTuple):
@@ -53,18 +57,30 @@ def ids_of_joined_users(journal: Journal) -> dict[str, list[str]]:
     return {user_id: ids for ids in by_owner.values() for user_id in ids}
 
 
-def count_events(journal: Journal, since: Sequence[tuple[int, str, int, int]]) -> Iterator[Row]:
-    """Count users' events after an exposure, by type and request id.
+def count_events(journal: Journal, since: Sequence[Since]) -> Iterator[Row]:
+    """Count users' events after an exposure, as rows of (key, type, request id, count)."""
+    query = "SELECT number, type, request_id, count(*) {} GROUP BY number, type, request_id"
+    return _after_exposure(journal, query, since)
 
-    It takes rows of (key, user, position, time), and gives rows of (key, type, request id, count).
-    """
+
+def events_of_types(
+    journal: Journal, since: Sequence[Since], types: Collection[str]
+) -> Iterator[Row]:
+    """Users' events after an exposure, as rows of (key, item, position, time, type, value)."""
+    query = f"""SELECT number, item_id, events.position, events.time, type, value {{}}
+        WHERE type IN ({marks(len(types))})"""
+    return _after_exposure(journal, query, since, *types)
+
+
+def _after_exposure(
+    journal: Journal, query: str, since: Sequence[Since], *parameters: str
+) -> Iterator[Row]:
+    """Run a query whose {} stands for the FROM clause."""
+    joined = """FROM since JOIN events ON events.user_id = since.user_id
+        AND events.position > since.position AND events.time >= since.time"""
     for chunk in chunks(since):
-        query = f"""WITH since (number, user_id, position, time) AS (VALUES {marks(len(chunk), 4)})
-            SELECT number, type, request_id, count(*) FROM since
-            JOIN events ON events.user_id = since.user_id
-                AND events.position > since.position AND events.time >= since.time
-            GROUP BY number, type, request_id"""
-        yield from journal.db.run(query, [value for row in chunk for value in row])
+        given = f"WITH since (number, user_id, position, time) AS (VALUES {marks(len(chunk), 4)})"
+        yield from journal.db.run(f"{given} {query.format(joined)}", [*chain(*chunk), *parameters])
 
 
 def items_first_shown(journal: Journal, design: str, user_ids: Sequence[str]) -> set[str]:
