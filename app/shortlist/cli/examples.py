@@ -45,6 +45,7 @@ EXAMPLES = {
     },
     "journal reset": {"shortlist journal reset": "Only if there is no backup to restore."},
     "backup": {"shortlist backup backups/monday": "To restore, serve with --home backups/monday."},
+    "insights": {"shortlist insights --days 7 --daily": "What each scenario sold this week."},
     "experiments report": {
         "shortlist experiments report tower2": "The name is the experiment's in shortlist.toml."
     },
