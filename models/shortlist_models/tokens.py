@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import NO_ROWS, Floats, Mask, Offsets, Rows
+from shortlist_index.arrays import NO_ROWS, Floats, Mask, Matrix, Offsets, Rows, unit_length
 
 KNOTS = 16
 MAX_VALUES = 32
@@ -20,12 +20,16 @@ MAX_TOKENS = 100_000
 """Of one column. Its rarer values are hashed."""
 MAX_BUCKETS = 1024
 HASHED_WEIGHT = 0.25
+VECTOR_AXES = 64
+"""A vector is read along this many of its principal axes, each of which is a token."""
+
+_VECTORS_AT_ONCE = 16_384
 
 # Spaces and punctuation. Unicode's own classes take a millisecond to compile, on every call.
 _BETWEEN_WORDS = r"[\x00-,./:-@\[-^`{-\xbf\x{2000}-\x{206f}\x{3000}-\x{3003}]+"
 _NO_WEIGHTS = np.empty(0, np.float32)
 
-Kind = Literal["number", "words", "list", "category"]
+Kind = Literal["number", "words", "list", "category", "vector"]
 
 
 class Bags(NamedTuple):
@@ -58,13 +62,15 @@ _NO_ENTRIES = _Entries(NO_ROWS, NO_ROWS, _NO_WEIGHTS, np.empty(0, np.bool_))
 
 
 class Column(msgspec.Struct, frozen=True, dict=True):
-    """One column's vocabulary: its knots, or else its hash buckets and then its values."""
+    """One column's vocabulary: its knots, its axes, or else its hash buckets and its values."""
 
     name: str
     kind: Kind
     knots: list[float] = []
     buckets: int = 0
     values: list[str] = []
+    centre: list[float] = []
+    axes: list[list[float]] = []
 
     @classmethod
     def infer(cls, name: str, kind: Kind, column: pa.Array) -> Self:
@@ -74,13 +80,16 @@ class Column(msgspec.Struct, frozen=True, dict=True):
             if len(knots) > 4 * KNOTS:  # Fewer may be codes, and each keeps a token of its own.
                 knots = np.unique(np.quantile(numbers, np.linspace(0, 1, KNOTS), method="nearest"))
             return cls(name, kind, knots=knots.tolist())
+        if kind == "vector":
+            centre, axes = _principal_axes(column)
+            return cls(name, kind, centre=_rounded(centre), axes=_rounded(axes))
         shared, rare_count = _shared_values(column, kind)
         # Rare values train the buckets. With none, an unknown value would only add noise.
         buckets = 0 if kind == "category" else min(rare_count, MAX_BUCKETS)
         return cls(name, kind, buckets=buckets, values=shared)
 
     def grown(self, column: pa.Array) -> Self:
-        if self.kind == "number":
+        if self.kind in ("number", "vector") or pa.types.is_fixed_size_list(column.type):
             return self
         shared, _ = _shared_values(column, self.kind)
         new = [value for value in shared if value not in self._token_of]
@@ -88,9 +97,12 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def size(self) -> int:
-        return len(self.knots) + self.buckets + len(self.values)
+        return len(self.knots) + len(self.axes) + self.buckets + len(self.values)
 
     def encode(self, column: pa.Array) -> _Entries:
+        if self.kind == "vector" or pa.types.is_fixed_size_list(column.type):
+            has_our_width = getattr(column.type, "list_size", None) == len(self.centre)
+            return self._along_axes(column) if has_our_width else _NO_ENTRIES
         if self.kind == "number":
             return self._between_knots(*_numbers(column))
         owner, texts = _texts(column, self.kind)
@@ -110,6 +122,22 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         used = weight > 0
         token = np.concatenate([below, below + 1])
         return _Entries(np.tile(owner, 2)[used], token[used], weight[used], used[used])
+
+    def _along_axes(self, column: pa.Array) -> _Entries:
+        """The weights are coordinates, so the sum of the tokens is a linear map of the vector."""
+        centre, axes = self._projection
+        owners, weights = [NO_ROWS], [_NO_WEIGHTS]
+        for start in range(0, len(column), _VECTORS_AT_ONCE):
+            owner, vectors = _vectors(column.slice(start, _VECTORS_AT_ONCE))
+            owners.append(start + owner.repeat(len(axes)))
+            weights.append(((vectors - centre) @ axes.T).ravel())
+        owner = np.concatenate(owners)
+        token = np.tile(np.arange(len(axes), dtype=np.int32), len(owner) // len(axes))
+        return _Entries(owner, token, np.concatenate(weights), np.ones(len(owner), np.bool_))
+
+    @cached_property
+    def _projection(self) -> tuple[Floats, Matrix]:
+        return np.array(self.centre, np.float32), np.array(self.axes, np.float32)
 
     def _token(self, value: str) -> int:
         if value in self._token_of:
@@ -136,8 +164,9 @@ class Vocabulary(msgspec.Struct, frozen=True):
             else:
                 kind = text_as if pa.types.is_string(column.type) else "number"
                 kind = "list" if pa.types.is_list(column.type) else kind
+                kind = "vector" if pa.types.is_fixed_size_list(column.type) else kind
                 columns[name] = Column.infer(name, kind, column)
-        return Vocabulary([kept for kept in columns.values() if kept.knots or kept.values])
+        return Vocabulary([kept for kept in columns.values() if kept.size > kept.buckets])
 
     def starts(self) -> list[int]:
         """Each column's first token, and last the number of tokens."""
@@ -172,6 +201,30 @@ def _numbers(column: pa.Array) -> tuple[Rows, NDArray[np.float64]]:
         owner = np.flatnonzero(np.isfinite(numbers)).astype(np.int32)
         return owner, numbers[owner]
     return NO_ROWS, np.empty(0)
+
+
+def _vectors(column: pa.Array) -> tuple[Rows, Matrix]:
+    """The vectors at unit length, each with the row that holds it. Zeros count as missing."""
+    owner = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False)).astype(np.int32)
+    vectors = column.flatten().to_numpy().reshape(len(owner), column.type.list_size)
+    is_given = vectors.any(axis=1)
+    return owner[is_given], unit_length(vectors[is_given])
+
+
+def _principal_axes(column: pa.Array) -> tuple[Floats, Matrix]:
+    """The mean, and axes that are scaled to give a bag the same weight as one of words."""
+    given = pc.indices_nonzero(column.is_valid()).to_numpy()
+    _, sample = _vectors(column.take(given[:: 1 + len(given) // _VECTORS_AT_ONCE]))
+    centre = sample.sum(axis=0) / max(len(sample), 1)
+    sample -= centre
+    variances, axes = np.linalg.eigh(sample.T @ sample / max(len(sample), 1))
+    largest = np.flatnonzero(variances > 1e-6)[::-1][:VECTOR_AXES]
+    return centre, axes.T[largest] / np.sqrt(variances[largest].sum())
+
+
+def _rounded(values: Floats) -> Any:
+    """As lists, in few enough digits to be stored as JSON."""
+    return values.astype(np.float64).round(6).tolist()
 
 
 def _texts(column: pa.Array, kind: Kind) -> tuple[Rows, pa.Array]:

@@ -14,6 +14,11 @@ FieldValue = Scalar | list[str] | None
 Fields = Annotated[
     dict[Text, FieldValue], described("Merged in. One may be new, and null clears one.")
 ]
+# A list may hold null only so that a vector with NaN is refused by its field's name.
+ItemFields = Annotated[
+    dict[Text, Scalar | list[str | int | float | None] | None],
+    described("Merged in. One may be new, and null clears one. A list of numbers is a vector."),
+]
 
 
 class Event(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -56,7 +61,7 @@ class ItemChange(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=Fals
     """A new item, or a change to the fields or the vector of one."""
 
     id: Id
-    fields: Fields = {}
+    fields: ItemFields = {}
     vector: Annotated[list[float] | None, described("In the live release's space.")] = None
 
 

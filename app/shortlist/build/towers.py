@@ -159,7 +159,7 @@ def _check_feed(name: str, feed: str, dataset: Dataset) -> None:
         usable = [
             column.name
             for column in dataset.users.schema
-            if field_kind(column.type) not in ("list", "time")
+            if field_kind(column.type) not in ("list", "time", "vector")
         ]
         if feed.removeprefix("user.") not in usable:
             raise InputError(

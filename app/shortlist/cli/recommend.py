@@ -59,7 +59,7 @@ def recommend(
             print(f"Wrote {rows:,} rows to {output}.")
         return
     # With nothing asked for, show enough to tell what the items are.
-    shown = names or [*engine.view.items.attributes.fields][1 : 1 if json else 4]
+    shown = names or engine.view.items.attributes.readable()[1 : 1 if json else 4]
     request = Request(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
     job = Job(parse(to_json(request), Request), perf_counter(), is_preview=True)
     answer = parse(engine.answer_slowly(job, Stopwatch()).body, Answer)

@@ -119,11 +119,17 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
 
     def escaped(column: pa.Array) -> pa.Array:
-        if pa.types.is_list(column.type):
-            column = pc.binary_join(column, "|")
+        if pa.types.is_fixed_size_list(column.type):
+            column = pc.binary_join_element_wise("[", _joined(column, ","), "]", "")
+        elif pa.types.is_list(column.type):
+            column = _joined(column, "|")
         if column.type not in (pa.string(), pa.large_string()):
             return column
         return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n'])", r"'\1")
 
     names = escaped(pa.array(table.column_names)).to_pylist()
     return pa.table([escaped(column) for column in table.columns], names=names)
+
+
+def _joined(lists: pa.Array, separator: str) -> pa.Array:
+    return pc.binary_join(lists.cast(pa.list_(pa.string())), separator)

@@ -20,7 +20,7 @@ def item_record(view: View, item_id: str) -> ItemRecord:
     rows = view.items.ids.rows([item_id])
     if not view.items.is_present(rows.item()):
         raise NotFoundError(f"There is no item {item_id!r}.")
-    (values,) = view.items.attributes.values(rows, [*view.items.attributes.fields])
+    (values,) = view.items.attributes.values(rows, view.items.attributes.readable())
     return ItemRecord(item_id, _fields(values), rows.item() not in view.items.vectors.waiting)
 
 

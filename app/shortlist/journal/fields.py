@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shortlist.journal.database import Database
 from shortlist_index.catalogue.values import (
+    WIDEST_VECTOR,
     FieldType,
     Subject,
     conformed,
@@ -12,6 +13,7 @@ from shortlist_index.catalogue.values import (
     kind_of,
     type_of,
     widened,
+    width_of,
 )
 from shortlist_index.errors import InputError
 
@@ -79,6 +81,9 @@ def check_fields(fields: Mapping[str, Any], types: dict[str, FieldType], place: 
                     f"`{place}.fields.{name}` would pass the limit of {MAX_FIELDS} fields."
                 )
             types[name] = type_of(value)
+        if kind_of(types[name]) == "vector":
+            types[name] = _checked_vector(value, types[name], f"{place}.fields.{name}")
+            continue
         expected = _EXPECTED[types[name]]
         if conformed(value, kind := kind_of(types[name])) is not None:
             if kind != "number":
@@ -89,3 +94,20 @@ def check_fields(fields: Mapping[str, Any], types: dict[str, FieldType], place: 
             if types[name] == "number":
                 expected = "numbers with fractions, which cannot hold an integer of over 15 digits"
         raise InputError(f"`{place}.fields.{name}` takes {expected}, not {value!r:.60}.")
+
+
+def _checked_vector(value: Any, field_type: FieldType, place: str) -> FieldType:
+    """The field's type, with its width settled."""
+    width = width_of(field_type)
+    if not isinstance(value, list):
+        raise InputError(
+            f"`{place}` takes a vector, which is a list of numbers, not {value!r:.60}."
+        )
+    if not 0 < len(value) <= WIDEST_VECTOR or len(value) != (width or len(value)):
+        expected = f"{width:,}" if width and width <= WIDEST_VECTOR else f"1 to {WIDEST_VECTOR:,}"
+        raise InputError(f"`{place}` takes a vector of {expected} numbers, not {len(value):,}.")
+    if conformed(value, "vector") is None:
+        raise InputError(
+            f"`{place}` takes finite numbers, but holds NaN, null, text or a huge one."
+        )
+    return fitted(value, field_type)[1]

@@ -16,13 +16,14 @@ from shortlist_index.arrays import NO_ROWS, Rows, grown
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
 from shortlist_index.catalogue.ids import UNKNOWN, IdMap
 from shortlist_index.catalogue.values import (
-    ARROW_TYPES,
     FieldType,
+    arrow_type,
     fitted,
     kind_of,
     narrowest,
     patched,
 )
+from shortlist_index.errors import InputError
 from shortlist_index.kernels.compiler import kernel
 
 Hashes = NDArray[np.int64]
@@ -184,8 +185,14 @@ class Attributes(Columns):
                 if name in self._labels:
                     self._labels[name].write(row, value)
 
+    def readable(self) -> list[str]:
+        """The fields that are shown unasked, which are all but the vectors."""
+        return [name for name, kind in self.fields.items() if kind != "vector"]
+
     def labels(self, name: str) -> Labels:
         if name not in self._labels:
+            if self.fields.get(name) == "vector":
+                raise InputError(f"{name!r} is a vector, so no two items share a value of it.")
             self._labels[name] = Labels(name, self.column(name), self._written.get(name, {}))
         return self._labels[name]
 
@@ -207,7 +214,7 @@ class Attributes(Columns):
             changed = {
                 index: written[row] for index, row in enumerate(rows.tolist()) if row in written
             }
-            if changed or values.type != ARROW_TYPES[self._types[name]]:
+            if changed or values.type != arrow_type(self._types[name]):
                 return patched(values, [*changed], [*changed.values()], self._types[name])
         return values
 
@@ -220,7 +227,7 @@ class Attributes(Columns):
         return pa.table({name: self.take(name, rows) for name in self.fields})
 
     def _nulls(self, name: str, count: int) -> pa.Array:
-        return pa.nulls(count, ARROW_TYPES[self._types.get(name, "text")])
+        return pa.nulls(count, arrow_type(self._types.get(name, "text")))
 
 
 class RowSubset(Columns):

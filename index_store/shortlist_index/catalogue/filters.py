@@ -14,7 +14,7 @@ from shortlist_index.times import parse_span, parse_time
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 
-FieldKind = Literal["text", "number", "boolean", "time", "list"]
+FieldKind = Literal["text", "number", "boolean", "time", "list", "vector"]
 Operator = Literal["$gt", "$gte", "$lt", "$lte"]
 
 
@@ -73,6 +73,7 @@ _OPERATORS = "$eq, $ne, $in, $nin, $gt, $gte, $lt, $lte, $exists and $not"
 EXPECTED: dict[FieldKind, str] = {
     "text": "text",
     "list": "text",
+    "vector": "only $exists",
     "number": "a number",
     "boolean": "true or false",
     "time": 'a time: ISO 8601, "now" or such as "now-48h"',
@@ -82,6 +83,8 @@ EXPECTED: dict[FieldKind, str] = {
 def field_kind(arrow_type: pa.DataType) -> FieldKind:
     if pa.types.is_list(arrow_type):
         return "list"
+    if pa.types.is_fixed_size_list(arrow_type):
+        return "vector"
     if pa.types.is_timestamp(arrow_type):
         return "time"
     if pa.types.is_boolean(arrow_type):
@@ -149,6 +152,8 @@ class _Parser:
         if self._fields[field] in ("text", "list") and {*map(type, values)} == {str}:
             self._count_value(len(values))  # A fast path for long lists of ids.
             return frozenset(values)
+        if self._fields[field] == "vector":  # Even with no values, it would be compared.
+            self._refuse(f"{field!r} takes {EXPECTED['vector']}")
         return frozenset(self._value(field, value) for value in values)
 
     def _value(self, field: str, value: Any) -> Value:

@@ -4,18 +4,22 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NewType, cast
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist_index.arrays import is_usable
 from shortlist_index.catalogue.filters import FieldKind, field_kind
 from shortlist_index.times import parse_time
 
-FieldType = FieldKind | Literal["integer", "long integer"]
-"""A field's kind, with numbers told apart by how they are stored.
+VectorType = NewType("VectorType", str)
+"""Such as "vector[384]". A plain "vector" takes the width of its first value."""
+
+FieldType = FieldKind | Literal["integer", "long integer"] | VectorType
+"""A field's kind, with numbers told apart by how they are stored, and vectors by their width.
 
 A `number` has fractions. A `long integer` has values that a float would round. An `integer` has
 neither, and may widen to either.
@@ -24,7 +28,7 @@ neither, and may widen to either.
 Subject = Literal["items", "users"]
 """The two tables that have fields."""
 
-ARROW_TYPES: dict[FieldType, pa.DataType] = {
+_ARROW_TYPES: dict[FieldType, pa.DataType] = {
     "text": pa.string(),
     "integer": pa.int64(),
     "long integer": pa.int64(),
@@ -34,11 +38,29 @@ ARROW_TYPES: dict[FieldType, pa.DataType] = {
     "list": pa.list_(pa.string()),
 }
 LARGEST_EXACT_FLOAT = 2**53
+NARROWEST_VECTOR, WIDEST_VECTOR = 16, 8192
+"""A shorter list of numbers is a vector only if its field is said to be one."""
 _TIMES = range(parse_time("0001-01-02"), parse_time("9999-12-31"))
 
 
 def kind_of(field_type: FieldType) -> FieldKind:
-    return "number" if field_type == "integer" or field_type == "long integer" else field_type
+    kind = field_type.partition("[")[0]
+    return "number" if kind in ("integer", "long integer") else cast(FieldKind, kind)
+
+
+def vector_type(width: int) -> VectorType:
+    return VectorType(f"vector[{width}]")
+
+
+def width_of(field_type: FieldType) -> int | None:
+    """That of a vector, if it is settled."""
+    return int(field_type[len("vector[") : -1]) if field_type.endswith("]") else None
+
+
+def arrow_type(field_type: FieldType) -> pa.DataType:
+    if kind_of(field_type) == "vector":
+        return pa.list_(pa.float32(), width_of(field_type) or 1)
+    return _ARROW_TYPES[field_type]
 
 
 def narrowest(kind: FieldKind) -> FieldType:
@@ -53,12 +75,16 @@ def type_of(value: Any) -> FieldType:
         return "time" if is_time else "text"
     if type(value) is int:
         return "integer" if abs(value) <= LARGEST_EXACT_FLOAT else "long integer"
+    if isinstance(value, list) and len(value) >= NARROWEST_VECTOR and float in map(type, value):
+        return vector_type(len(value))
     return "boolean" if isinstance(value, bool) else "list" if isinstance(value, list) else "number"
 
 
 def column_type(column: pa.Array | pa.ChunkedArray) -> FieldType | None:
     """A column's type. None for an all-null text column, which is how an empty one is read."""
     kind = field_kind(column.type)
+    if kind == "vector":
+        return None if column.null_count == len(column) else vector_type(column.type.list_size)
     if kind != "number":
         return None if kind == "text" and column.null_count == len(column) else kind
     largest = max(abs(bound or 0) for bound in pc.min_max(column).as_py().values())
@@ -78,7 +104,8 @@ def widened(current: FieldType, other: FieldType) -> FieldType | None:
     """The type that holds the values of both, if there is one."""
     if kind_of(current) != kind_of(other):
         return None
-    return other if current == "integer" else current if other in (current, "integer") else None
+    loosest = narrowest(kind_of(current))
+    return other if current == loosest else current if other in (current, loosest) else None
 
 
 def conformed(value: Any, kind: FieldKind) -> Any:
@@ -91,6 +118,8 @@ def conformed(value: Any, kind: FieldKind) -> Any:
     if kind == "list":
         is_list = isinstance(value, list) and all(type(entry) is str for entry in value)
         return value if is_list else None
+    if kind == "vector":
+        return _vector(value)
     return value if type(value) is (str if kind == "text" else bool) else None
 
 
@@ -99,11 +128,13 @@ def converted(value: Any, kind: FieldKind) -> Any:
     if value is None or (fitting := conformed(value, kind)) is not None:
         return value if value is None else fitting
     if isinstance(value, list):
-        text = "|".join(value)
+        text = "|".join(map(str, value))
     else:
         text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     if kind in ("text", "list"):
         return text if kind == "text" else text.split("|")
+    if kind == "vector" and isinstance(value, list):
+        text = f"[{text.replace('|', ',')}]"
     with suppress(msgspec.DecodeError, RecursionError):
         return conformed(msgspec.json.decode(text), kind)
     return None
@@ -112,9 +143,9 @@ def converted(value: Any, kind: FieldKind) -> Any:
 def fitted(value: Any, field_type: FieldType) -> tuple[Any, FieldType]:
     """Convert a value for a field. Return it (None if it cannot fit) and the field's new type."""
     value = converted(value, kind := kind_of(field_type))
-    if value is None or kind != "number":
+    if value is None or kind not in ("number", "vector"):
         return value, field_type
-    wider = widened(field_type, type_of(value))
+    wider = widened(field_type, type_of(value) if kind == "number" else vector_type(len(value)))
     return (value, wider) if wider else (None, field_type)
 
 
@@ -122,12 +153,25 @@ def patched(
     column: pa.Array, rows: Sequence[int], values: Sequence[Any], field_type: FieldType
 ) -> pa.Array:
     """A copy of the column in the field's type, with fitted values written at those rows."""
-    new = pa.array(values, ARROW_TYPES[field_type])
+    new = pa.array(values, arrow_type(field_type))
+    if column.type != new.type and column.null_count == len(column):
+        column = pa.nulls(len(column), new.type)  # Arrow has no cast between some types.
     if not len(new):
         return column.cast(new.type, safe=False)
     order = np.arange(len(column))
     order[np.array(rows, np.int64)] = len(column) + np.arange(len(new))
     return pa.concat_arrays([column.cast(new.type, safe=False), new]).take(order)
+
+
+def _vector(value: Any) -> tuple[float, ...] | None:
+    """Rounded as it will be stored, so that a written vector equals its export."""
+    is_list = isinstance(value, list | tuple) and 0 < len(value) <= WIDEST_VECTOR
+    if not is_list or not {*map(type, value)} <= {int, float}:
+        return None
+    with suppress(OverflowError):
+        if is_usable(numbers := np.array(value, np.float64)):  # type: ignore[arg-type]
+            return tuple(numbers.astype(np.float32).tolist())
+    return None
 
 
 def _microseconds(text: str) -> int | None:

@@ -49,6 +49,6 @@ def _as_feeds(prefix: str, table: pa.Table) -> pa.Table:
     columns = {
         f"{prefix}.{field.name}": table[field.name].combine_chunks()
         for field in table.schema
-        if not (pa.types.is_list(field.type) or pa.types.is_timestamp(field.type))
+        if not (pa.types.is_nested(field.type) or pa.types.is_timestamp(field.type))
     }
     return pa.table(columns)

@@ -21,9 +21,9 @@ from shortlist.release import Release
 from shortlist_index.arrays import Rows
 from shortlist_index.catalogue.catalogue import Catalogue, plain_values
 from shortlist_index.catalogue.values import (
-    ARROW_TYPES,
     FieldType,
     Subject,
+    arrow_type,
     column_type,
     fitted,
     kind_of,
@@ -221,7 +221,7 @@ def typed_table(
             filled = table.filter(column.is_valid())
             own = msgspec.to_builtins(column.drop_null().to_pylist())
             values = dict(zip(filled["id"].to_pylist(), own, strict=True)) | values
-            column = pa.nulls(len(table), ARROW_TYPES[field_type])
+            column = pa.nulls(len(table), arrow_type(field_type))
         fitting, types[name] = _fitting(values, name, field_type)
         rows = rows_in(table, pa.array([*values], pa.string())).tolist() if values else []
         columns[name] = patched(column, rows, fitting, types[name])
