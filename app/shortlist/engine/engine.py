@@ -18,6 +18,7 @@ from shortlist.api import schema
 from shortlist.api.insights import DEFAULT_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Latency, Status
 from shortlist.api.schema import DEFAULT_BUDGET_MS, Answer, Request, parse
+from shortlist.api.segment import AcceptedCalls, SegmentCalls
 from shortlist.api.writes import (
     Accepted,
     AcceptedEvents,
@@ -31,6 +32,7 @@ from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
 from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
 from shortlist.engine.insights import BackgroundCount, read_insights
+from shortlist.engine.segment import write_calls
 from shortlist.engine.watcher import ReleaseWatcher
 from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
@@ -192,7 +194,7 @@ class Engine:
         return self.write_users(parse(to_json({"users": [*users]}), UserChanges))
 
     def write_events(self, body: Events) -> AcceptedEvents:
-        """This and the next two take a body that has been parsed already."""
+        """This and the next three take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
         events = writes.checked_events(body.events, now)
@@ -216,6 +218,11 @@ class Engine:
         self._exposures.flush()  # They decide which variant a login keeps.
         self._writer.put_users(users, self.view.schema)
         return Accepted(len(users))
+
+    def write_segment(self, body: SegmentCalls, id_prefix: str | None = None) -> AcceptedCalls:
+        self.check_usable()
+        self._exposures.flush()
+        return write_calls(self._writer, self.view.schema, body, id_prefix)
 
     def get_item(self, item_id: Id) -> ItemRecord:
         """An item's fields. Raises NotFoundError."""

@@ -23,7 +23,7 @@ def checked_events(events: Sequence[bodies.Event], now: int) -> list[Event]:
             stored_id(event.user),
             stored_id(event.item),
             _type_name(event.type),
-            now if event.time is None else _event_time(event.time, index, now),
+            now if event.time is None else event_time(event.time, index, now),
             event.weight,
             None if event.id is None else stored_id(event.id),
             event.request_id and stored_id(event.request_id),
@@ -101,7 +101,7 @@ def _type_name(given: str) -> str:
     return name
 
 
-def _event_time(given: str | float, index: int, now: int) -> int:
+def event_time(given: str | float, index: int, now: int) -> int:
     try:
         if isinstance(given, str):
             time = times.parse_time(given)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from shortlist.journal.records import fingerprint
 from shortlist_index.times import DAY
 from shortlist_models.data.event_weights import (
+    PARTIAL_RETURN,
     PRESET_TYPES,
     EventWeight,
     buying_types,
@@ -38,7 +39,7 @@ class Roles:
     def of(self, name: str) -> Role | None:
         if is_click(name):
             return "click"
-        if event_weight(name, self.event_weights) == "undo":
+        if name == PARTIAL_RETURN or event_weight(name, self.event_weights) == "undo":
             # Taking an item out of a cart, or an `unlike`, gives no money back.
             return None if name.startswith("un") or "remove" in name else "refund"
         return "purchase" if is_purchase(name) or name in self._buying_types else None

@@ -18,6 +18,8 @@ from shortlist.journal.records import (
     Exposure,
     Head,
     ItemWrite,
+    Login,
+    LoginRefusal,
     UserWrite,
 )
 from shortlist.journal.snapshot import Snapshot, read_snapshot
@@ -73,6 +75,9 @@ class Journal:
 
     def put_users(self, users: Sequence[UserWrite], schema: ReleaseSchema) -> None:
         self.write(lambda transaction: transaction.put_users(users, schema))
+
+    def add_logins(self, logins: Sequence[Login]) -> list[LoginRefusal | None]:
+        return self.write(lambda transaction: [*map(transaction.add_login, logins)])
 
     def append_exposures(self, exposures: Sequence[tuple[Exposure, int]]) -> None:
         self.write(lambda transaction: transaction.add_exposures(exposures))

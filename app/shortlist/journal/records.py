@@ -1,7 +1,7 @@
 """The journal's records. Items and users are MessagePack arrays, so add new fields last."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -119,6 +119,16 @@ class UserWrite(NamedTuple):
     unfollow: list[str]
     aliases: list[str]
 
+
+class Login(NamedTuple):
+    """The moment at which a visitor's id turned out to be a user's."""
+
+    user: str
+    alias: str
+    time: int
+
+
+LoginRefusal = Literal["alias_refused", "erased"]
 
 pack = msgspec.msgpack.Encoder().encode
 unpack_item = msgspec.msgpack.Decoder(StoredItem).decode

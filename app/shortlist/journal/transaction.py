@@ -22,6 +22,8 @@ from shortlist.journal.records import (
     Event,
     Exposure,
     ItemWrite,
+    Login,
+    LoginRefusal,
     StoredItem,
     StoredUser,
     UserWrite,
@@ -115,24 +117,22 @@ class Transaction:
     def put_users(self, writes: Sequence[UserWrite], schema: ReleaseSchema) -> None:
         self._person_position = self._next_position()
         types = self._check_types("users", [write.fields for write in writes], schema)
-        superseded: list[int] = []
-        for write in writes:
-            owner, *aliases = self._group(write.id)
-            owner.salt = owner.salt or secrets.token_hex(8)
-            superseded += self._overwrite(owner.salt, owner.fields, write.fields, types)
-            for alias in write.aliases:
-                if self._digest(alias) not in {member.digest for member in (owner, *aliases)}:
-                    aliases += self._add_alias(owner, alias)
-            unfollowed = set(write.unfollow)
-            followed = dict.fromkeys([*owner.follows, *write.follow])
-            owner.follows = [name for name in followed if name not in unfollowed]
-            if len(owner.follows) > MAX_FOLLOWS or len(aliases) > MAX_ALIASES:
-                raise InputError(
-                    f"User {write.id!r} would pass the limit of {MAX_FOLLOWS:,} follows, or that "
-                    f"of {MAX_ALIASES} aliases."
-                )
-            self._save([(member, None) for member in (owner, *aliases)])
-        self._record_superseded(superseded)
+        self._record_superseded([*chain(*(self._change_user(write, types) for write in writes))])
+
+    def add_login(self, login: Login) -> LoginRefusal | None:
+        """Add an alias, or say why not. A refusal leaves the rest of the transaction standing."""
+        group, adopted = self._group(login.user), self._group(login.alias)
+        if any(login.time < _start_of_new_history(member) for member in (*group, *adopted)):
+            return "erased"
+        if adopted[0].digest == group[0].digest:
+            return None
+        follows = {*group[0].follows, *adopted[0].follows}
+        is_too_many = len(group) + len(adopted) - 1 > MAX_ALIASES or len(follows) > MAX_FOLLOWS
+        if is_too_many or adopted[0].id != login.alias:
+            return "alias_refused"
+        self._person_position = self._next_position()
+        self._change_user(UserWrite(login.user, {}, [], [], [login.alias]), {})
+        return None
 
     def add_exposures(self, exposures: Sequence[tuple[Exposure, int]]) -> None:
         """Each comes with its user's `erased_position`, and is dropped after a newer erasure."""
@@ -309,6 +309,25 @@ class Transaction:
         group = group or [StoredUser(digest, digest)]
         next(member for member in group if member.digest == digest).id = user_id
         return sorted(group, key=lambda member: member.digest != member.owner)
+
+    def _change_user(self, write: UserWrite, types: FieldTypes) -> list[int]:
+        """Returns the fingerprints of the written values that were replaced."""
+        owner, *aliases = self._group(write.id)
+        owner.salt = owner.salt or secrets.token_hex(8)
+        superseded = self._overwrite(owner.salt, owner.fields, write.fields, types)
+        for alias in write.aliases:
+            if self._digest(alias) not in {member.digest for member in (owner, *aliases)}:
+                aliases += self._add_alias(owner, alias)
+        unfollowed = set(write.unfollow)
+        followed = dict.fromkeys([*owner.follows, *write.follow])
+        owner.follows = [name for name in followed if name not in unfollowed]
+        if len(owner.follows) > MAX_FOLLOWS or len(aliases) > MAX_ALIASES:
+            raise InputError(
+                f"User {write.id!r} would pass the limit of {MAX_FOLLOWS:,} follows, or that "
+                f"of {MAX_ALIASES} aliases."
+            )
+        self._save([(member, None) for member in (owner, *aliases)])
+        return superseded
 
     def _add_alias(self, owner: StoredUser, alias: str) -> list[StoredUser]:
         adopted = self._group(alias)

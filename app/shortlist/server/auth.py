@@ -3,17 +3,21 @@
 import hmac
 import ipaddress
 import os
+from base64 import b64decode
 from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from shortlist.api import segment
+
 READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
     f"SHORTLIST_{role}_KEY" for role in ("READ", "EVENTS", "ADMIN")
 )
 
-_ALSO_ALLOWED = {"/v1/retrieve": READ_KEY, "/v1/events": EVENTS_KEY}
+_SEGMENT = segment.PATH, segment.BATCH_PATH
+_ALSO_ALLOWED = {"/v1/retrieve": READ_KEY} | dict.fromkeys(("/v1/events", *_SEGMENT), EVENTS_KEY)
 _PROBES = frozenset({"/healthz", "/readyz"})
 _STATIC = frozenset(
     {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
@@ -51,6 +55,8 @@ class Authenticator:
 
     def _check_key(self, path: str, authorization: bytes) -> None:
         scheme, _, given = authorization.partition(b" ")
+        if path in _SEGMENT and scheme.lower() == b"basic":
+            scheme, given = b"bearer", _write_key(given)
         held = [name for name, key in self._keys.items() if hmac.compare_digest(given.strip(), key)]
         needed = _ALSO_ALLOWED.get(path, ADMIN_KEY)
         if scheme.lower() != b"bearer" or not held:
@@ -58,6 +64,14 @@ class Authenticator:
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
         if needed not in held and ADMIN_KEY not in held:
             raise HTTPException(403, f"This call needs {needed}, and that key is {held[0]}.")
+
+
+def _write_key(credentials: bytes) -> bytes:
+    """Segment's libraries send their key as a user name, with no password."""
+    try:
+        return b64decode(credentials).rpartition(b":")[0]
+    except ValueError:
+        return b""
 
 
 def _is_static(path: str) -> bool:

@@ -9,7 +9,9 @@ from fastapi import APIRouter, Path, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 from xxhash import xxh3_128_hexdigest
 
+from shortlist.api import segment
 from shortlist.api.schema import GENERATED_ID_PREFIX, parse
+from shortlist.api.segment import AcceptedCalls, SegmentCalls
 from shortlist.api.writes import (
     Accepted,
     AcceptedEvents,
@@ -55,13 +57,17 @@ class _Background:
             self._waiting -= 1
 
 
-def _with_ids(body: Events, idempotency_key: str | None) -> Events:
-    """Events with no id get one from the key, so that a proxy may send the call again."""
-    if idempotency_key:
-        call = xxh3_128_hexdigest(idempotency_key.encode())
+def _id_prefix(request: Request) -> str | None:
+    """Events with no id get one from the `Idempotency-Key`, so that a proxy may send them again."""
+    key = request.headers.get("idempotency-key")
+    return key and f"{GENERATED_ID_PREFIX}{xxh3_128_hexdigest(key.encode())}-"
+
+
+def _with_ids(body: Events, id_prefix: str | None) -> Events:
+    if id_prefix:
         for line, event in enumerate(body.events):
             if event.id is None:
-                event.id = f"{GENERATED_ID_PREFIX}{call}-{line}"
+                event.id = f"{id_prefix}{line}"
     return body
 
 
@@ -71,6 +77,13 @@ def writing_routes(engine: Engine) -> APIRouter:
     event = {"user": "u1", "item": "sku-0001", "type": "purchase", "id": "order-17"}
     item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
     user = {"id": "u1", "follow": ["Pacewick"], "aliases": ["visitor-42"]}
+    call = {
+        "type": "track",
+        "event": "Order Completed",
+        "userId": "u1",
+        "messageId": "m-17",
+        "properties": {"products": [{"product_id": "sku-0001", "price": 19, "quantity": 2}]},
+    }
 
     @router.post(
         "/v1/events", openapi_extra=documented(AcceptedEvents, Events, {"events": [event]})
@@ -78,8 +91,16 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def add_events(request: Request) -> Response:
         """Record what users did. It counts from the next request."""
         body = await read_body(request.scope, request.receive)
-        key = request.headers.get("idempotency-key")
-        return await background(lambda: engine.write_events(_with_ids(parse(body, Events), key)))
+        prefix = _id_prefix(request)
+        return await background(lambda: engine.write_events(_with_ids(parse(body, Events), prefix)))
+
+    @router.post(segment.BATCH_PATH, include_in_schema=False)
+    @router.post(segment.PATH, openapi_extra=documented(AcceptedCalls, SegmentCalls, call))
+    async def add_segment_calls(request: Request) -> Response:
+        """Record Segment's `track`, `identify` and `alias` calls, singly or in a batch."""
+        body = await read_body(request.scope, request.receive)
+        prefix = _id_prefix(request)
+        return await background(lambda: engine.write_segment(parse(body, SegmentCalls), prefix))
 
     @router.put("/v1/items", openapi_extra=documented(Accepted, ItemChanges, {"items": [item]}))
     async def put_items(request: Request) -> Response:
