@@ -4,7 +4,11 @@ import json
 import re
 import socket
 import subprocess
+from datetime import UTC, datetime
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
+from urllib.parse import urlencode
 
 import pytest
 import uvicorn
@@ -12,18 +16,44 @@ from fastapi import FastAPI
 from playwright.sync_api import expect
 
 from shortlist import create_app
-from tests.browsers import chromium, watched_page
+from shortlist_index.store.location import open_store
+from shortlist_index.store.manifest import seal
+from tests.browsers import alert, chromium, confirm, enter, go_to, press, watched_page
+from tests.conftest import run_cli
 from tests.servers import eventually, serving
 from tests.shops import fan, import_release
 
 pytestmark = pytest.mark.xdist_group("console")
 
 KEY = "open-sesame"
+VIEWS = ("Overview", "Try it", "Releases", "Experiments")
 MARKUP = "<img src=x onerror=alert(1)><b>Bold</b> & 'co'"
 ODD_ID = "a/b?c#'$(echo d)"
-ITEMS = [{"id": f"i{n}", "title": f"Lamp {n}", "price": n} for n in range(39)]
+ITEMS = [
+    {
+        "id": f"i{n}",
+        "title": f"Lamp {n}",
+        "room": ("hall", "study", "attic")[n % 3],
+        "maker": "Glowmere",
+        "finish": "brass",
+        "plug": "round",
+        "price": n,
+        "tags": ["old", "tall"][: 1 + n % 2],
+        "in_stock": n % 4 > 0,
+        "added": datetime(2020, 1, 1, 12, tzinfo=UTC).replace(year=1980 + n),
+    }
+    for n in range(39)
+]
 ITEMS.insert(1, {"id": ODD_ID, "title": MARKUP, "price": 99})
-SCENARIO = '[scenarios.cheap]\nfilter = { price = { "$lt" = 5 } }\n'
+EVENTS = [("ana", "i0"), ("bo", "i3"), ("bo", "i4")]
+SCENARIO = """
+[scenarios.cheap]
+filter = { price = { "$lt" = 5 } }
+
+[scenarios.three]
+k = 3
+pin = [{ id = "i30", position = 1 }]
+"""
 OWN_SOURCE = """
 import shortlist
 
@@ -50,24 +80,49 @@ def browser():
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("console") / "home"
-    import_release(home, ITEMS, fan(40), [("ana", "i0")], "--name", "v1")
-    for name in ("v2", "broken"):
-        import_release(home, ITEMS, fan(40), [("ana", "i0")], "--name", name, "--no-promote")
+    for name, ndcg in (("v1", 0.232), ("v2", 0.235), ("broken", 0.1)):
+        import_release(home, ITEMS, fan(40), EVENTS, "--name", name, "--no-promote")
+        give_quality(home / "releases" / name, ndcg)
     (home / "releases" / "broken" / "vectors.npy").write_bytes(b"")
     (home / "shortlist.toml").write_text(SCENARIO)
+    assert run_cli("releases", "promote", "v1", "--home", home).status == 0
     return home
 
 
+def give_quality(folder, ndcg):
+    about = json.loads((folder / "about.json").read_text())
+    scores = {"recall_at_100": 0.5, "ndcg_at_10": ndcg, "popular_ndcg_at_10": 0.05}
+    about["quality"] = {"split": "time", "cases": 1000, **scores}
+    (folder / "about.json").write_text(json.dumps(about))
+    (folder / "manifest.json").unlink()
+    seal(folder, folder.name)
+
+
 @pytest.fixture(scope="module")
-def server(home):
-    with serving(home, SHORTLIST_ADMIN_KEY=KEY, SHORTLIST_READ_KEY="reader") as server:
+def pictures(tmp_path_factory):
+    """The origin of a site that has /lamp.svg."""
+    folder = tmp_path_factory.mktemp("pictures")
+    (folder / "lamp.svg").write_text(
+        '<svg xmlns="http://www.w3.org/2000/svg" width="7" height="7"/>'
+    )
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        Thread(target=site.serve_forever).start()
+        yield f"http://127.0.0.1:{site.server_port}"
+        site.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(home, pictures):
+    keys = {"SHORTLIST_ADMIN_KEY": KEY, "SHORTLIST_READ_KEY": "reader"}
+    with serving(home, "--image-origin", pictures, **keys) as server:
         server.headers["Authorization"] = f"Bearer {KEY}"
         yield server
 
 
 @pytest.fixture
-def page(browser, server):
-    with watched_page(browser, server.url) as page:
+def page(browser, server, pictures):
+    with watched_page(browser, server.url, pictures) as page:
         yield page
 
 
@@ -115,19 +170,22 @@ def reports(server):
     return server.get("/v1/experiments").json()["experiments"]
 
 
-def enter(page, label, text):
-    page.get_by_label(label).fill(text)
-    page.keyboard.press("Enter")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
-
-
 def expect_answers(page, server, **request):
     titles = {item["id"]: item["title"] for item in ITEMS}
-    expected = [titles[item_id] for item_id in server.ids(k=12, **request)]
+    expected = [titles[item_id] for item_id in server.ids(**request)]
     expect(page.locator(".card .title")).to_have_text(expected)
+
+
+def add_condition(page, field, operator):
+    page.get_by_role("button", name="+ Add a").click()
+    page.get_by_label("Field").last.select_option(field)
+    page.get_by_label("Operator").last.select_option(label=operator)
+    return page.get_by_label("Value").last
+
+
+def post_events(server, user, items, kind):
+    events = [{"user": user, "item": item, "type": kind} for item in items]
+    assert server.post("/v1/events", json={"events": events}).is_success
 
 
 def test_the_files_need_no_key_and_every_call_needs_the_admin_key(server):
@@ -137,29 +195,28 @@ def test_the_files_need_no_key_and_every_call_needs_the_admin_key(server):
         assert response.status_code == 200
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
     assert server.get("/console/..%2Fconfig.py").status_code == 404
-    for path in ("timeline", "choices", "items?text=a", "releases"):
+    for path in ("server", "timeline", "choices", "items", "values", "history", "releases"):
         assert server.get(f"/v1/console/{path}", headers=reader).status_code == 403
     for path in ("preview", "releases/v2/promote", "releases/v1/rollback"):
         assert server.post(f"/v1/console/{path}", headers=reader).status_code == 403
 
 
-def test_the_overview_is_empty_until_there_is_traffic(page, visit, server):
+def test_sample_traffic_outlasts_a_refusal_fills_the_overview_and_stops(page, visit, server):
     visit("overview")  # First in this file, since later tests leave traffic behind.
     expect(page.get_by_text("No answers in the last minute")).to_be_visible()
+    page.route("**/v1/retrieve", lambda route: route.fulfill(status=503), times=1)
     press(page, "Send sample requests")
+    expect(page.get_by_text(re.compile(r"^\d\d+ of 600 sent, 1 failed"))).to_be_visible()
+    expect(page.get_by_role("progressbar")).to_be_visible()
+    press(page, "Stop sending")
+    expect(page.get_by_role("button", name="Send sample requests")).to_be_visible()
+    expect(page.get_by_text("600 of 600")).to_have_count(0)
+
     chart = page.get_by_role("img", name="against a budget of 60,000 ms")
     expect(chart.locator("path[data-series=P99]")).to_have_attribute("d", re.compile(r"^M[\d.]+ 0"))
     expect(page.get_by_text("Within budget")).to_be_visible()
     expect(page.get_by_role("region", name="Time by stage")).to_contain_text("search")
     expect(page.get_by_text("No answers in the last minute")).to_be_hidden()
-
-    page.context.set_offline(True)
-    expect(page.get_by_role("alert")).to_contain_text("These figures are the last")
-    page.get_by_role("link", name="Releases").click()
-    expect(page.get_by_role("heading", name="This view did not load")).to_be_visible()
-    page.context.set_offline(False)
-    press(page, "Try again")
-    expect(page.get_by_role("row", name="v1")).to_be_visible()
 
     def charted():
         return sum(second["count"] for second in server.get("/v1/console/timeline").json())
@@ -182,44 +239,175 @@ def test_only_the_admin_key_unlocks_it_and_that_is_not_stored(page, server):
 
 def test_a_title_that_is_markup_stays_text(page, visit):
     visit("try?user=ana")
-    expect(page.locator(".card .title").first).to_have_text(MARKUP)
-    page.get_by_label("Similar to").fill("<IMG bold")
-    page.locator(".results").get_by_text(MARKUP).click()
-    expect(page.locator(".history .title")).to_have_text([MARKUP])
+    expect(page.locator(".card .title", has_text=MARKUP)).to_have_text(MARKUP)
+    page.get_by_label("Item", exact=True).fill("<IMG bold")
+    page.get_by_role("listbox").get_by_text(MARKUP).click()
+    expect(page.locator(".tried .title")).to_have_text([MARKUP])
+    expect(page.get_by_label("Item", exact=True)).to_have_value(MARKUP)
     expect(page.locator("main img, .title b")).to_have_count(0)
     assert page.evaluate("() => { try { document.body.innerHTML = 'x' } catch { return true } }")
 
 
-def test_trying_things_shows_what_retrieve_gives(page, visit, server):
+def test_back_steps_through_requests_and_another_view_keeps_the_request(page, visit, server):
     visit("try")
-    expect(page.get_by_label("User")).to_have_value("ana")
-    expect(page.locator(".history .title")).to_have_text(["Lamp 0"])
+    expect(page.get_by_label("User", exact=True)).to_have_value(re.compile("ana|bo"))
+    enter(page, "User", "ana")
+    expect_answers(page, server, user="ana")
     press(page, "Lamp 9")
     expect_answers(page, server, user="ana", history=["i9"])
-    expect(page.locator(".card .badge").first).to_be_visible()
-    press(page, "Remove Lamp 9")
     page.get_by_label("Scenario").select_option("cheap")
-    enter(page, "Filter", '{"price": {"$gt": 2}}')
-    expect_answers(page, server, user="ana", scenario="cheap", filter={"price": {"$gt": 2}})
+    expect_answers(page, server, user="ana", history=["i9"], scenario="cheap")
+    go_to(page, "Releases")
+    go_to(page, "Try it")
+    expect_answers(page, server, user="ana", history=["i9"], scenario="cheap")
+    for _ in range(3):
+        page.go_back()
+    expect(page.get_by_label("Scenario")).to_have_value("")
+    expect_answers(page, server, user="ana", history=["i9"])
     page.reload()
     enter(page, "Admin key", KEY)
-    expect(page.locator(".card")).to_have_count(2)
+    press(page, "Remove Lamp 9")
+    expect_answers(page, server, user="ana")
 
 
-def test_a_request_that_gives_nothing_says_why(page, visit):
+def test_a_double_click_adds_one_item_and_ranks_compare_within_one_user(page, visit, server):
+    visit("try?user=ana")
+    page.get_by_role("button", name="Lamp 9").hover()
+    for count in (1, 2):  # The second click of a double one lands on the next answer's card.
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect_answers(page, server, user="ana", history=["i9"])
+    assert page.url.endswith("#try?user=ana&history=i9")
+    expect(page.locator(".card .badge").first).to_be_visible()
+    enter(page, "User", "bo")
+    expect_answers(page, server, user="bo")
+    expect(page.locator(".card .badge")).to_have_count(0)
+
+
+def test_a_slow_request_says_so_and_a_failed_one_offers_a_retry_in_sight(page, visit, server):
+    page.set_viewport_size({"width": 800, "height": 500})
+    visit("try?user=ana")
+    expect_answers(page, server, user="ana")
+    held, is_failing = [], True
+    page.route("**/preview", lambda route: held.append(route) if is_failing else route.continue_())
+    press(page, "Lamp 9")
+    answers = page.get_by_role("region", name="Answers")
+    expect(answers.get_by_text("Loading…")).to_be_in_viewport()
+
+    def has_failed():
+        while held:  # The page may have asked again.
+            held.pop().fulfill(status=503, json={"detail": "Too busy."})
+        return answers.get_by_role("alert").is_visible()
+
+    eventually(has_failed)
+    expect(answers.get_by_role("button", name="Try again")).to_be_in_viewport()
+    is_failing = False
+    press(page, "Try again")
+    expect_answers(page, server, user="ana", history=["i9"])
+    expect(answers.get_by_role("alert")).to_have_count(0)
+
+
+def test_the_builder_offers_values_and_cards_show_what_was_filtered_on(page, visit, server):
+    visit("try?user=ana")
+    add_condition(page, "room", "is").focus()
+    page.get_by_role("option", name="study 13 items").click()
+    add_condition(page, "room", "is").fill("hall")
+    add_condition(page, "price", "is at least").fill("20")
+    add_condition(page, "tags", "has").fill("tall")
+    add_condition(page, "added", "is before").fill("2018-01-01")
+    add_condition(page, "in_stock", "is")
+    built = {"room": {"$in": ["study", "hall"]}, "price": {"$gte": 20}, "tags": "tall"}
+    built |= {"added": {"$lt": "2018-01-01"}, "in_stock": True}
+    expect_answers(page, server, user="ana", filter=built)
+    shown = ["room hall", "price 21", "tags old, tall", "added Jan", "in_stock true"]
+    expect(page.locator(".card").first.locator(".decisive")).to_contain_text(shown)
+    expect(page.locator(".rules")).to_contain_text("room is study or hall and price is at least 20")
+    press(page, "Edit as JSON")
+    assert json.loads(page.get_by_label("Filter as JSON").input_value()) == built
+
+
+def test_the_builder_never_changes_what_a_filter_means(page, visit, server):
+    plain = [
+        {"room": {"$nin": ["hall", "attic"]}, "price": {"$gt": 3, "$lte": 30}},
+        {"$and": [{"tags": "old"}, {"tags": {"$ne": "tall"}}, {"in_stock": False}]},
+        {"room": {"$exists": False}},
+        {"room": {"$in": ["hall", "attic"], "$ne": "hall"}, "price": {"$nin": [2, 5]}},
+    ]
+    beyond_it = [
+        {"$and": [{"room": "hall"}, {"room": "attic"}]},
+        {"$or": [{"price": 1}, {"room": "hall"}]},
+        {"tags": {"$in": ["old", "tall"]}},
+        {"room": {"$in": []}},
+        {"price": {"$not": {"$lt": 4}}},
+    ]
+    visit("try")
+    rebuilt = page.evaluate(
+        """async ([filters, kinds]) => {
+            const { toConditions, toFilter } = await import("./console/filters.js");
+            const conditions = filters.map(filter => toConditions(filter, kinds));
+            return conditions.map(lines => lines && toFilter(lines, kinds));
+        }""",
+        [plain + beyond_it, server.get("/v1/console/choices").json()["fields"]],
+    )
+    assert rebuilt[len(plain) :] == [None] * len(beyond_it)
+    for given, built in zip(plain, rebuilt, strict=False):
+        assert server.ids(k=40, filter=built) == server.ids(k=40, filter=given) != []
+
+
+def test_a_request_that_gives_nothing_says_why(page, visit, server):
     visit("try?user=nobody")
     expect(page.get_by_text("An unknown user")).to_be_visible()
-    for text, message in (("{", "not valid JSON"), ('{"<i>": 1}', "no field '<i>'")):
-        enter(page, "Filter", text)
-        expect(page.get_by_role("alert")).to_contain_text(message)
-    enter(page, "Filter", '{"price": -1}')
+    press(page, "Edit as JSON")
+    for text in ("room=hall", '{room: "hall"}', '"Hall"'):
+        enter(page, "Filter as JSON", text)
+        expect(alert(page, 'such as {"category": "shoes"}')).to_be_visible()
+        expect(page.locator("pre")).to_be_empty()
+    enter(page, "Filter as JSON", '{"<i>": 1}')
+    expect(alert(page, "no field '<i>'")).to_be_visible()
+    enter(page, "Filter as JSON", '{"price": -1}')
     expect(page.get_by_text("No item is eligible")).to_be_visible()
-    expect(page.get_by_role("alert")).to_have_count(0)
-    page.get_by_label("Similar to").fill("lamp 1")
-    press(page, "More…")
-    expect(page.locator(".results")).to_contain_text("Lamp 31")
-    page.get_by_label("Similar to").fill("sofa")
-    expect(page.get_by_text("No item matches.")).to_be_visible()
+    expect(page.locator("main").get_by_role("alert")).to_have_count(0)
+    enter(page, "Filter as JSON", '{"room": "Hall"}')
+    expect(page.get_by_text("No item has “Hall” as its room")).to_be_visible()
+    press(page, "hall")
+    expect_answers(page, server, user="nobody", filter={"room": "hall"})
+    page.get_by_label("Item", exact=True).fill("sofa")
+    expect(page.get_by_text("Nothing matches.")).to_be_visible()
+
+
+def test_impressions_leave_the_history_in_view_and_all_of_it_can_be_opened(page, visit, server):
+    post_events(server, "cy", [f"i{n}" for n in range(20)], "view")
+    post_events(server, "cy", [f"i{n}" for n in range(27, 39)], "impression")
+    visit("try?user=cy")
+    titles = page.locator(".history .title")
+    expect(titles).to_have_text([f"Lamp {n}" for n in range(19, 4, -1)])
+    press(page, "Show earlier (5)")
+    expect(titles).to_have_count(20)
+    expect(
+        page.get_by_text(re.compile("Not taken as an interest: 12 . impression"))
+    ).to_be_visible()
+    press(page, "Show these")
+    expect(titles).to_have_count(32)
+
+
+def test_pictures_load_only_from_the_origins_that_are_allowed(page, visit, server, pictures):
+    elsewhere = pictures.replace("127.0.0.1", "localhost")
+    origins = {"i2": pictures, "i3": elsewhere}
+    items = [{"id": id, "fields": {"photo": f"{url}/lamp.svg"}} for id, url in origins.items()]
+    assert server.put("/v1/items", json={"items": items}).is_success
+    visit("try?user=ana")
+    expect(page.locator(".card img")).to_have_js_property("naturalWidth", 7)
+    expect(page.get_by_text(f"--image-origin {elsewhere}")).to_be_visible()
+    assert f"img-src 'self' {pictures};" in server.get("/").headers["Content-Security-Policy"]
+    server.put(
+        "/v1/items", json={"items": [{"id": id, "fields": {"photo": None}} for id in origins]}
+    )
+
+
+@pytest.mark.parametrize("origin", ["*", "cdn.test", "https://a.test/x", "https://a.test; a *"])
+def test_an_image_origin_that_is_no_origin_is_refused(cli, origin):
+    result = cli("serve", "--image-origin", origin)
+    assert (result.status, "must be a scheme and a host" in result.err) == (2, True)
 
 
 def test_trying_a_user_writes_nothing_and_enrols_nobody(page, visit, server, experiment):
@@ -233,25 +421,23 @@ def test_trying_a_user_writes_nothing_and_enrols_nobody(page, visit, server, exp
 
 
 def test_the_keyboard_is_enough(page, visit, server):
-    visit("overview")
-    page.get_by_role("link", name="Overview").focus()
-    for key in ("Tab", "Enter"):
+    visit("try?user=")
+    page.get_by_label("User", exact=True).focus()
+    for key in ("Tab", "Tab"):
         page.keyboard.press(key)
-    expect(page.get_by_label("User")).to_be_visible()
-    for _ in range(6):
-        page.keyboard.press("Tab")
     page.keyboard.type("lamp 20")
-    expect(page.locator(".results button")).to_have_count(1)
+    expect(page.get_by_role("listbox").get_by_role("option").first).to_contain_text("Lamp 20")
     for key in ("ArrowDown", "Enter"):
         page.keyboard.press(key)
     expect_answers(page, server, seed="i20")
-    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
+    page.get_by_role("button", name="Edit as JSON").focus()
+    for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     expect_answers(page, server, seed="i20", history=server.ids(seed="i20", k=1))
     expect(page.locator(".card button").first).to_be_focused()
 
 
-def test_a_copied_request_runs_and_gives_the_same_answers(page, visit, server, monkeypatch):
+def test_a_copied_call_returns_the_items_of_the_preview(page, visit, server, monkeypatch):
     def copied(language):
         press(page, f"Copy as {language}")
         expect(page.get_by_text("Copied")).to_be_visible()
@@ -259,18 +445,20 @@ def test_a_copied_request_runs_and_gives_the_same_answers(page, visit, server, m
         assert KEY not in text
         return text
 
-    request = {"user": "ana", "history": [ODD_ID], "filter": {"price": {"$exists": True}}}
-    visit("try?user=ana")
-    press(page, MARKUP)
-    enter(page, "Filter", json.dumps(request["filter"]))
-    expect(page.locator("pre")).to_contain_text("$exists")
-    expected, variables = server.ids(k=12, **request), {}
     monkeypatch.setenv("SHORTLIST_ADMIN_KEY", KEY)
     monkeypatch.setenv("no_proxy", "*")
-    printed = subprocess.run(["sh", "-c", copied("curl")], capture_output=True).stdout
-    assert [item["id"] for item in json.loads(printed)["items"]] == expected
-    exec(copied("Python"), variables)
-    assert [item.id for item in variables["answer"].items] == expected
+    visit(f"try?{urlencode({'user': 'ana', 'history': ODD_ID, 'scenario': 'three'})}")
+    expect(page.locator(".card")).to_have_count(3)
+    expect(page.locator(".reasons").first).to_have_text("Pinned by the scenario")
+    add_condition(page, "price", "is above").fill("20")  # With no Enter.
+    curl, python, variables = copied("curl"), copied("Python"), {}
+    expect(page.locator(".card .decisive")).to_have_count(3)
+    shown = page.locator(".card .id").all_inner_texts()
+    assert min(shown) > "i20"
+    printed = subprocess.run(["sh", "-c", curl], capture_output=True).stdout
+    assert [item["id"] for item in json.loads(printed)["items"]] == shown
+    exec(python, variables)
+    assert [item.id for item in variables["answer"].items] == shown
 
 
 def test_each_own_source_has_a_label_and_a_colour_of_its_own(page, visit, own):
@@ -286,31 +474,52 @@ def test_each_own_source_has_a_label_and_a_colour_of_its_own(page, visit, own):
     in_shares = colours(shares.locator("rect[data-series]"))
     assert len({*in_shares.values()}) == len(in_shares) > len(own)
 
-    page.get_by_role("link", name="Try it").click()
+    go_to(page, "Try it")
     card = page.locator(".card", has_text=own[-1]).first
     expect(card.locator(".legend li")).to_contain_text(own)
-    expect(card.locator(".sources")).to_contain_text(", ".join(own))
+    expect(page.locator(".glossary")).to_contain_text(f"({own[-1]}): A source of your own.")
     in_card = colours(card.locator("rect[data-series]"))
     assert [in_card[name] for name in own] == [in_shares[name] for name in own]
 
 
-def test_promote_and_rollback_change_what_is_served(page, visit, server):
-    def confirm(button, action):
-        press(page, button)
-        page.get_by_role("dialog").get_by_role("button", name=action).click()
-
+def test_releases_show_their_margins_and_call_no_small_gap_a_difference(page, visit):
     visit("releases")
-    confirm("Promote v2", "Cancel")
-    confirm("Promote broken", "Promote")
-    expect(page.get_by_role("alert")).to_contain_text("Release broken is damaged")
+    ndcg = "[data-title^=NDCG]"
+    close, far = (page.get_by_role("row", name=name).locator(ndcg) for name in ("v2", "broken"))
+    expect(close).to_contain_text("0.2350.209 to 0.261No clear difference from live")
+    expect(far).to_contain_text("Lower than live")
+
+
+def test_promote_and_rollback_change_what_is_served_from_any_side(page, visit, server, home):
+    visit("releases")
+    confirm(page, "Promote v2", "Cancel")
+    confirm(page, "Promote broken", "Promote")
+    expect(alert(page, "Release broken is damaged")).to_be_visible()
     assert server.get("/v1/status").json()["release"] == "v1"
-    confirm("Promote v2", "Promote")
-    expect(page.get_by_role("status")).to_have_text("This server is serving v2.")
-    expect(page.get_by_role("row", name="v2")).to_contain_text("live")
+    assert run_cli("releases", "promote", "v2", "--home", home).status == 0
+    expect(page.get_by_text("This server is serving v2.")).to_be_visible()
+    expect(page.get_by_role("row", name="v2").locator(".badge")).to_have_text("live")
     assert server.post("/v1/console/releases/v0/rollback").status_code == 409
-    confirm("Roll back to v1", "Roll back")
-    expect(page.get_by_role("row", name="v1")).to_contain_text("live")
+    confirm(page, "Roll back to v1", "Roll back")
+    expect(page.get_by_text("This server is serving v1.")).to_be_visible()
     assert server.get("/v1/status").json()["release"] == "v1"
+
+
+def test_every_view_says_why_a_release_or_the_settings_are_not_in_use(page, visit, home):
+    visit("experiments")
+    config, store = home / "shortlist.toml", open_store(home)
+    config.write_text(
+        SCENARIO + EXPERIMENT.format("a").replace("diversity = 0.1", 'release = "v9"')
+    )
+    expect(page.get_by_text("The settings in use have no experiment")).to_be_visible()
+    for view in VIEWS:
+        go_to(page, view)
+        expect(alert(page, "There is no release named 'v9'")).to_be_visible()
+    config.write_text(SCENARIO)
+    store.promote("broken")
+    expect(alert(page, "Release broken is live, but this server is serving v1.")).to_be_visible()
+    store.rollback()
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_release_that_the_config_does_not_suit_is_refused(server, home):
@@ -324,37 +533,44 @@ def test_a_release_that_the_config_does_not_suit_is_refused(server, home):
 def test_with_no_experiment_it_shows_one_that_works(page, visit, server, home):
     visit("experiments")
     expect(page.get_by_text("No experiments yet")).to_be_visible()
+    expect(page.locator(".empty")).to_contain_text(str(home / "shortlist.toml"))
     (home / "shortlist.toml").write_text(SCENARIO + page.locator("pre").inner_text())
-    eventually(lambda: reports(server))
+    expect(page.get_by_role("heading", name="variety")).to_be_visible()
+    expect(page.get_by_text("A click rate needs impressions.")).to_be_visible()
     (home / "shortlist.toml").write_text(SCENARIO)
     eventually(lambda: not reports(server))
 
 
-def test_a_better_variant_is_drawn_clear_of_zero(page, visit, server, experiment):
+def test_an_open_experiment_follows_its_users_to_a_finding(page, visit, server, experiment):
     def variant(user):
-        return server.post("/v1/retrieve", json={"user": user, "scenario": "cheap"}).json()[
-            "variant"
-        ]
+        answer = server.post("/v1/retrieve", json={"user": user, "scenario": "cheap"})
+        return answer.json()["variant"]
 
-    buyers = [user for user in map(str, range(60)) if variant(user) == "bold"]
-    events = [{"user": user, "item": "i30", "type": "purchase"} for user in buyers[1:]]
-    server.post("/v1/events", json={"events": events})
     visit("experiments")
     row = page.get_by_role("row", name="bold")
+    expect(row).to_contain_text("0 users")
+    users = [*map(str, range(60))]
+    buyers = [user for user in users if variant(user) == "bold"]
+    doers = {"impression": users * 2, "click": users + buyers[2:], "purchase": buyers[1:]}
+    events = [{"user": user, "item": "i30", "type": kind} for kind in doers for user in doers[kind]]
+    server.post("/v1/events", json={"events": events})
     expect(row.locator(".badge")).to_have_text("better")
     expect(row).to_contain_text(f"{1 - 1 / len(buyers):.2%}")
-    change = row.locator("[data-title^=Change]")
+    expect(row.locator("[data-title^=Click]")).to_contain_text(f"+{50 - 100 / len(buyers):.2f}")
+    expect(page.get_by_text("A click rate needs impressions.")).to_have_count(0)
+    change = row.locator("[data-title^=Conversion]")
     zero, low = (change.locator(selector).get_attribute("x1") for selector in (".mark", ".range"))
     assert float(zero.rstrip("%")) < float(low.rstrip("%"))
 
 
 def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment):
-    page.set_viewport_size({"width": 340, "height": 700})
-    visit("overview")
-    for name in ("Overview", "Try it", "Releases", "Experiments"):
-        page.get_by_role("link", name=name).click()
-        expect(page.get_by_role("heading", name=name, exact=True)).to_be_visible()
-        assert page.evaluate("() => document.documentElement.scrollWidth") <= 340, name
+    page.set_viewport_size({"width": 340, "height": 640})
+    visit("try?user=ana")
+    expect(page.locator(".card .title").first).to_be_in_viewport(ratio=1)
+    for view in VIEWS:
+        go_to(page, view)
+        expect(page.locator(".live").first).to_have_attribute("aria-busy", "false")
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= 340, view
     for scheme, colour in (("dark", "rgb(17, 19, 20)"), ("light", "rgb(246, 246, 243)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
@@ -379,5 +595,5 @@ def test_it_works_under_the_prefix_of_a_mounted_app(browser, home, monkeypatch, 
     with watched_page(browser, url) as page:
         page.goto(f"{url}#try")
         enter(page, "Admin key", KEY)
-        expect(page.locator(".card")).to_have_count(12)
+        expect(page.locator(".card")).to_have_count(10)
         expect(page.locator("pre")).to_contain_text(f"{url}/v1/retrieve")

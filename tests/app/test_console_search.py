@@ -6,7 +6,7 @@ from hypothesis import settings as test_settings
 from hypothesis import strategies as st
 
 from shortlist.engine import Engine, title_search
-from shortlist.engine.title_search import find_items, title_field
+from shortlist.engine.title_search import find_items
 from tests.shops import fan, import_release, put_items
 
 WORDS = ["Red", "red-ish", "CRÈME", "shoe", "50%", "a.c", "abc", "(x"]
@@ -47,15 +47,3 @@ def test_a_search_that_runs_out_of_time_still_finds_an_exact_id(shop, monkeypatc
     monkeypatch.setattr(title_search, "SCAN_SECONDS", -1)
     found = find_items(shop[0], "late", 0)
     assert ([item.id for item in found.items], found.next, found.rows) == (["late"], 16, 101)
-
-
-@pytest.mark.parametrize(
-    ("fields", "title"),
-    [
-        ({"brand_name": "text", "subtitle": "text", "Title": "text"}, "Title"),
-        ({"Description": "text", "name_length": "number"}, "Description"),
-        ({"colour": "text"}, "id"),
-    ],
-)
-def test_the_title_is_the_field_named_most_like_one(fields, title):
-    assert title_field({"id": "text"} | fields) == title

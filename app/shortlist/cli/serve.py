@@ -48,14 +48,20 @@ def serve(
     empty: Annotated[
         bool, Option("--empty", help="If there is no release yet, start with nothing, for writes.")
     ] = False,
+    image_origin: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A site that the console may load items' pictures from."),
+    ] = None,
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Serve the live release over HTTP, and follow it as it changes."""
-    from shortlist.server import supervisor
+    from shortlist.server import console_settings, supervisor
     from shortlist.server.supervisor import usable_cores
     from shortlist.server.worker import Settings
     from shortlist_index.store.location import open_store
 
+    origins = console_settings.image_origins(image_origin or ())
+    os.environ[console_settings.IMAGE_ORIGINS] = " ".join(origins)  # For the workers.
     settings = Settings(
         home, host, port, workers or usable_cores(), budget_ms, logs_requests=log_requests
     )

@@ -1,34 +1,28 @@
-// Items, as the cards of an answer and as lines of a list.
+// The cards of an answer.
 
 import { scoreBars, series } from "./charts.js";
 import { fill, html } from "./dom.js";
 import * as format from "./format.js";
-import { badge } from "./parts.js";
+import { detailsOf, isAllowed, pictureOf, titleOf } from "./items.js";
+import { badge, button, once } from "./parts.js";
+import { labelOf, reasonsFor } from "./reasons.js";
 
-const DETAILS = 3;
-const SHORT_NAME = "following".length;
 const MOTION = { duration: 450, easing: "cubic-bezier(0.2, 0, 0, 1)" };
 
-/** The attributes that a card shows: the title, then the first few texts and numbers. */
-export function shownFields({ fields, title }) {
-  const isDetail = (name) => name !== "id" && name !== title && /text|number/.test(fields[name]);
-  return [title, ...Object.keys(fields).filter(isDetail).slice(0, DETAILS)];
-}
-
-export const titleOf = (item, names) => item.fields?.[names[0]] || item.id;
-
-export const detailsOf = (item, names) =>
-  [item.id, ...names.slice(1).map((name) => item.fields?.[name])]
-    .filter((detail) => detail != null)
-    .join(" · ");
-
-/** Draws an answer in `list`. Cards that were there already slide to their new places. */
-export function showCards(list, items, names, onPick) {
+/**
+ * Draws `items` in `list`. `fields` has the fields of items by id, and `decisive` names those that
+ * the filter and the rules read. If the last answer had the same `subject`, cards show how they moved.
+ */
+export function showCards(list, { items, fields, decisive, catalogue, subject, onPick }) {
+  const earlier = list.dataset.subject === subject ? [...list.children] : [];
   const before = new Map(
-    [...list.children].map((card, place) => [card.dataset.id, { place, ...corner(card) }]),
+    earlier.map((card, place) => [card.dataset.id, { place, ...corner(card) }]),
   );
   const focused = [...list.children].findIndex((card) => card.contains(document.activeElement));
-  const bar = scoreBars(items.map((item) => item.parts));
+  const bar = scoreBars(items.map((item) => item.parts ?? {}));
+  const title = (id) => titleOf(id, fields[id], catalogue);
+  const detail = ([name, text]) =>
+    html(decisive.includes(name) ? "li.decisive" : "li", html("span", name), " ", text);
 
   const draw = (item, place) =>
     html(
@@ -36,24 +30,32 @@ export function showCards(list, items, names, onPick) {
       { "data-id": item.id },
       html(
         "header",
-        html(
-          "button.title",
-          { type: "button", onclick: () => onPick(item.id) },
-          html("span", titleOf(item, names)),
+        picture(fields[item.id]),
+        button(
+          html("span", title(item.id)),
+          once(() => onPick(item.id)),
+          { class: "title" },
         ),
-        html("p.note.clipped", detailsOf(item, names)),
+        html("ul.details", detailsOf(fields[item.id], catalogue, decisive).map(detail)),
       ),
-      html("div.score", bar(item.parts), html("b", { title: "Score" }, format.fixed(item.score))),
-      html("ul.legend", Object.entries(item.parts).map(part)),
+      html(
+        "ul.reasons",
+        reasonsFor(item, title).map((reason) => html("li", reason)),
+      ),
+      html(
+        "div",
+        html("div.score", bar(item.parts ?? {}), html("b", format.fixed(item.score))),
+        html("ul.legend", Object.entries(item.parts ?? {}).map(part)),
+      ),
       html(
         "footer",
         html("b", `#${place + 1}`),
         before.size > 0 && movement(before.get(item.id)?.place - place),
-        html("span.sources", { title: "The sources that proposed it" }, item.sources.join(", ")),
+        html("span.id.clipped", item.id),
       ),
     );
 
-  fill(list, items.map(draw));
+  fill(list, items.map(draw)).dataset.subject = subject;
   if (focused >= 0)
     (list.children[focused] ?? list.lastChild)
       ?.querySelector("button")
@@ -63,13 +65,16 @@ export function showCards(list, items, names, onPick) {
   }
 }
 
+function picture(fields) {
+  const url = pictureOf(fields);
+  const onerror = ({ target }) => target.remove();
+  return url && isAllowed(url) && html("img", { loading: "lazy", src: url, alt: "", onerror });
+}
+
 const corner = (element) => ({ x: element.offsetLeft, y: element.offsetTop });
 
 const part = ([name, value]) =>
-  series(
-    name,
-    html(name.length > SHORT_NAME ? "li.wide" : "li", name, html("span", format.signed(value))),
-  );
+  series(name, html("li", html("span.clipped", labelOf(name)), html("span", format.signed(value))));
 
 function movement(places) {
   if (Number.isNaN(places)) return badge("new", "good");

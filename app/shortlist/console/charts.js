@@ -108,14 +108,13 @@ export function rateChart(seconds) {
   );
 }
 
-/** Bars from zero, as {series: share of the width}, drawn in turn; and perhaps a mark to beat. */
-export const meter = (label, shares, mark) =>
+/** Bars from zero, as {series: share of the width}, drawn in turn. */
+export const meter = (label, shares) =>
   chart(
     "meter",
     label,
     span(0, 1, { class: "track", rx: 3 }),
     Object.entries(shares).map(([name, share]) => series(name, span(0, share || 0, { rx: 3 }))),
-    mark >= 0 && upright("mark", mark),
   );
 
 /** Returns what draws any of these scores on one scale: gains right of zero, and losses left. */
@@ -140,6 +139,16 @@ export function scoreBars(scores) {
   };
 }
 
+const rangeOf = ({ low, high }, describe) => `${describe(low)} to ${describe(high)}`;
+
+/** An estimate, beside the ends of its interval. */
+export const figure = (estimate, describe) =>
+  html(
+    "p.figure",
+    html("b", describe(estimate.value)),
+    html("span.note", rangeOf(estimate, describe)),
+  );
+
 /** Returns what draws any of these estimates on one scale, with a line at `reference` if given. */
 export function intervals(estimates, describe, reference) {
   const ends = [
@@ -150,13 +159,9 @@ export function intervals(estimates, describe, reference) {
   const x = (value) => 0.03 + (0.94 * (value - low)) / (Math.max(...ends) - low || 1);
   return (estimate, tone = "plain") => {
     if (!estimate) return html("span.note", "No data yet");
-    const [value, range] = [
-      describe(estimate.value),
-      `${describe(estimate.low)} to ${describe(estimate.high)}`,
-    ];
     const drawing = chart(
       `interval.${tone}`,
-      `${value}, from ${range}`,
+      `${describe(estimate.value)}, from ${rangeOf(estimate, describe)}`,
       across("grid", 0.5),
       reference != null && upright("mark", x(reference)),
       svg("line.range", {
@@ -167,6 +172,6 @@ export function intervals(estimates, describe, reference) {
       }),
       svg("circle", { cx: percent(x(estimate.value)), cy: "50%", r: 4.5 }),
     );
-    return html("div", html("p.figure", html("b", value), html("span.note", range)), drawing);
+    return html("div", figure(estimate, describe), drawing);
   };
 }

@@ -1,29 +1,47 @@
 // Experiments: each variant's intervals, and what may be concluded from them.
 
 import { get } from "./api.js";
-import { intervals } from "./charts.js";
-import { html } from "./dom.js";
+import { figure, intervals } from "./charts.js";
+import { fill, html } from "./dom.js";
 import * as format from "./format.js";
-import { alert, badge, empty, heading, note, panel, prose, table } from "./parts.js";
+import { live } from "./live.js";
+import { alert, badge, empty, heading, note, notice, panel, prose, table } from "./parts.js";
+import { server } from "./server.js";
 
+const EVERY_MS = 3000;
 const TONES = { better: "good", worse: "bad", invalid: "bad", breached: "bad" };
 const EXAMPLE = `[experiments.variety]
 goal = "purchase"
 variants.control = { share = 50 }
 variants.diverse = { share = 50, diversity = 0.3 }`;
 
-export async function experiments() {
-  const reports = (await get("v1/experiments")).experiments;
+export function experiments(signal) {
+  const body = html("div.stack");
+  const reports = live(body, {
+    signal,
+    everyMs: EVERY_MS,
+    isCostly: true,
+    load: async () => [
+      (await get("v1/experiments")).experiments,
+      server.value.workers.some((worker) => worker.load_error),
+    ],
+    show: ([all, isRefused]) =>
+      fill(body, all.length ? [all.map(report), where()] : html("div.panel", none(isRefused))),
+  });
   return [
     heading("Experiments", "Each variant beside the control, with 95% intervals."),
-    reports.length ? reports.map(report) : html("div.panel", none()),
+    reports.element,
   ];
 }
 
-const none = () =>
+const where = () => note("Experiments are set in ", html("code", server.value.config_file), ".");
+
+const none = (isRefused) =>
   empty(
-    "No experiments yet",
-    "Add one to `shortlist.toml`. The server takes it up within a second.",
+    isRefused ? "The settings in use have no experiment" : "No experiments yet",
+    isRefused
+      ? `If you added one to \`${server.value.config_file}\`, the error above says why it has not started.`
+      : `Add one to \`${server.value.config_file}\`, on the server. It starts within a second.`,
     html("pre", EXAMPLE),
   );
 
@@ -39,31 +57,40 @@ function report(experiment) {
     experiment.name,
     experiment.running ? badge("running", "good") : badge("stopped"),
     note(facts.filter(Boolean).join(" · ")),
-    experiment.sample_ratio_ok
-      ? html("p.notice", prose(experiment.summary))
-      : alert(experiment.summary),
+    (experiment.sample_ratio_ok ? notice : alert)(experiment.summary),
     variants(experiment),
+    experiment.variants.some((variant) => variant.share > 0 && !variant.click_rate) &&
+      html("p.note.hint", prose(NEEDS_IMPRESSIONS)),
   );
 }
 
+const NEEDS_IMPRESSIONS =
+  "A click rate needs impressions. Post an `impression` event for each item that you show, and " +
+  "one for each click, with the answer's `request_id`. The rate appears once five users have each.";
+
 function variants({ variants, control }) {
-  const scale = (name, ...rest) =>
-    intervals(
-      variants.map((variant) => variant[name]),
-      ...rest,
+  const measure = (name, describe, describeChange, isGoal) => {
+    const changes = intervals(
+      variants.map((variant) => variant[`${name}_change`]),
+      describeChange,
+      0,
     );
+    return (variant) => {
+      const [own, change] = [variant[name], variant[`${name}_change`]];
+      if (!own) return html("span.note", "No data yet");
+      const against =
+        variant.name === control
+          ? note("The baseline")
+          : changes(change, isGoal ? TONES[variant.finding] : "plain");
+      return html("div.measure", figure(own, describe), against);
+    };
+  };
   const percent = (share) => `${format.fixed(100 * share)}%`;
-  const conversion = scale("conversion", percent);
-  const clickRate = scale("click_rate", percent);
-  const change = scale("conversion_change", (share) => format.signed(100 * share), 0);
+  const points = (share) => format.signed(100 * share);
   const columns = {
     Variant: identity,
-    Conversion: (variant) => conversion(variant.conversion),
-    "Change, in points": (variant) =>
-      variant.name === control
-        ? html("span.note", "The baseline")
-        : change(variant.conversion_change, TONES[variant.finding]),
-    "Click rate": (variant) => clickRate(variant.click_rate),
+    "Conversion, and change in points": measure("conversion", percent, points, true),
+    "Click rate, and change in points": measure("click_rate", percent, points),
     Guardrails: guardrails,
   };
   return table(columns, variants);

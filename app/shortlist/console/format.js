@@ -18,6 +18,8 @@ export const signed = orDash((value, count = 2) =>
 export const ms = orDash((value) => `${brief(value)} ms`);
 export const percent = orDash((share) => `${brief(100 * share)}%`);
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+export const list = (texts) => new Intl.ListFormat("en-GB").format(texts);
 export const day = orDash((time) =>
   new Date(time).toLocaleDateString("en", { dateStyle: "medium" }),
 );
@@ -27,4 +29,9 @@ export const moment = orDash((time) =>
     timeStyle: "short",
     hourCycle: "h23",
   }),
+);
+
+/** The value of an item's field, of that kind. */
+export const field = orDash((value, kind) =>
+  kind === "time" ? moment(value).replace(/, 00:00$/, "") : [value].flat().join(", "),
 );

@@ -1,54 +1,62 @@
-// Shows the view that the address names, or else the key prompt, or what went wrong.
+// Shows the view that the address names, or else the key prompt, under the server's banner.
 
-import { hasKey, useKey } from "./api.js";
+import { address } from "./address.js";
+import { hasKey, isLocked, useKey } from "./api.js";
 import { fill, html } from "./dom.js";
 import { experiments } from "./experiments.js";
 import { overview } from "./overview.js";
-import { alert, button, note } from "./parts.js";
+import { alert, note } from "./parts.js";
 import { releases } from "./releases.js";
+import { askServer, banner, refreshServer, server } from "./server.js";
 import { tryIt } from "./try.js";
 
-// Each resolves to its elements. Its `signal` aborts once the user has moved on.
-const VIEWS = {
-  "#overview": overview,
-  "#try": tryIt,
-  "#releases": releases,
-  "#experiments": experiments,
-};
+// Each takes a signal that aborts once the user has moved on, and returns its elements.
+const VIEWS = { overview, try: tryIt, releases, experiments };
 
-const main = document.querySelector("main");
+const [main, top, label] = ["main", ".banner", ".label"].map((name) =>
+  document.querySelector(name),
+);
 let visit = new AbortController();
+let shown;
 
-async function show() {
-  visit.abort();
-  const { signal } = (visit = new AbortController());
-  const [asked, query] = location.hash.split("?");
-  const name = asked in VIEWS ? asked : "#overview";
+function show() {
+  const name = Object.hasOwn(VIEWS, address.value.view) ? address.value.view : "overview";
   for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.hash === name ? "page" : null;
+    link.ariaCurrent = link.dataset.view === name ? "page" : null;
     if (link.ariaCurrent) document.title = `${link.textContent} · Shortlist`;
+    if (link.dataset.view === address.value.view) link.href = location.hash; // To come back to.
   }
-  main.ariaBusy = true;
-  const content = await VIEWS[name]({ signal, query: new URLSearchParams(query) }).catch((error) =>
-    error.needsKey ? keyPrompt(error) : failure(error),
-  );
-  if (signal.aborted) return;
-  fill(main, content).ariaBusy = false;
-  main.querySelector("[autofocus]")?.focus();
+  const view = isLocked.value ? keyPrompt : server.value.workers && VIEWS[name];
+  if (!view || view === shown) return;
+  visit.abort();
+  [visit, shown] = [new AbortController(), view];
+  fill(main, view(visit.signal)).querySelector("[autofocus]")?.focus();
 }
 
-function keyPrompt(error) {
+function showServer() {
+  fill(top, !isLocked.value && banner(server.value));
+  top.classList.toggle("sticky", Boolean(server.value.problem));
+  fill(label, server.value.label);
+}
+
+function keyPrompt() {
+  const refusal = html("div", hasKey() && alert("The server no longer accepts your key."));
   const input = html("input", {
     type: "password",
     autocomplete: "current-password",
     required: "",
     autofocus: "",
   });
-  const onsubmit = (event) => {
+  async function onsubmit(event) {
     event.preventDefault();
     useKey(input.value);
-    show();
-  };
+    try {
+      server.set(await askServer());
+      isLocked.set(false);
+    } catch ({ status, message }) {
+      fill(refusal, alert(status === 401 ? "The server does not know that key." : message));
+    }
+  }
   return html(
     "form.panel.gate",
     { onsubmit },
@@ -58,19 +66,13 @@ function keyPrompt(error) {
       html("code", "SHORTLIST_ADMIN_KEY"),
       ". The key is forgotten when you leave this page.",
     ),
-    hasKey() && alert(error.status === 401 ? "The server does not know that key." : error.message),
+    refusal,
     html("label", "Admin key", input),
     html("button.primary", "Unlock"),
   );
 }
 
-const failure = (error) =>
-  html(
-    "div.panel.gate",
-    html("h1", "This view did not load"),
-    alert(error.message),
-    button("Try again", show),
-  );
-
-addEventListener("hashchange", show);
+for (const shared of [address, isLocked, server]) shared.watch(show);
+for (const shared of [isLocked, server]) shared.watch(showServer);
 show();
+refreshServer();

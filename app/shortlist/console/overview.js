@@ -1,55 +1,41 @@
 // Overview: the last minute, over all workers.
 
-import { get, post } from "./api.js";
+import { get } from "./api.js";
 import { latencyChart, meter, rateChart } from "./charts.js";
 import { fill, html } from "./dom.js";
 import * as format from "./format.js";
-import { alert, badge, button, empty, heading, legend, note, panel } from "./parts.js";
+import { live } from "./live.js";
+import { badge, empty, heading, legend, note, panel } from "./parts.js";
+import { sampleTraffic } from "./traffic.js";
 
-const REFRESH_MS = 2000;
-const SAMPLE = { count: 600, pauseMs: 50 };
+const EVERY_MS = 2000;
 
-export async function overview({ signal }) {
-  const [about, verdict, trouble, body] = [
-    html("span"),
-    html("div"),
-    html("div"),
-    html("div.stack"),
+export function overview(signal) {
+  const [about, verdict, body] = [html("span"), html("div.verdict"), html("div.stack")];
+  const figures = live(body, {
+    signal,
+    everyMs: EVERY_MS,
+    load: () => Promise.all([get("v1/status"), get("v1/console/timeline")]),
+    show([status, seconds]) {
+      fill(about, serving(status));
+      fill(verdict, judgement(status.latency));
+      fill(body, tiles(status), status.latency.count ? charts(status.latency, seconds) : idle());
+    },
+  });
+  return [
+    heading("Overview", about, html("div.actions", verdict, sampleTraffic(signal))),
+    figures.element,
   ];
-  const warn = (message = "") => {
-    // Only on a change, or a screen reader would say it at every refresh.
-    if (trouble.dataset.message !== message) fill(trouble, message && alert(message));
-    trouble.dataset.message = message;
-  };
-
-  const idle = quiet(() => sendSample(signal).catch((error) => warn(error.message)));
-
-  async function refresh() {
-    const [status, seconds] = await Promise.all([get("v1/status"), get("v1/console/timeline")]);
-    fill(about, serving(status));
-    fill(verdict, judgement(status.latency));
-    fill(body, tiles(status), status.latency.count > 0 && charts(status.latency, seconds));
-    idle.hidden = status.latency.count > 0;
-    body.classList.remove("stale");
-    warn(status.load_error ?? "");
-  }
-
-  async function keepFresh() {
-    if (signal.aborted) return;
-    try {
-      if (!document.hidden) await refresh();
-    } catch (error) {
-      body.classList.add("stale");
-      fill(verdict);
-      warn(`${error.message} These figures are the last that it gave.`);
-    }
-    setTimeout(keepFresh, REFRESH_MS);
-  }
-
-  await refresh();
-  setTimeout(keepFresh, REFRESH_MS);
-  return [heading("Overview", about, verdict), trouble, body, idle];
 }
+
+const idle = () =>
+  html(
+    "div.panel",
+    empty(
+      "No answers in the last minute",
+      "Latency appears here as soon as there is traffic. The button above sends half a minute of it.",
+    ),
+  );
 
 const serving = ({ release, items, users, index, device }) => [
   "Release ",
@@ -92,26 +78,6 @@ function tiles({ latency, index }) {
       `target ${format.percent(index.recall_target)}`,
     ),
   );
-}
-
-function quiet(send) {
-  const start = button("Send sample requests", async () => {
-    start.disabled = true;
-    await send();
-    start.disabled = false;
-  });
-  const advice =
-    "Latency appears here as soon as there is traffic. This page can send half a minute of it.";
-  return html("div.panel", empty("No answers in the last minute", advice, start));
-}
-
-/** They name no user, so no experiment counts them. */
-async function sendSample(signal) {
-  const { items } = await get("v1/sample", { count: SAMPLE.count });
-  for (let sent = 0; sent < SAMPLE.count && !signal.aborted; sent++) {
-    await post("v1/retrieve", { history: items.slice(sent, sent + 3) });
-    await new Promise((resolve) => setTimeout(resolve, SAMPLE.pauseMs));
-  }
 }
 
 function charts(latency, seconds) {

@@ -23,7 +23,27 @@ export const button = (label, onclick, attributes) =>
 export const empty = (title, advice, ...more) =>
   html("div.empty", html("h3", title), html("p", prose(advice)), more);
 
-export const alert = (message) => html("p.alert", { role: "alert" }, prose(message));
+export const alert = (message, action) =>
+  html("div.alert", { role: "alert" }, html("p", prose(message)), action);
+
+export const notice = (message, tone) => html(`p.notice.${tone || "plain"}`, prose(message));
+
+/** For a click that moves what is under the pointer, so that a double click acts once. */
+export const once = (action) => (event) => event.detail > 1 || action();
+
+export const textBox = (attributes) =>
+  html("input", { autocomplete: "off", autocapitalize: "off", spellcheck: "false", ...attributes });
+
+/** Each option is [value, label]. */
+export function select(options, chosen, attributes) {
+  const element = html(
+    "select",
+    attributes,
+    options.map(([value, label]) => html("option", { value }, label)),
+  );
+  element.value = chosen;
+  return element;
+}
 
 export const legend = (...entries) =>
   html(

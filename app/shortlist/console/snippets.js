@@ -3,6 +3,7 @@
 import { hasKey } from "./api.js";
 import { fill, html } from "./dom.js";
 import { button, panel } from "./parts.js";
+import { body } from "./request.js";
 
 const KEY = "SHORTLIST_ADMIN_KEY";
 const server = () => new URL(".", location).href.slice(0, -1);
@@ -36,20 +37,26 @@ const LANGUAGES = {
     ].join("\n"),
 };
 
+/** `show` makes it match the address. It never waits for an answer, so it cannot fall behind. */
 export function snippets() {
   const [code, outcome] = [html("pre"), html("span.note", { role: "status" })];
-  let request = {};
   let write = LANGUAGES.curl;
 
-  function show(latest) {
-    request = latest;
-    fill(code, write(request));
-    fill(outcome);
+  function show() {
+    try {
+      fill(code, write(body()));
+      fill(outcome);
+    } catch {
+      fill(code);
+      fill(outcome, "The filter is not valid, so there is nothing to copy.");
+    }
   }
 
-  async function copy(language) {
+  async function copy(language, pressed) {
+    pressed.focus(); // Leaving a box makes what was typed in it part of the request.
     write = LANGUAGES[language];
-    show(request);
+    show();
+    if (!code.textContent) return;
     try {
       await navigator.clipboard.writeText(code.textContent);
       fill(outcome, "Copied");
@@ -61,7 +68,11 @@ export function snippets() {
   }
 
   const buttons = Object.keys(LANGUAGES).map((language) =>
-    button(`Copy as ${language}`, () => copy(language)),
+    button(`Copy as ${language}`, ({ target }) => copy(language, target), {
+      // Or a new answer could move the button between the press and the release.
+      onmousedown: (event) => event.preventDefault(),
+    }),
   );
+  show();
   return { show, element: panel("Request", html("div.actions", outcome, buttons), code) };
 }

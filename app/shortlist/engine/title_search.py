@@ -1,6 +1,6 @@
 """The console's search for items by title. It scans, so a release needs no text index."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
 import numpy as np
@@ -11,14 +11,12 @@ from msgspec import Struct
 from shortlist.api.errors import NotFoundError
 from shortlist.api.writes import ItemRecord
 from shortlist.engine.engine import Engine
-from shortlist_index.catalogue.filters import FieldKind
+from shortlist.engine.preview import title_field
 
 PAGE_SIZE = 8
 SCAN_SECONDS = 0.2
 ROWS_AT_ONCE = 4096
 """The View is held only while this many are copied, so requests are answered in between."""
-
-_TITLE_WORDS = ("title", "headline", "name", "description")
 
 
 class Matches(Struct):
@@ -28,12 +26,6 @@ class Matches(Struct):
     next: int
     """The `start` of the next page. It equals `rows` once every row has been scanned."""
     rows: int
-
-
-def title_field(fields: Mapping[str, FieldKind]) -> str:
-    """The text attribute whose name is most like a title's. Failing that, the id."""
-    texts = sorted((name for name, kind in fields.items() if kind == "text"), key=len)
-    return next((name for word in _TITLE_WORDS for name in texts if word in name.lower()), "id")
 
 
 def find_items(engine: Engine, text: str, start: int) -> Matches:
