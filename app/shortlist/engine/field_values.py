@@ -29,6 +29,8 @@ def field_values(engine: Engine, name: str, text: str) -> FieldValues:
         released, kind = attributes.column(name), attributes.fields[name]
         changed = np.fromiter(view.items.changed, np.int32)
         written = attributes.take(name, changed[present.holds(changed)])
+    if kind == "vector":
+        return FieldValues()
     columns = released.take(np.setdiff1d(present.rows(), changed, assume_unique=True)), written
     if kind in ("text", "list"):
         return FieldValues(_commonest(pa.concat_tables(map(_counts, columns)), text))

@@ -78,7 +78,7 @@ def preview(engine: Engine, request: Request) -> Preview:
     for item in answer.items[:MAX_DESCRIBED]:
         named.append(item.id)
     with engine.current() as view:
-        items = _fields_of(view, map(str, named), [*view.items.attributes.fields])
+        items = _fields_of(view, map(str, named), view.items.attributes.readable())
     return Preview(answer, msgspec.to_builtins(resolved), items)
 
 
