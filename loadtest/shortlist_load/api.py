@@ -29,6 +29,7 @@ class Status(msgspec.Struct):
     """The part of /v1/status that load tests read."""
 
     latency: Latency
+    release: str = ""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from shortlist_load.report import QUANTILES, Report
 from shortlist_models import html_report
 
 
-def report_page(verdict: str, runs: Sequence[Report]) -> str:
+def report_page(release: str, verdict: str, runs: Sequence[Report]) -> str:
     by_rate = sorted(runs, key=lambda run: run.rate)
     columns = ["requests a second", *(f"{name} ms" for name in QUANTILES), "degraded", "failed", ""]
     sections = [html_report.heading(verdict), html_report.table(columns, map(_summary, by_rate))]
@@ -20,7 +20,7 @@ def report_page(verdict: str, runs: Sequence[Report]) -> str:
             _latency_plot("seconds", run.timeline, run.budget_ms),
             html_report.table(["kind of call", "p99 ms"], kinds),
         ]
-    return html_report.page("Shortlist load test", sections)
+    return html_report.page("Shortlist load test", sections, f"Release {release}")
 
 
 def _summary(run: Report) -> list[str]:
@@ -39,6 +39,5 @@ def _latency_plot(
     series = {
         "p50": [(x, p50_ms) for x, p50_ms, _ in points],
         "p99": [(x, p99_ms) for x, _, p99_ms in points],
-        "budget": [(0, budget_ms), *((x, budget_ms) for x, _, _ in points)],
     }
-    return html_report.lines("Latency in ms", x_name, series)
+    return html_report.lines("Latency in ms", x_name, series, {"budget": budget_ms})

@@ -46,7 +46,18 @@ def test_load_writes_when_asked_and_draws_a_page(load, server, tmp_path):
     result = load("--writes=0.7", "--html", tmp_path / "load.html")
     assert (result.status, "write" in result.out) == (0, True)
     assert server.api.get("/v1/status", dict)["journal"]["position"] > 0
-    assert (tmp_path / "load.html").read_text().count("<polyline") == 3
+    page, release = (
+        (tmp_path / "load.html").read_text(),
+        server.api.get("/v1/status", dict)["release"],
+    )
+    assert f"Release {release}" in page and ">budget</text>" in page
+
+
+def test_load_refuses_a_page_that_it_cannot_write_before_it_sends_anything(load, server, tmp_path):
+    position = server.api.get("/v1/status", dict)["journal"]["position"]
+    result = load("--writes=0.7", "--html", tmp_path / "missing" / "load.html")
+    assert (result.status, "Cannot write the report" in result.err) == (2, True)
+    assert server.api.get("/v1/status", dict)["journal"]["position"] == position
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs epoll")

@@ -36,11 +36,16 @@ def load(
 
     Exits with 1 if p99 is over the budget, a request failed, or the rate was not held.
     """
+    from shortlist_load.api import Status
     from shortlist_load.capacity import find_capacity
     from shortlist_load.report_page import report_page
     from shortlist_load.runner import LoadTest
+    from shortlist_models.html_report import check_writable
 
+    if html:
+        check_writable(html)
     test = LoadTest.prepare(url, seconds, k, budget_ms, writes)
+    release = test.api.get("/v1/status", Status).release if html else ""
     with steps() as bars:
 
         def run(rate: float) -> "Report":
@@ -55,7 +60,7 @@ def load(
     else:
         print(*(map(_one_line, runs) if capacity else _details(runs[0])), verdict, sep="\n")
     if html:
-        html.write_text(report_page(verdict, runs), "utf-8")
+        html.write_text(report_page(release, verdict, runs), "utf-8")
     if not any(run.passed for run in runs):
         raise typer.Exit(1)
 
