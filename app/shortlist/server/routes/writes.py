@@ -29,8 +29,11 @@ from shortlist_index.errors import UnavailableError
 _THREADS = 16
 _MAX_WAITING = 256
 
-_ItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-new"}})]
-_UserId = Annotated[str, Path(openapi_examples={"user": {"value": "u3"}})]
+# What the examples delete is not what they read, so that they work in any order.
+_ItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-0001"}})]
+_UserId = Annotated[str, Path(openapi_examples={"user": {"value": "u1"}})]
+_DeletedItemId = Annotated[str, Path(openapi_examples={"item": {"value": "sku-new"}})]
+_ErasedUserId = Annotated[str, Path(openapi_examples={"user": {"value": "u3"}})]
 
 
 class _AnyText(PathConvertor):
@@ -74,14 +77,14 @@ def _with_ids(body: Events, id_prefix: str | None) -> Events:
 def writing_routes(engine: Engine) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, background = APIRouter(tags=["Write"]), _Background()
-    event = {"user": "u1", "item": "sku-0001", "type": "purchase", "id": "order-17"}
+    # With an id, an example that was edited and sent again could be taken for a retry.
+    event = {"user": "u1", "item": "sku-0001", "type": "purchase", "value": 19}
     item = {"id": "sku-new", "fields": {"title": "Trail running shoes", "price": 79.5}}
     user = {"id": "u1", "follow": ["Pacewick"], "aliases": ["visitor-42"]}
     call = {
         "type": "track",
         "event": "Order Completed",
         "userId": "u1",
-        "messageId": "m-17",
         "properties": {"products": [{"product_id": "sku-0001", "price": 19, "quantity": 2}]},
     }
 
@@ -114,7 +117,7 @@ def writing_routes(engine: Engine) -> APIRouter:
         return await background(lambda: engine.get_item(id))
 
     @router.delete("/v1/items/{id:any_text}", openapi_extra=documented(Accepted))
-    async def delete_item(id: _ItemId) -> Response:
+    async def delete_item(id: _DeletedItemId) -> Response:
         """Never return this item, until it is put again."""
         return await background(lambda: engine.delete_item(id))
 
@@ -130,7 +133,7 @@ def writing_routes(engine: Engine) -> APIRouter:
         return await background(lambda: engine.get_user(id))
 
     @router.delete("/v1/users/{id:any_text}", openapi_extra=documented(Accepted))
-    async def erase_user(id: _UserId) -> Response:
+    async def erase_user(id: _ErasedUserId) -> Response:
         """Erase a user's past, and keep it out of every release."""
         return await background(lambda: engine.erase_user(id))
 
