@@ -20,13 +20,13 @@ from shortlist_index.store.location import open_store
 from shortlist_index.store.manifest import seal
 from tests.browsers import alert, chromium, confirm, enter, go_to, press, watched_page
 from tests.conftest import run_cli
-from tests.servers import eventually, serving
+from tests.servers import eventually, running, serving
 from tests.shops import fan, import_release
 
 pytestmark = pytest.mark.xdist_group("console")
 
 KEY = "open-sesame"
-VIEWS = ("Overview", "Try it", "Releases", "Experiments")
+VIEWS = ("Overview", "Try it", "Insights", "Experiments", "Releases")
 MARKUP = "<img src=x onerror=alert(1)><b>Bold</b> & 'co'"
 ODD_ID = "a/b?c#'$(echo d)"
 ITEMS = [
@@ -563,6 +563,33 @@ def test_an_open_experiment_follows_its_users_to_a_finding(page, visit, server, 
     assert float(zero.rstrip("%")) < float(low.rstrip("%"))
 
 
+def test_insights_show_each_scenario_by_day(page, visit, server):
+    visit("insights?days=7")
+    for scenario, user, value in (
+        ("cheap", "dee", 4.5),
+        ("three", "eve", 1200),
+        ("three", "fay", 30),
+    ):
+        answer = server.post("/v1/retrieve", json={"user": user, "scenario": scenario}).json()
+        event = {"user": user, "item": "i2", "request_id": answer["request_id"]}
+        kinds = [{"type": "impression"}] * 4 + [{"type": "click"}]
+        kinds.append({"type": "purchase", "value": value})
+        server.post("/v1/events", json={"events": [event | kind for kind in kinds]})
+    page.get_by_label("Period").select_option("30")
+    row = page.get_by_role("region", name="By scenario").get_by_role("row", name="three")
+    expect(row.get_by_role("cell")).to_have_text(
+        ["three", "8", "2", "25%", "2", "0.00", "1,230.00"]
+    )
+    expect(page.locator(".daily text")).to_contain_text(["0", "500", "1K", "1.5K", "Today"])
+    page.get_by_label("Measure").select_option("clicks")
+    page.get_by_text("Each day's figures").click()
+    days = page.get_by_role("region", name="Clicks by day").locator("[data-title=three]")
+    expect(days).to_have_count(30)
+    assert sum(map(int, days.all_inner_texts())) == 2
+    page.go_back()
+    expect(page.get_by_role("region", name="Attributed value by day")).to_be_visible()
+
+
 def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment):
     page.set_viewport_size({"width": 340, "height": 640})
     visit("try?user=ana")
@@ -574,6 +601,36 @@ def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment)
     for scheme, colour in (("dark", "rgb(17, 19, 20)"), ("light", "rgb(246, 246, 243)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+
+
+def test_the_demo_has_labelled_figures_and_its_examples_work_in_any_order(browser):
+    def execute(call):
+        call.locator(".opblock-summary-control").dispatch_event("click")
+        call.locator(".responses-table .response").first.wait_for()
+        expect(call.locator(".opblock-loading-animation")).to_have_count(0)
+        for box in call.locator("textarea.body-param__text, [data-param-in=path] input").all():
+            expect(box).not_to_have_value("")  # Swagger UI fills the examples in a moment later.
+        with page.expect_response(lambda _: True) as sent:
+            call.locator(".execute").dispatch_event("click")
+        assert sent.value.ok, (sent.value.url, sent.value.text())
+
+    with running("demo") as server, watched_page(browser, server.url, "data:") as page:
+        page.goto(f"{server.url}/#insights")
+        expect(page.get_by_text("Generated data")).to_be_visible()
+        expect(page.get_by_role("region", name="By scenario")).to_contain_text("small-gifts")
+        go_to(page, "Experiments")
+        expect(page.get_by_role("region", name="generated-traffic")).to_contain_text("Value per")
+
+        page.get_by_role("link", name="API reference").click()
+        page.locator(".opblock").first.wait_for()
+        for call in reversed(page.locator(".opblock").all()):  # Deletions first, and then reads.
+            execute(call)
+            call.locator(".opblock-summary-control").dispatch_event("click")
+        operation = server.get("/openapi.json").json()["paths"]["/v1/events"]["post"]
+        (event,) = operation["requestBody"]["content"]["application/json"]["example"]["events"]
+        for edit in ({"user": "u2"}, {"user": "u2", "value": 5}):
+            receipt = server.post("/v1/events", json={"events": [event | edit]})
+            assert receipt.json() == {"accepted": 1, "duplicates": 0}
 
 
 def test_it_works_under_the_prefix_of_a_mounted_app(browser, home, monkeypatch, request):

@@ -4,8 +4,10 @@ import os
 import shutil
 import tempfile
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Thread
 from typing import Annotated, Literal
 
 from typer import Option
@@ -14,7 +16,7 @@ from shortlist.api.schema import DEFAULT_BUDGET_MS
 from shortlist.cli.groups import span_option
 from shortlist.cli.options import DEFAULT_HOME, Home, UnusedHome
 from shortlist.cli.output import stderr
-from shortlist_index.times import SECOND
+from shortlist_index.times import SECOND, now
 
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
 
@@ -23,6 +25,7 @@ Budget = Annotated[float, Option(min=0.01, help="What p99 is held to.")]
 _DEMO_HOME = Path(__file__).parents[1] / "demo" / "home"
 _DEMO_ADVICE = """\
 The demo shop's console is at {url}/ for your browser.
+The shop is generated, and so is the traffic behind its insights and its experiment.
 
 Or ask what u1, a runner, would like:
 
@@ -94,14 +97,23 @@ def demo(
         print(f"Try: shortlist train {write_data}/events.csv --items {write_data}/items.csv")
         return
 
-    from shortlist.server import supervisor
+    from shortlist.server import console_settings, supervisor
     from shortlist.server.worker import Settings
 
     for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
         os.environ.pop(name, None)
     stderr.print("Starting. The first run also compiles the search for this processor.")
+    os.environ[console_settings.LABEL] = "Generated data"
+    # Its libraries load while the worker starts, so the traffic adds little to the wait.
+    Thread(target=import_module, args=["shortlist.demo.traffic"], daemon=True).start()
     with tempfile.TemporaryDirectory() as scratch:
         home = shutil.copytree(_DEMO_HOME, Path(scratch, "home"))
         shutil.copy(_DEMO_HOME.with_name("shortlist.toml"), home)
-        settings = Settings(home, "127.0.0.1", port, 1, budget_ms)
-        supervisor.serve(settings, lambda url: print(_DEMO_ADVICE.format(url=url), flush=True))
+
+        def on_ready(url: str) -> None:
+            from shortlist.demo.traffic import write_traffic
+
+            write_traffic(home, now())
+            print(_DEMO_ADVICE.format(url=url), flush=True)
+
+        supervisor.serve(Settings(home, "127.0.0.1", port, 1, budget_ms), on_ready)

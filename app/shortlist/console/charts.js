@@ -26,6 +26,13 @@ function hueOf(name) {
   return 215 + 300 * ((slot * GOLDEN_RATIO) % 1); // Well spread, and never the teal of `ann`.
 }
 
+/** Colours an element as the series of that number, among those of one chart. */
+export function numbered(number, element) {
+  element.classList.add("numbered");
+  element.style.setProperty("--hue", 180 + 360 * ((number * GOLDEN_RATIO) % 1));
+  return element;
+}
+
 const percent = (share) => `${100 * share}%`;
 const chart = (kind, label, ...marks) =>
   svg(`svg.chart.${kind}`, { role: "img", "aria-label": label }, marks);
@@ -44,6 +51,14 @@ const span = (from, to, attributes) =>
     height: "100%",
     ...attributes,
   });
+const below = (kind, x, label) => svg(`text.${kind}`, { x, y: "100%", dy: 18 }, label);
+
+/** An unseen column that shows `text` under the pointer. */
+function hint(from, to, text) {
+  const column = span(from, to, { class: "hint" });
+  column.append(svg("title", text));
+  return column;
+}
 
 /** p50 and p99 for each second, on a logarithmic scale that holds the budget too. */
 export function latencyChart(seconds, budget) {
@@ -67,11 +82,9 @@ export function latencyChart(seconds, budget) {
     );
     return series(name.toUpperCase(), svg("path", { d: steps.join("") }));
   };
-  const hint = (second, place) => {
+  const about = (second, place) => {
     const text = `${format.plural(second.count, "answer")}, p50 ${format.ms(second.p50_ms)}, p99 ${format.ms(second.p99_ms)}`;
-    const column = span(place / seconds.length, (place + 1) / seconds.length, { class: "hint" });
-    column.append(svg("title", text));
-    return column;
+    return hint(place / seconds.length, (place + 1) / seconds.length, text);
   };
   return chart(
     "latency",
@@ -84,7 +97,7 @@ export function latencyChart(seconds, budget) {
       `Budget ${format.ms(budget)}`,
     ),
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, line("p99"), line("p50")),
-    seconds.map(hint),
+    seconds.map(about),
   );
 }
 
@@ -97,14 +110,49 @@ export function rateChart(seconds) {
       height: percent(count / most),
       rx: 1,
     });
-  const time = (kind, x, label) => svg(`text.${kind}`, { x, y: "100%", dy: 18 }, label);
   return chart(
     "rate",
     `Answers in each second, at most ${most}`,
     level(0, `${format.count(most)}/s`),
     level(1, "0"),
     seconds.map(column),
-    [time("start", 0, "1 min ago"), time("middle", "50%", "30 s"), time("end", "100%", "now")],
+    [below("start", 0, "1 min ago"), below("middle", "50%", "30 s"), below("end", "100%", "now")],
+  );
+}
+
+/** A column for each date, stacked from `layers`, which each have a name, a colour and values. */
+export function dailyChart(dates, layers, describe) {
+  const totals = dates.map((_, place) =>
+    layers.reduce((sum, { values }) => sum + values[place], 0),
+  );
+  const most = Math.max(...totals, 1);
+  const decade = 10 ** Math.floor(Math.log10(Math.max(most / 4, 1)));
+  const step = decade * [1, 2, 5, 10].find((factor) => 4 * factor * decade >= most);
+  const ticks = Array.from({ length: Math.ceil(most / step) + 1 }, (_, count) => count * step);
+  const y = (amount) => 1 - amount / ticks.at(-1);
+  const x = (place) => place / dates.length;
+
+  const column = (date, place) => {
+    let reached = 0;
+    const pieces = layers.map(({ values, colour }) => {
+      const size = {
+        y: percent(y((reached += values[place]))),
+        height: percent(1 - y(values[place])),
+      };
+      return colour(span(x(place + 0.12), x(place + 0.88), size));
+    });
+    const lines = layers.map(({ name, values }) => `${name}: ${describe(values[place])}`);
+    return [pieces, hint(x(place), x(place + 1), [format.date(date), ...lines].join("\n"))];
+  };
+  const middle = Math.floor(dates.length / 2);
+  return chart(
+    "daily",
+    `From ${format.date(dates[0])} to ${format.date(dates.at(-1))}, at most ${describe(Math.max(...totals))} a day`,
+    ticks.map((amount) => level(y(amount), format.compact(amount))),
+    dates.map(column),
+    below("start", 0, format.date(dates[0])),
+    below("middle", percent(x(middle + 0.5)), format.date(dates[middle])),
+    below("end", "100%", "Today"),
   );
 }
 

@@ -29,7 +29,10 @@ export function experiments(signal) {
       fill(body, all.length ? [all.map(report), where()] : html("div.panel", none(isRefused))),
   });
   return [
-    heading("Experiments", "Each variant beside the control, with 95% intervals."),
+    heading(
+      "Experiments",
+      "Each figure has its 95% interval. Under it is the change from the control, in points for a rate.",
+    ),
     reports.element,
   ];
 }
@@ -68,29 +71,28 @@ const NEEDS_IMPRESSIONS =
   "A click rate needs impressions. Post an `impression` event for each item that you show, and " +
   "one for each click, with the answer's `request_id`. The rate appears once five users have each.";
 
-function variants({ variants, control }) {
-  const measure = (name, describe, describeChange, isGoal) => {
-    const changes = intervals(
-      variants.map((variant) => variant[`${name}_change`]),
-      describeChange,
-      0,
-    );
+function variants({ variants, control, goal }) {
+  const decisive = goal === "value" ? "value" : "conversion";
+  const measure = (name, describe, describeChange) => {
+    const changeOf = (variant) => variant[`${name}_change`];
+    const changes = intervals(variants.map(changeOf), describeChange, 0);
     return (variant) => {
-      const [own, change] = [variant[name], variant[`${name}_change`]];
-      if (!own) return html("span.note", "No data yet");
-      const against =
-        variant.name === control
-          ? note("The baseline")
-          : changes(change, isGoal ? TONES[variant.finding] : "plain");
-      return html("div.measure", figure(own, describe), against);
+      if (!variant[name]) return html("span.note", "No data yet");
+      const tone = name === decisive ? TONES[variant.finding] : "plain";
+      const change =
+        variant.name === control ? note("The baseline") : changes(changeOf(variant), tone);
+      return html("div.measure", figure(variant[name], describe), change);
     };
   };
   const percent = (share) => `${format.fixed(100 * share)}%`;
   const points = (share) => format.signed(100 * share);
   const columns = {
     Variant: identity,
-    "Conversion, and change in points": measure("conversion", percent, points, true),
-    "Click rate, and change in points": measure("click_rate", percent, points),
+    Conversion: measure("conversion", percent, points),
+    "Click rate": measure("click_rate", percent, points),
+    ...(variants.some((variant) => variant.value) && {
+      "Value per user": measure("value", format.fixed, format.signed),
+    }),
     Guardrails: guardrails,
   };
   return table(columns, variants);

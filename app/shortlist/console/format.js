@@ -11,6 +11,7 @@ export const count = orDash((value) => digits(value));
 export const brief = orDash((value) =>
   digits(value, { maximumSignificantDigits: value < 1 ? 2 : 3 }),
 );
+export const compact = orDash((value) => digits(value, { notation: "compact" }));
 export const fixed = orDash((value, count = 2) => digits(value, places(count)));
 export const signed = orDash((value, count = 2) =>
   digits(value, { ...places(count), signDisplay: "exceptZero" }),
@@ -23,6 +24,9 @@ export const list = (texts) => new Intl.ListFormat("en-GB").format(texts);
 export const day = orDash((time) =>
   new Date(time).toLocaleDateString("en", { dateStyle: "medium" }),
 );
+/** A calendar day, such as "2027-01-31", whatever the viewer's time zone. */
+export const date = (text) =>
+  new Date(text).toLocaleDateString("en", { month: "short", day: "numeric", timeZone: "UTC" });
 export const moment = orDash((time) =>
   new Date(time).toLocaleString("en", {
     dateStyle: "medium",

@@ -4,6 +4,7 @@ import { address } from "./address.js";
 import { hasKey, isLocked, useKey } from "./api.js";
 import { fill, html } from "./dom.js";
 import { experiments } from "./experiments.js";
+import { insights } from "./insights.js";
 import { overview } from "./overview.js";
 import { alert, note } from "./parts.js";
 import { releases } from "./releases.js";
@@ -11,7 +12,7 @@ import { askServer, banner, refreshServer, server } from "./server.js";
 import { tryIt } from "./try.js";
 
 // Each takes a signal that aborts once the user has moved on, and returns its elements.
-const VIEWS = { overview, try: tryIt, releases, experiments };
+const VIEWS = { overview, try: tryIt, insights, experiments, releases };
 
 const [main, top, label] = ["main", ".banner", ".label"].map((name) =>
   document.querySelector(name),

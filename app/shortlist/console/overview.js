@@ -5,7 +5,7 @@ import { latencyChart, meter, rateChart } from "./charts.js";
 import { fill, html } from "./dom.js";
 import * as format from "./format.js";
 import { live } from "./live.js";
-import { badge, empty, heading, legend, note, panel } from "./parts.js";
+import { badge, empty, heading, legend, note, panel, tile } from "./parts.js";
 import { sampleTraffic } from "./traffic.js";
 
 const EVERY_MS = 2000;
@@ -49,8 +49,6 @@ const judgement = ({ count, within_budget }) =>
 function tiles({ latency, index }) {
   const { count, degraded, shed, live_recall } = latency;
   const share = (part, whole) => format.percent(whole ? part / whole : null);
-  const tile = (name, figure, detail, isBad) =>
-    html(isBad ? "div.bad" : "div", html("dt", name), html("dd", html("b", figure), note(detail)));
   return html(
     "dl.panel.tiles",
     tile("p50", format.ms(latency.p50_ms), "over the last minute"),

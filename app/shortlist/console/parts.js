@@ -45,6 +45,9 @@ export function select(options, chosen, attributes) {
   return element;
 }
 
+export const tile = (name, figure, detail, isBad) =>
+  html(isBad ? "div.bad" : "div", html("dt", name), html("dd", html("b", figure), note(detail)));
+
 export const legend = (...entries) =>
   html(
     "ul.legend",
@@ -53,7 +56,7 @@ export const legend = (...entries) =>
 
 /** `columns` maps each title to a function of a row. A phone shows the titles beside the cells. */
 export function table(columns, rows) {
-  const entries = Object.entries(columns);
+  const entries = columns instanceof Map ? [...columns] : Object.entries(columns);
   const cells = (row) =>
     entries.map(([title, cell]) => html("td", { "data-title": title }, cell(row)));
   return html(
