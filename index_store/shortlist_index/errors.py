@@ -26,4 +26,4 @@ class UnavailableError(ShortlistError):
 
 
 class DeviceError(UnavailableError):
-    """The GPU that was asked for is missing, or too full."""
+    """The GPU that was asked for is missing, too full, or has failed."""

@@ -205,7 +205,7 @@ def test_a_closed_engine_says_so_and_lets_its_release_go(tmp_path):
 
 
 def test_a_device_that_is_missing_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
     with pytest.raises(DeviceError, match="install-gpu"):
         Engine.open(tmp_path, device="cuda")
     with pytest.raises(InputError, match="auto, cpu or cuda"):

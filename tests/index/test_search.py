@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
-from shortlist_index.search.accelerated import load_accelerator, searcher_for
+from shortlist_index.search.accelerated import accelerated, searcher_for
 from shortlist_index.search.builder import INDEX_SETTINGS, VECTORS, IndexBuilder
+from shortlist_index.search.gpu_ivf_pq import GpuIvfPq, unpacked
 from shortlist_index.search.ivf_sq import IvfSqIndex
 from shortlist_index.search.params import IndexSettings
 from shortlist_index.search.planner import Planner, Search
 from shortlist_index.store.files import load_array, load_json
-from tests.devices import BACKENDS, with_room_for
+from tests.devices import GPUS
 
 ITEMS, WIDTH, TOPICS = 12_000, 24, 40
 KINDS = ["exact", "ivf-sq", "ivf-pq", "hnsw"]
@@ -60,9 +61,9 @@ class BuiltIndex:
 
 
 ACCELERATED = [
-    pytest.param((backend.values[0], room), id=f"{backend.id}-{name}", marks=backend.marks)
-    for backend in BACKENDS
-    for name, room in [("batched-exact", 2), ("cloned-ivf", 1.5)]
+    pytest.param((gpu.values[0], kind), id=f"{gpu.id}-{name}", marks=gpu.marks)
+    for gpu in GPUS
+    for name, kind in [("scan", "ivf-sq"), ("ivf-pq", "ivf-pq")]
 ]
 
 
@@ -71,14 +72,20 @@ def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("index")
     if request.param in KINDS:
         return BuiltIndex(folder, request.param)
-    open_backend, bytes_a_value = request.param
-    backend, built = open_backend(), BuiltIndex(folder, "ivf-sq")
-    if backend.name == "cuda" and bytes_a_value < 2 and not hasattr(faiss, "StandardGpuResources"):
+    open_gpu, kind = request.param
+    gpu, built = open_gpu(), BuiltIndex(folder, kind)
+    if kind != "ivf-pq":
+        from shortlist_index.search.fused_scan import FusedScan
+
+        accelerator = FusedScan(built.vectors, gpu)
+    elif gpu.runs_faiss():
+        accelerator = GpuIvfPq(folder, built.settings, gpu)
+    else:
         pytest.skip("This Faiss is built for CPUs only.")
-    parts = folder, built.vectors, built.settings
-    accelerator = load_accelerator(*parts, with_room_for(backend, built.vectors, bytes_a_value))
-    assert accelerator.exact == (bytes_a_value == 2)
-    built.searcher = searcher_for(*parts, accelerator)
+    everything = Eligible(Bitmap.of(share_of_rows(1)))
+    searches = [Search(query, 100, everything) for query in built.queries]
+    assert all(accelerated(accelerator, built.vectors, searches))  # And not by the CPU instead.
+    built.searcher = searcher_for(folder, built.vectors, built.settings, accelerator)
     return built
 
 
@@ -176,6 +183,12 @@ def test_faiss_decodes_each_row_that_we_put_in_its_lists(tmp_path):
     built = BuiltIndex(tmp_path, "ivf-sq", items=500)
     decoded = IvfSqIndex(tmp_path).faiss_index.reconstruct_n(0, 500)
     np.testing.assert_allclose(decoded, built.vectors, atol=0.1)
+
+
+def test_the_codes_that_go_to_a_gpu_are_those_of_the_fast_scan_index(tmp_path):
+    built = BuiltIndex(tmp_path, "ivf-pq", items=500)
+    decoded = unpacked(tmp_path / "ivf-pq.faiss").reconstruct_n(0, 500)
+    assert np.abs(decoded - built.vectors).mean() < 0.1
 
 
 def test_cosine_stores_unit_vectors(tmp_path):

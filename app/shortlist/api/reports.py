@@ -77,6 +77,7 @@ class Placement(Returned, omit_defaults=True):
     search: str
     search_method: str | None = None
     tower_reason: str | None = None
+    fallback_reason: Annotated[str | None, described("Why the CPU stands in for the GPU.")] = None
 
 
 class Status(Returned):

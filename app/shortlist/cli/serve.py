@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
 from typing import Annotated, Literal
@@ -39,7 +38,7 @@ def serve(
     port: Port = 8080,
     workers: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if CuPy can use one.")
+        Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if it can use one.")
     ] = "auto",
     budget_ms: Budget = DEFAULT_BUDGET_MS,
     log_requests: Annotated[
@@ -61,6 +60,7 @@ def serve(
     from shortlist.server import console_settings, supervisor
     from shortlist.server.supervisor import usable_cores
     from shortlist.server.worker import Settings
+    from shortlist_index.search.gpu import may_have_gpu, open_gpu
     from shortlist_index.store.location import open_store
 
     origins = console_settings.image_origins(image_origin or ())
@@ -74,9 +74,7 @@ def serve(
         from shortlist.build.pipeline import publish_empty
 
         publish_empty(home)
-    if device == "cuda" or (device == "auto" and find_spec("cupy")):
-        from shortlist_index.search.backend import open_gpu
-
+    if device == "cuda" or (device == "auto" and may_have_gpu()):
         settings = replace(settings, open_gpu=open_gpu, needs_gpu=device == "cuda")
     supervisor.serve(settings, lambda url: print(f"Serving {home} at {url}", flush=True))
 

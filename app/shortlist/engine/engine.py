@@ -36,7 +36,7 @@ from shortlist.engine.segment import write_calls
 from shortlist.engine.watcher import ReleaseWatcher
 from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
-from shortlist.gpu.executor import Device, DeviceName, named_device
+from shortlist.gpu.device import Device, DeviceName, named_device
 from shortlist.journal.attribution import Roles
 from shortlist.journal.database import JournalError
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, WRITE_TIMEOUT_SECONDS, Journal
@@ -95,8 +95,11 @@ class Engine:
         device: DeviceName | Device | None = "cpu",
     ) -> Self:
         """Load the live release of a home folder. The device `auto` is a GPU if there is one."""
-        device = named_device(device) if isinstance(device, str) else device
-        return cls(Path(home).absolute(), budget_ms, device)
+        opened = named_device(device) if isinstance(device, str) else device
+        engine = cls(Path(home).absolute(), budget_ms, opened)
+        if device == "cuda":
+            engine.view.require_gpu()
+        return engine
 
     def close(self) -> None:
         """Stop following the home folder, and let go of its journal and release."""

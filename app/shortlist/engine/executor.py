@@ -14,7 +14,7 @@ from shortlist.api.request_ids import new_request_id
 from shortlist.api.schema import Answer, Explanation, Plan, Request, encode_json
 from shortlist.config import ResolvedRequest
 from shortlist.experiments.assignment import Enrolment, enrol
-from shortlist.gpu.executor import Device
+from shortlist.gpu.device import Device
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, Journal
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
 from shortlist.retrieval.query import Query

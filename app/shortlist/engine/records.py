@@ -66,7 +66,7 @@ def unmeasured(budget_ms: float) -> Latency:
 
 
 def status(view: View, load_error: str | None, latency: Latency) -> Status:
-    release, items = view.release, view.items
+    release, items, placement = view.release, view.items, view.placement
     index, created = release.index, release.manifest.created
     recall = {point.k: point.recall for point in index.efforts.get(index.kind, [])}
     waiting = np.fromiter(items.vectors.waiting, np.int32)
@@ -75,8 +75,8 @@ def status(view: View, load_error: str | None, latency: Latency) -> Status:
         created=created,
         age_seconds=int((datetime.now(UTC) - created).total_seconds()),
         load_error=load_error,
-        device=view.placement.search,
-        placement=view.placement,
+        device=placement.search,
+        placement=placement,
         index=IndexStatus(index.kind, index.recall_target, recall),
         quality=release.metadata.quality,
         items=items.filters.present.count,

@@ -9,7 +9,7 @@ from pathlib import Path
 from shortlist.api.schema import DEFAULT_BUDGET_MS, Request
 from shortlist.config import CONFIG_FILE, Config, read_config
 from shortlist.engine.executor import Executor, Job
-from shortlist.gpu.executor import Device
+from shortlist.gpu.device import Device
 from shortlist.journal.journal import Journal
 from shortlist.release import Release
 from shortlist.retrieval.pipeline import Pipeline, Stopwatch

@@ -206,6 +206,11 @@ class _Collector(Collector):
             ("live_recall", "Of the search, over the last minute.", status.latency.live_recall),
             ("release_age_seconds", "Since it was built.", status.age_seconds),
             ("load_error", "1 if a newer release or config failed.", bool(status.load_error)),
+            (
+                "gpu_fallback",
+                "1 if the CPU stands in for the GPU.",
+                bool(status.placement.fallback_reason),
+            ),
             ("items", "Those that can be returned.", status.items),
             (
                 "items_without_vector",

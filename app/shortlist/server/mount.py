@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from shortlist.api.schema import DEFAULT_BUDGET_MS
 from shortlist.config import read_config
 from shortlist.engine import Engine
-from shortlist.gpu.executor import DeviceName
+from shortlist.gpu.device import DeviceName
 from shortlist.server.app import App
 from shortlist.server.bodies import problem
 from shortlist.server.logs import logger

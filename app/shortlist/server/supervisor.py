@@ -1,5 +1,6 @@
 """A server's parent process. It holds the port, keeps the workers running, and starts rebuilds."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,14 +11,23 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
 from shortlist.server.auth import ADMIN_KEY, is_loopback, keys
-from shortlist.server.worker import DRAIN_SECONDS, REINDEX_WANTED, Settings, claim, own_gpu, work
-from shortlist_index.errors import DeviceError, InputError, ShortlistError
+from shortlist.server.worker import (
+    DRAIN_SECONDS,
+    GPU_FAILURE,
+    REINDEX_WANTED,
+    Settings,
+    claim,
+    own_gpu,
+    work,
+)
+from shortlist_index.errors import InputError, ShortlistError
 from shortlist_index.store.location import open_store, shared_url
 
 
@@ -136,35 +146,89 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             supervisor.stop()
 
 
+_FIRST_GPU_PAUSE_SECONDS = 0.5
+_LONGEST_GPU_PAUSE_SECONDS = 300
+
+
+class _GpuKeeper:
+    """The starter of the process that owns the GPU, and of a new one whenever it ends.
+
+    Only a new process can use CUDA after an error. The pause before it doubles while the failures
+    keep coming, since each new owner loads the release again.
+    """
+
+    def __init__(self, settings: Settings, shared: Path) -> None:
+        self._settings, self._shared = settings, shared
+        self.owner: _Child | None = None
+        self._pause = _FIRST_GPU_PAUSE_SECONDS
+        self._start_at = math.inf
+
+    def start(self) -> None:
+        if not self._settings.open_gpu:
+            return
+        try:
+            _await_ready(self._spawn())
+        except ShortlistError as error:
+            if self._settings.needs_gpu:
+                raise
+            self._note(str(error))
+            self.owner, self._start_at = None, math.inf  # What is missing will stay missing.
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self.owner and not self.owner.process.is_alive():
+            if now - self._start_at > _LONGEST_GPU_PAUSE_SECONDS:
+                self._pause = _FIRST_GPU_PAUSE_SECONDS
+            with suppress(EOFError):
+                if error := self.owner.pipe.recv():  # It could not open the GPU.
+                    self._note(str(error))
+            print(
+                f"The process that owns the GPU ended (status {self.owner.process.exitcode}). "
+                f"Replacing it in {self._pause:g} s.",
+                file=sys.stderr,
+            )
+            self.owner, self._start_at = None, now + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_GPU_PAUSE_SECONDS)
+        elif not self.owner and now >= self._start_at:
+            self._spawn()
+
+    def _spawn(self) -> _Child:
+        self._start_at = time.monotonic()
+        self.owner = _spawn(own_gpu, self._settings, self._shared)
+        return self.owner
+
+    def _note(self, reason: str) -> None:
+        """Tell the workers, which log it and report it."""
+        with suppress(OSError):
+            (self._shared / GPU_FAILURE).write_text(reason)
+
+
 class _Supervisor:
     """The owner of a server's child processes. It starts them, replaces them and stops them."""
 
     def __init__(self, settings: Settings, listener: socket.socket, shared: Path) -> None:
         self._settings, self._listener, self._shared = settings, listener, shared
         self._workers: list[_Child] = []
-        self._gpu_owners: list[_Child] = []
+        self._gpu = _GpuKeeper(settings, shared)
         self._upkeep = RebuildScheduler(settings, shared)
 
     def start(self) -> None:
-        if self._settings.open_gpu:
-            self._start_gpu_owner()
+        self._gpu.start()
         # The first goes alone: it may have kernels to compile, or a bad release to report.
         for count in (1, self._settings.workers - 1):
             started = [self._start_worker() for _ in range(count)]
             self._workers += started
             for worker in started:
                 _await_ready(worker)
+        self._settings = replace(self._settings, needs_gpu=False)  # A replacement must start.
 
     def keep_alive(self) -> None:
         while True:
-            sentinels = [child.process.sentinel for child in self._workers + self._gpu_owners]
+            sentinels = [child.process.sentinel for child in self._workers]
             while not wait(sentinels, 0.5):
                 self._upkeep.tick()
+                self._gpu.tick()
             time.sleep(_RESTART_PAUSE_SECONDS)
-            if not all(owner.process.is_alive() for owner in self._gpu_owners):
-                raise DeviceError(
-                    "The process that owns the GPU has ended. Start the server again."
-                )
             for index, (process, pipe) in enumerate(self._workers):
                 if not process.is_alive():
                     cause = f"status {process.exitcode}"
@@ -175,25 +239,15 @@ class _Supervisor:
 
     def stop(self) -> None:
         self._upkeep.stop()
-        for children in (self._workers, self._gpu_owners):
+        for children in (self._workers, [self._gpu.owner] if self._gpu.owner else []):
             for child in children:
                 child.process.terminate()
             for child in children:
                 child.process.join(DRAIN_SECONDS + 1)
                 child.process.kill()
 
-    def _start_gpu_owner(self) -> None:
-        self._gpu_owners.append(_spawn(own_gpu, self._settings, self._shared))
-        try:
-            _await_ready(self._gpu_owners[0])
-        except DeviceError as error:
-            if self._settings.needs_gpu:
-                raise
-            self._gpu_owners.clear()
-            print(f"Serving on the CPU. {error}", file=sys.stderr)
-
     def _start_worker(self) -> _Child:
-        return _spawn(work, self._settings, self._listener, self._shared, bool(self._gpu_owners))
+        return _spawn(work, self._settings, self._listener, self._shared)
 
 
 def _claim_port(settings: Settings) -> socket.socket:

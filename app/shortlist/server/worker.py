@@ -6,6 +6,7 @@ They import the heavy libraries as they start, so that the parent stays small.
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import socket
@@ -17,14 +18,14 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from shortlist_index.errors import ShortlistError
+from shortlist_index.search.gpu import Gpu
 
 if TYPE_CHECKING:
     from shortlist.engine import Engine
     from shortlist.server.fast_path import WorkerServer
-    from shortlist_index.search.backend import Backend
 
 DRAIN_SECONDS = 10
 
@@ -32,6 +33,8 @@ _BALANCES = sys.platform == "linux"
 """Linux spreads connections evenly over sockets that share a port. One shared socket does not."""
 REINDEX_WANTED = "reindex"
 """A file of the shared folder, which names the release that has too many changed items."""
+GPU_FAILURE = "gpu.failure"
+"""A file of the shared folder, which says why no process owns the GPU."""
 _GPU_SOCKET = "gpu.socket"
 
 
@@ -44,9 +47,9 @@ class Settings:
     port: int
     workers: int
     budget_ms: float
-    open_gpu: "Callable[[], Backend] | None" = None
+    open_gpu: Callable[[], Gpu] | None = None
     needs_gpu: bool = False
-    """Whether to stop, or to say so and use the CPU, when that fails."""
+    """Whether to refuse to start if the GPU cannot serve. Later, the CPU always takes over."""
     logs_requests: bool = False
     retrain_seconds: float | None = None
     reindex_from_items: int = 20_000
@@ -77,27 +80,34 @@ def _bind(family: int, address: tuple[object, ...], shared: bool) -> socket.sock
 
 
 def own_gpu(parent: Connection, settings: Settings, shared: Path) -> None:
-    """The main function of the process that owns the GPU."""
+    """The main function of the process that owns the GPU. It ends if the GPU fails."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     assert settings.open_gpu
+
+    def end(reason: str) -> NoReturn:
+        with suppress(OSError):
+            (shared / GPU_FAILURE).write_text(reason)
+        os._exit(1)  # An orderly exit would wait for a GPU that may have hung.
+
     try:
-        backend = settings.open_gpu()
+        gpu = settings.open_gpu()
     except ShortlistError as error:
         parent.send(error)
         return
+    from shortlist.gpu.executor import GpuReleases
     from shortlist.gpu.owner import GpuOwner
 
-    threading.Thread(
-        target=GpuOwner(backend, shared / _GPU_SOCKET).serve_forever, daemon=True
-    ).start()
+    owner = GpuOwner(GpuReleases(gpu, on_failure=end), shared / _GPU_SOCKET)
+    (shared / GPU_FAILURE).unlink(missing_ok=True)
+    threading.Thread(target=owner.serve_forever, daemon=True).start()
+    sys.setswitchinterval(0.0002)  # Or a release that loads would hold up each search for 5 ms.
     gc.freeze()
     parent.send(None)
     wait([parent])
+    os._exit(0)
 
 
-def work(
-    parent: Connection, settings: Settings, listener: socket.socket, shared: Path, on_gpu: bool
-) -> None:
+def work(parent: Connection, settings: Settings, listener: socket.socket, shared: Path) -> None:
     """The main function of a worker: open an Engine, and serve it until the parent stops."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     family, address = listener.family, listener.getsockname()
@@ -106,7 +116,7 @@ def work(
     import uvicorn
 
     from shortlist.engine import Engine
-    from shortlist.gpu.owner import RemoteGpuExecutor
+    from shortlist.gpu.connection import RemoteGpuExecutor
     from shortlist.server import heartbeats, logs
     from shortlist.server.app import App
     from shortlist.server.fast_path import MAX_CONNECTIONS, FastPathProtocol, WorkerServer
@@ -118,9 +128,13 @@ def work(
             resource.RLIMIT_NOFILE, (max(files, min(MAX_CONNECTIONS + 200, max_files)), max_files)
         )
 
-    device = partial(RemoteGpuExecutor, shared / _GPU_SOCKET) if on_gpu else None
+    connect = partial(RemoteGpuExecutor, shared / _GPU_SOCKET, shared / GPU_FAILURE)
     try:
-        engine = Engine.open(settings.home, settings.budget_ms, device)
+        engine = Engine.open(
+            settings.home, settings.budget_ms, connect if settings.open_gpu else None
+        )
+        if settings.needs_gpu:
+            engine.view.require_gpu()
     except ShortlistError as error:
         parent.send(error)
         return

@@ -1,12 +1,13 @@
 """A View: one release, plus the journal after it. Nothing else combines the two."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 
 from shortlist.api.reports import Placement
 from shortlist.config import Config
-from shortlist.gpu.executor import Device, DeviceRelease, TowerPlacement
+from shortlist.gpu.device import Device, Failover
 from shortlist.journal.changes import Changes, JournalPosition
 from shortlist.journal.fields import ReleaseSchema
 from shortlist.journal.journal import Journal
@@ -16,6 +17,7 @@ from shortlist.state.items import Items
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
 from shortlist_index.arrays import Floats, Rows
+from shortlist_index.errors import DeviceError
 from shortlist_models.data.event_weights import PRESET_TYPES
 from shortlist_models.onnx.feeds import TOWER_FILE, Scalar, UserState
 from shortlist_models.onnx.user_tower import MeanTower, OnnxTower, UserTower
@@ -46,8 +48,8 @@ class View:
         event_types = PRESET_TYPES | {*metadata.event_types, *config.events}
         self.schema = ReleaseSchema(self.absorbed, release.field_types, event_types)
 
-        on_device = device(folder) if device else None
-        self.items = Items(release, on_device)
+        self._gpu = Failover(device, folder) if device else None
+        self.items = Items(release, self._gpu)
         self.users = Users(release, self.absorbed, self.items.ids, config.events)
         self.trends = Trends(release, config.events)
         self.impressions: LiveImpressionCounts | None = None
@@ -58,7 +60,18 @@ class View:
         if metadata.tower:
             self.tower = OnnxTower(folder / TOWER_FILE, metadata.tower)
         self.ranker = Ranker(folder / RANKER_FILE, metadata.ranker) if metadata.ranker else None
-        self.placement = self._place_on_device(on_device) if on_device else Placement("cpu", "cpu")
+        if self._gpu and isinstance(self.tower, OnnxTower):
+            trial = self.tower.call_for(self._typical_batch(), self)
+            self.tower.run_through(partial(self._gpu.place_tower, *trial))
+
+    @property
+    def placement(self) -> Placement:
+        return self._gpu.placement() if self._gpu else Placement("cpu", "cpu")
+
+    def require_gpu(self) -> None:
+        """Raise DeviceError if the CPU has had to take over the search."""
+        if reason := self.placement.fallback_reason:
+            raise DeviceError(reason)
 
     def update(self, journal: Journal, user_ids: Collection[str] = ()) -> set[str]:
         """Read what has been written since the last call, and these users' own events.
@@ -85,16 +98,11 @@ class View:
             self.position = changes.head.position
         return self.users.apply(changes)
 
-    def _place_on_device(self, on_device: DeviceRelease) -> Placement:
-        """Move the tower to the device if it is faster there, and report where things run."""
-        method = "exact" if on_device.exact else "ivf-sq"
-        tower, placed = self.tower, TowerPlacement("cpu", "This release has no ONNX tower.")
-        if isinstance(tower, OnnxTower):
-            typical = [UserState(np.zeros(tower.history_length, np.int32))] * _TYPICAL_BATCH
-            placed = on_device.place_tower(*tower.call_for(typical, self))
-            if placed.device != "cpu":
-                tower.run_on(on_device)
-        return Placement(placed.device, on_device.name, method, placed.reason)
+    def _typical_batch(self) -> list[UserState]:
+        """Full histories of various items, on which to check and time the tower."""
+        rows = np.arange(_TYPICAL_BATCH * self.tower.history_length, dtype=np.int32)
+        histories = rows.reshape(_TYPICAL_BATCH, -1) % max(len(self.release.vectors), 1)
+        return [UserState(history) for history in histories]
 
     def item_vectors(self, rows: Rows) -> Floats:
         return self.items.vectors.take(rows)

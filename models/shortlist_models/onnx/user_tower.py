@@ -1,6 +1,6 @@
 """The user towers at serving time, which turn a request into a query vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -136,9 +136,9 @@ class OnnxTower(FedModel):
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise ModelError(f"The user tower failed: {error}") from error
 
-    def run_on(self, session: Session) -> None:
-        """Use the same model, loaded elsewhere."""
-        self._session = session
+    def run_through(self, wrap: Callable[[Session], Session]) -> None:
+        """Use a session that wraps this one, such as one that tries a GPU first."""
+        self._session = wrap(self._session)
 
 
 def _then_seeds(user: UserState) -> Rows:
