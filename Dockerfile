@@ -30,10 +30,12 @@ FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --create-home shortlist \
     && install -d -o shortlist -g shortlist /data
 COPY --from=build /opt/shortlist /opt/shortlist
-# numba caches compiled code beside its source by default, where only root may write.
+# Caches go to /tmp. numba's is beside its source by default, where only root may write. The GPU
+# driver's is in the home folder, which a user that `--user` names does not have.
 ENV PATH=/opt/shortlist/bin:$PATH \
     SHORTLIST_HOME=/data \
-    NUMBA_CACHE_DIR=/tmp/numba
+    NUMBA_CACHE_DIR=/tmp/numba \
+    CUDA_CACHE_PATH=/tmp/cuda
 # By number, so that Kubernetes can tell that this is not root.
 USER 10001
 WORKDIR /data

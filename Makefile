@@ -30,8 +30,8 @@ install-gpu: ## Install a GPU server into .venv-gpu (Linux, CUDA 13)
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt --requirement requirements-gpu.txt
 
 test-gpu: install-gpu ## Run the search tests on a GPU
-	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest
-	$(GPU_VENV)/bin/pytest -m gpu tests/index tests/app/test_devices.py
+	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest pytest-xdist
+	REQUIRE_GPU=1 $(GPU_VENV)/bin/pytest -m gpu tests/index/test_fused_scan.py tests/index/test_search.py tests/app/test_devices.py
 
 test: lint ## Run the linters, then the tests
 	$(BIN)/pytest -n 2 --dist loadgroup
@@ -56,7 +56,6 @@ fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that 
 	$(BIN)/python -m tests.stored_home
 
 bench: bench-features ## Time every feature through each interface
-bench-gpu: $(VENV)/.has-cuda $(VENV)/.has-train
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
@@ -68,7 +67,7 @@ $(BIN)/pip:
 	"$(PYTHON)" -m venv $(VENV)
 
 # One stamp file for each extra, and one for none, so that an install is redone only when stale.
-STAMPS := $(addprefix $(VENV)/.has-,plain train load cuda dev bench)
+STAMPS := $(addprefix $(VENV)/.has-,plain train load dev bench)
 
 $(STAMPS): $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".$(filter-out [plain],[$*])"

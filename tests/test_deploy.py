@@ -1,10 +1,12 @@
 """What can be checked of deploy/ with no cluster and no Docker engine."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -51,6 +53,48 @@ def test_the_manifests_fit_the_kubernetes_schemas_and_each_other(overlay, tmp_pa
     for command in job["command"][-1].split("&&"):
         parse(shlex.split(command)[1:])
     assert ("nvidia.com/gpu" in server["resources"]["limits"]) == (overlay == "gpu")
+
+    for container in (server, job):
+        assert {"postgres", "s3"} <= documented_extras(container["image"].partition(":")[2])
+    if overlay == "gpu":
+        assert {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"} in server["env"]
+        by_cpu, by_rate = found["HorizontalPodAutoscaler"]["spec"]["metrics"]
+        assert by_cpu["resource"]["name"] == "cpu"
+        assert by_rate["pods"]["metric"]["name"] in (ROOT / "docs" / "gpu.md").read_text()
+        (named,) = yaml.safe_load((folder / "gpu" / "kustomization.yaml").read_text())["images"]
+        assert server["image"] == f"{named['newName']}:{named['newTag']}"
+
+
+def documented_extras(tag):
+    """The extras of the image that the docs build under that tag."""
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    (extras,) = re.findall(rf"docker build .*EXTRAS=(\S+) .*:{re.escape(tag)} \.", docs)
+    return {*extras.split(",")}
+
+
+def test_the_images_gpu_code_needs_no_home_folder(tmp_path):
+    """A user that `docker run --user` names cannot write to theirs."""
+    pytest.importorskip("numba_cuda")
+    script = (
+        "from numba import cuda; from shortlist_index.kernels import gpu_scan as scan;"
+        "cuda.compile_ptx(scan.choose_thresholds, scan.THRESHOLDS_SIGNATURE, cc=(9, 0))"
+    )
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"HOME": tmp_path}, check=True)
+    assert not [*tmp_path.iterdir()]
+    assert "CUDA_CACHE_PATH=/tmp/" in (ROOT / "Dockerfile").read_text()  # The driver's own.
+
+
+def test_make_test_gpu_installs_what_its_tests_need():
+    recipe = subprocess.check_output(["make", "-sn", "test-gpu"], cwd=ROOT, text=True)
+    install, run = map(shlex.split, recipe.splitlines()[-2:])
+    modules = {"pytest-xdist": "xdist.plugin", "hypothesis": "_hypothesis_pytestplugin"}
+    plugins = [f"-p{module}" for package, module in modules.items() if package in install]
+    hide_extras = "import sys; sys.modules.update(fsspec=None, psycopg=None, torch=None)"
+    script = f"{hide_extras}; import pytest; sys.exit(pytest.main())"
+    command = [sys.executable, "-c", script, "--collect-only", "-q", *plugins, *run[2:]]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert b"[cuda" in subprocess.check_output(command, cwd=ROOT, env=environment)
+    assert run[0] == "REQUIRE_GPU=1"  # Or with no GPU, it would skip them all and pass.
 
 
 def test_the_compose_file_is_valid_and_has_the_replicas_that_nginx_names():
