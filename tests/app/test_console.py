@@ -368,7 +368,7 @@ def test_a_request_that_gives_nothing_says_why(page, visit, server):
     expect(page.get_by_text("No item is eligible")).to_be_visible()
     expect(page.locator("main").get_by_role("alert")).to_have_count(0)
     enter(page, "Filter as JSON", '{"room": "Hall"}')
-    expect(page.get_by_text("No item has “Hall” as its room")).to_be_visible()
+    expect(page.get_by_text("No item has the value “Hall” in room")).to_be_visible()
     press(page, "hall")
     expect_answers(page, server, user="nobody", filter={"room": "hall"})
     page.get_by_label("Item", exact=True).fill("sofa")

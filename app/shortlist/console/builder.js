@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { fill, html } from "./dom.js";
 import {
-  isAlternative,
+  alternatives,
   operatorsOf,
   parseFilter,
   toConditions,
@@ -14,6 +14,7 @@ import * as format from "./format.js";
 import { button, select, textBox } from "./parts.js";
 import { suggestions } from "./suggestions.js";
 
+const BOOLEANS = { true: "true", false: "false" };
 const RECENTLY = { "now-24h": "A day ago", "now-7d": "A week ago", "now-30d": "30 days ago" };
 
 export const valuesOf = (field, text = "") => get("v1/console/values", { field, text });
@@ -62,15 +63,15 @@ export function filterBuilder(kinds, onChange) {
     join();
   }
 
-  /** Writes "and" or "or" before each line. */
+  /** Puts alternatives side by side, and writes "and" or "or" before each line. */
   function join() {
-    const conditions = lines.map((own) => own.condition());
-    conditions.forEach((condition, place) => {
-      const isOr = (other) =>
-        other[0] === condition[0] && [other, condition].every((one) => isAlternative(one, kinds));
-      const word = conditions.slice(0, place).some(isOr) ? "or" : place ? "and" : "Where";
-      fill(lines[place].element.firstChild, word);
-    });
+    const groups = alternatives(lines, (own) => own.condition(), kinds);
+    groups.forEach((group, place) =>
+      group.forEach(({ element }, inGroup) => {
+        element.style.order = place - groups.length;
+        fill(element.firstChild, inGroup ? "or" : place ? "and" : "Where");
+      }),
+    );
   }
 
   function commit() {
@@ -129,14 +130,7 @@ function conditionLine([field, operator, value = ""], kinds, onChange, onRemove)
     const attributes = { "aria-label": "Value", onchange: onChange };
     type = valueType(kinds[fields.value], operators.value);
     if (type === "boolean") {
-      input = select(
-        [
-          ["true", "true"],
-          ["false", "false"],
-        ],
-        String(shown !== false),
-        attributes,
-      );
+      input = select(Object.entries(BOOLEANS), String(shown !== false), attributes);
       return fill(valueSlot, input);
     }
     const numeric = type === "number" && { type, step: "any" };
@@ -177,11 +171,6 @@ async function offers(field, kind, text) {
   return [
     ...counts.map(([value, count]) => [value, format.plural(count, "item")]),
     ...(kind === "time" ? Object.entries(RECENTLY) : []),
-    ...(low == null
-      ? []
-      : [
-          [low, ends[0]],
-          [high, ends[1]],
-        ]),
+    ...(low == null ? [] : [low, high].map((value, end) => [value, ends[end]])),
   ].map(option);
 }

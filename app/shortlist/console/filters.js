@@ -27,8 +27,13 @@ export const valueType = (kind, operator) =>
   operator === "$exists" || kind === "boolean" ? "boolean" : kind === "number" ? kind : "string";
 
 /** A text can equal only one value, so several such conditions on a field are alternatives. */
-export const isAlternative = ([field, operator], kinds) =>
-  operator === "$eq" && kinds[field] === "text";
+const isAlternative = ([field, operator], kinds) => operator === "$eq" && kinds[field] === "text";
+
+/** Groups the `entries` whose conditions are alternatives to each other. */
+export function alternatives(entries, conditionOf, kinds) {
+  const key = (entry) => (isAlternative(conditionOf(entry), kinds) ? conditionOf(entry)[0] : entry);
+  return [...Map.groupBy(entries, key).values()];
+}
 
 const isObject = (value) => value?.constructor === Object;
 const operands = (test) => Object.entries(isObject(test) ? test : { $eq: test });
@@ -48,8 +53,7 @@ export function parseFilter(text) {
 }
 
 export function toFilter(conditions, kinds) {
-  const groups = Map.groupBy(conditions, (one) => (isAlternative(one, kinds) ? one[0] : one));
-  const clauses = [...groups.values()].map((group) => {
+  const clauses = alternatives(conditions, (condition) => condition, kinds).map((group) => {
     const [field, operator, value] = group[0];
     if (group.length > 1) return [field, { $in: group.map((condition) => condition[2]) }];
     return [field, operator === "$eq" ? value : { [operator]: value }];

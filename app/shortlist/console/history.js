@@ -9,7 +9,7 @@ import { button, empty, note, once, panel } from "./parts.js";
 import { choose, chosen } from "./request.js";
 
 const FIRST_EVENTS = 15;
-const MORE_EVENTS = 100;
+const MORE_EVENTS = 50;
 const MAX_EVENTS = 10_000;
 
 /** `showTried` takes a function from an item's id to its title. */

@@ -10,7 +10,8 @@ const SLOW_MS = { asked: 200, unasked: 3000 };
 
 /**
  * Frames `content`, which `show` fills in whenever `load` gives something new. It loads at once,
- * whenever the server changes or comes back, and as `poll` does. `refresh` loads for the user.
+ * whenever the server changes or comes back, and as `poll` does. `refresh` loads for the user, and
+ * `take` is for data that came another way.
  */
 export function live(content, { signal, load, show, ...timing }) {
   const trouble = html("div.trouble");
@@ -64,5 +65,5 @@ export function live(content, { signal, load, show, ...timing }) {
   }, signal);
   drawProblem();
   queueMicrotask(refresh); // By then, the caller has what `load` may need.
-  return { element, refresh };
+  return { element, refresh, take: data.set };
 }

@@ -2,6 +2,7 @@
 
 import { series } from "./charts.js";
 import { html } from "./dom.js";
+import { note, panel } from "./parts.js";
 
 const NOTABLE = 0.05;
 const MAX_REASONS = 3;
@@ -61,11 +62,18 @@ export function reasonsFor({ sources, parts = {} }, titles) {
     .slice(0, MAX_REASONS);
 }
 
+const SCORES =
+  "A score is the sum of its parts, and compares only within one answer. " +
+  "On each bar, gains lie to the right of the mark, and losses to the left.";
+
 /** What the parts with these names mean. */
-export const glossary = (names) =>
-  html(
-    "ul.legend.glossary",
-    names.map((name) =>
-      series(name, html("li", html("b", labelOf(name)), ` (${name}): ${part(name)[1]}`)),
-    ),
+export function glossary(names) {
+  const entry = (name) =>
+    series(name, html("li", html("b", labelOf(name)), ` (${name}): ${part(name)[1]}`));
+  return panel(
+    "What the scores mean",
+    null,
+    note(SCORES),
+    html("ul.legend.glossary", names.map(entry)),
   );
+}

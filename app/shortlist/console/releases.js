@@ -57,7 +57,7 @@ export function releases(signal) {
     drawServing();
     serving.focus();
     try {
-      draw(await post(path));
+      list.take(await post(path));
     } catch (error) {
       fill(refusal, alert(error.message));
     }

@@ -2,28 +2,19 @@
 
 import { address } from "./address.js";
 import { get, post } from "./api.js";
-import { valuesOf } from "./builder.js";
 import { showCards } from "./cards.js";
 import { controls, someUser } from "./controls.js";
 import { fill, html } from "./dom.js";
-import { fieldsIn, inWords, toConditions, toFilter } from "./filters.js";
-import * as format from "./format.js";
+import { fieldsIn } from "./filters.js";
 import { historyPanel } from "./history.js";
-import { isAllowed, pictureOf, titleOf } from "./items.js";
+import { titleOf } from "./items.js";
 import { live } from "./live.js";
-import { badge, button, empty, heading, note, panel, prose } from "./parts.js";
+import { heading } from "./parts.js";
 import { glossary } from "./reasons.js";
+import { factsOf, MAX_CARDS, missesOf, remarks, rulesOf } from "./remarks.js";
 import { body, choose, chosen } from "./request.js";
 import { snippets } from "./snippets.js";
 import { state } from "./state.js";
-
-const MAX_CARDS = 100; // A preview describes no more.
-const MAX_OFFERS = 6;
-const FLAGS = {
-  cold_start: "Not personalised",
-  exhausted: "No more are eligible",
-  degraded: "Cut short for time",
-};
 
 /** What a click on a card does, by intent: the advice to show, and the change to the request. */
 const CLICKS = {
@@ -36,14 +27,9 @@ const CLICKS = {
 };
 
 export function tryIt(signal) {
-  const [top, advice, rules, rest, meanings] = [
-    html("div"),
-    html("span"),
-    html("div"),
-    html("div.stack"),
-    html("div"),
-  ];
-  const [facts, cards] = [html("p.facts", { role: "status" }), html("ol.cards")];
+  const [top, advice, meanings] = [html("div"), html("span"), html("div")];
+  const [rules, cards, rest] = [html("div"), html("ol.cards"), html("div.stack")];
+  const facts = html("p.facts", { role: "status" });
   const [catalogue, past, code] = [state(), historyPanel(signal), snippets()];
   let form;
 
@@ -85,10 +71,7 @@ export function tryIt(signal) {
     fill(facts, factsOf(preview));
     fill(rules, rulesOf(request, catalogue.value.fields));
     fill(rest, remarks(preview));
-    fill(
-      meanings,
-      parts.length > 0 && panel("What the scores mean", null, note(SCORES), glossary(parts)),
-    );
+    fill(meanings, parts.length > 0 && glossary(parts));
     past.showTried((id) => titleOf(id, fields[id], catalogue.value));
     form.learn(fields);
   }
@@ -112,79 +95,8 @@ export function tryIt(signal) {
   ];
 }
 
-const SCORES =
-  "A score is the sum of its parts, and compares only within one answer. " +
-  "On each bar, gains lie to the right of the mark, and losses to the left.";
-
 const decisiveFields = ({ filter, boost = [], cap = {} }) => [
   ...fieldsIn(filter),
   ...boost.flatMap((rule) => fieldsIn(rule.filter)),
   ...Object.keys(cap),
 ];
-
-const factsOf = ({ flags, experiment, variant, items, eligible, release }) => [
-  flags.map((flag) => badge(FLAGS[flag] ?? flag)),
-  experiment && badge(`${experiment}: ${variant}`),
-  html(
-    "span.note",
-    eligible == null
-      ? format.plural(items.length, "item")
-      : `${format.count(items.length)} of ${format.count(eligible)} eligible`,
-    ` · release ${release}`,
-  ),
-];
-
-/** All that narrowed or re-ordered the answer, whether the user, a scenario or a variant set it. */
-function rulesOf({ filter = {}, cap = {}, boost = [], diversity, sources }, kinds) {
-  const where = inWords(filter, kinds);
-  const sentences = [
-    where && `Only items where ${where}.`,
-    sources && `Only from ${format.list(sources)}.`,
-    ...Object.entries(cap).map(([field, most]) => `At most ${most} for each ${field}.`),
-    ...boost.map((rule) => `Odds × ${rule.by} where ${inWords(rule.filter, kinds)}.`),
-    diversity && "Re-ordered for variety, so scores may be out of order.",
-  ].filter(Boolean);
-  return sentences.length > 0 && html("p.note.rules", sentences.join(" "));
-}
-
-function remarks({ items, fields, misses, request }) {
-  const blocked = Object.values(fields)
-    .map(pictureOf)
-    .find((url) => url && !isAllowed(url));
-  const cause = request.query
-    ? "Try other words, or a looser filter."
-    : "Loosen the filter, or choose another scenario or user.";
-  return [
-    !items.length &&
-      html("div.panel", misses.length ? misses.map(miss) : empty("No item is eligible", cause)),
-    items.length > MAX_CARDS && note(`Only the first ${MAX_CARDS} are shown here.`),
-    blocked &&
-      note(prose(`To see these items' pictures, serve with \`--image-origin ${blocked.origin}\`.`)),
-  ];
-}
-
-/** The values in a filter that no item has, each with some that could take its place. */
-async function missesOf(filter = {}, kinds) {
-  const conditions = toConditions(filter, kinds) ?? [];
-  const check = async ([field, operator, value], place) => {
-    if (operator !== "$eq" || typeof value !== "string") return [];
-    const { counts = (await valuesOf(field)).counts ?? [] } = await valuesOf(field, value);
-    if (counts[0]?.[0] === value) return [];
-    const offer = ([other]) => [
-      other,
-      JSON.stringify(toFilter(conditions.with(place, [field, operator, other]), kinds)),
-    ];
-    return { field, value, offers: counts.slice(0, MAX_OFFERS).map(offer) };
-  };
-  return (await Promise.all(conditions.slice(0, MAX_OFFERS).map(check))).flat();
-}
-
-const miss = ({ field, value, offers }) =>
-  empty(
-    `No item has “${value}” as its ${field}`,
-    "A value must match exactly, capitals too.",
-    html(
-      "div.actions",
-      offers.map(([other, filter]) => button(other, () => choose({ filter }))),
-    ),
-  );
