@@ -36,7 +36,7 @@ def test_types_come_with_weights_and_repeats_are_of_purchases(dry_run):
     ("column", "cells", "advice", "options", "config"),
     [
         ("type", ("buy", "buy"), "exclude_seen", [], "defaults = { exclude_seen = false }"),
-        ("type", ("buy", "order_cancelled"), '"undo"', [], "events = { order_cancelled = 0 }"),
+        ("type", ("buy", "marked_as_spam"), '"undo"', [], "events = { marked_as_spam = 0 }"),
         ("type", ("click", "ad_impression"), '"shown"', [], "events = { ad_impression = 0 }"),
     ],
 )

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.files import BLOCK_BYTES
+from shortlist_models.data.encoding import BLOCK_BYTES
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.read import read_dataset
 

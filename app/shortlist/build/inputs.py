@@ -59,7 +59,7 @@ def read(tables: Tables, home: Path) -> tuple[Dataset, ReadReport]:
     logs = [] if events is None else events if isinstance(events, list | tuple) else [events]
     with TemporaryDirectory(prefix="shortlist-") as scratch:
         dataset, report = read_dataset(
-            [str(_file(log, Path(scratch, f"events-{number}"))) for number, log in enumerate(logs)],
+            [_file(log, Path(scratch, f"events-{number}")) for number, log in enumerate(logs)],
             None if items is None else _file(items, Path(scratch, "items")),
             None if users is None else _file(users, Path(scratch, "users")),
             options,
@@ -106,9 +106,9 @@ def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:
         )
 
 
-def _file(given: object, copy: Path) -> Path:
+def _file(given: object, copy: Path) -> str:
     if isinstance(given, str | PathLike):
-        return Path(fspath(given))
+        return fspath(given)
     try:
         table = pa.table(given)
         names = [name for name in table.column_names if not name.startswith(_UNNAMED_INDEX)]
@@ -118,4 +118,4 @@ def _file(given: object, copy: Path) -> Path:
             f"The {copy.name.partition('-')[0]} cannot be read as a table: {error}. "
             "Pass a path, or a data frame whose columns each have one name and one type."
         ) from None
-    return copy
+    return str(copy)

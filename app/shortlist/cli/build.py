@@ -46,7 +46,7 @@ def train(
     events: Annotated[
         list[str] | None,
         Argument(
-            help="CSV, TSV, JSON Lines or Parquet files, or globs. With none, the live release's."
+            help="CSV, JSON, Parquet or Excel files, globs or URLs. With none, the live release's."
         ),
     ] = None,
     items: Items = None,
@@ -91,7 +91,7 @@ def train(
 
 @with_option_groups
 def import_(
-    items: Annotated[Path, Option(metavar="FILE", help="Items, in the order of the vectors.")],
+    items: Annotated[str, Option(metavar="FILE", help="Items, in the order of the vectors.")],
     vectors: Annotated[Path, Option(metavar="FILE.npy", help="One row for each item.")],
     reading: Reading,
     feeding: Feeding,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shortlist_models.data.dataset import Dataset
     from shortlist_models.data.report import ReadReport
 
-Items = Annotated[Path | None, Option(metavar="FILE", help="Items and their attributes.")]
+Items = Annotated[str | None, Option(metavar="FILE", help="Items and their attributes.")]
 
 
 def _in(panel: str, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -31,11 +31,15 @@ def _column(help: str) -> Any:
     return _in("Reading files", help, "NAME")
 
 
+def _query(help: str) -> Any:
+    return _in("Reading databases", help, "SQL")
+
+
 @dataclass
 class Reading:
     """The options for reading files."""
 
-    users: Annotated[Path | None, Option(metavar="FILE", help="Users and their attributes.")] = None
+    users: Annotated[str | None, Option(metavar="FILE", help="Users and their attributes.")] = None
     user_col: Annotated[str | None, _column("Who acted. Usual names are recognised.")] = None
     item_col: Annotated[str | None, _column("On which item.")] = None
     time_col: Annotated[str | None, _column("When. Two columns go as Date,Time.")] = None
@@ -46,6 +50,7 @@ class Reading:
     propensity_col: Annotated[str | None, _column("The chance that it had of being shown.")] = None
     event_id_col: Annotated[str | None, _column("The `id` that live events were sent with.")] = None
     quantity_col: Annotated[str | None, _column("How many. Below 0 is a return.")] = None
+    status_col: Annotated[str | None, _column("An order's status, such as cancelled.")] = None
     value_col: Annotated[
         str | None, _in("Reading files", 'The money of a line: "Quantity * Price".', "NAME|SQL")
     ] = None
@@ -72,6 +77,16 @@ class Reading:
     time_format: Annotated[
         str | None, _in("Reading files", "Such as %d/%m/%Y, or s, ms, us, ns, excel.", "FORMAT")
     ] = None
+    no_header: Annotated[
+        bool,
+        Option("--no-header", help="Number the columns from 1.", rich_help_panel="Reading files"),
+    ] = False
+    delimiter: Annotated[str | None, _in("Reading files", "Between cells.", "TEXT")] = None
+    quote: Annotated[str | None, _in("Reading files", "Around a cell; '' for none.", "CHAR")] = None
+    escape: Annotated[str | None, _in("Reading files", "Before a quote in a cell.", "CHAR")] = None
+    sql: Annotated[str | None, _query("The query for a log that is a database URL.")] = None
+    items_sql: Annotated[str | None, _query("For the items, from --items or the log's URL.")] = None
+    users_sql: Annotated[str | None, _query("For the users, likewise.")] = None
     decimal: Annotated[Literal[".", ","] | None, _in("Reading files", "The decimal mark.")] = None
     text_cols: Annotated[
         str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
@@ -82,7 +97,7 @@ class Reading:
     ] = None
 
     def read(
-        self, events: list[str], items: Path | None, home: Path
+        self, events: list[str], items: str | None, home: Path
     ) -> "tuple[Dataset, ReadReport]":
         from shortlist.build.inputs import Tables, read
 

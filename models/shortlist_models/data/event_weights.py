@@ -18,21 +18,31 @@ PURCHASE = 5.0
 RETURN, PARTIAL_RETURN = "return", "partial_return"
 
 _USUAL_NAMES: Mapping[EventWeight, str] = {
-    3.0: "cart add_to_cart add_to_basket like favorite favourite wish_list save share",
-    PURCHASE: "purchase buy order transaction check_out",
+    3.0: """cart add_to_cart add_to_basket like favorite favourite wish_list save share star
+        add_to_wishlist begin_checkout add_shipping_info add_payment_info product_added
+        product_added_to_wishlist wishlist_product_added_to_cart product_shared checkout_started
+        product_added_to_cart""",
+    PURCHASE: """purchase buy order transaction check_out purchased order_completed completed_order
+        checkout_completed""",
     0.0: PARTIAL_RETURN,
-    "undo": "cancel return refund remove_from_cart unlike",
+    "undo": """cancel return refund remove_from_cart unlike unstar cancelled canceled cancellation
+        returned refunded order_cancelled order_canceled order_refunded order_returned cancel_order
+        product_removed product_removed_from_wishlist product_removed_from_cart""",
     "hide": "dislike hide not_interested block",
 }
-_SPELLINGS = {
-    name.replace("_", joiner): weight
-    for weight, names in _USUAL_NAMES.items()
-    for name in names.split()
-    for joiner in ("", "_", "-", " ")
-}
+_BROWSING = "view click read view_item select_item product_viewed product_clicked"
+
+
+def _spellings(names: str) -> list[str]:
+    return [name.replace("_", joiner) for name in names.split() for joiner in ("", "_", "-", " ")]
+
+
+_SPELLINGS = {name: weight for weight, names in _USUAL_NAMES.items() for name in _spellings(names)}
 PRESETS = {name: weight for name, weight in _SPELLINGS.items() if name.isalnum()}
-PRESET_TYPES = frozenset({*_SPELLINGS, "view", "click", IMPRESSION, DEFAULT_TYPE})
+PRESET_TYPES = frozenset({*_SPELLINGS, *_spellings(_BROWSING), IMPRESSION, DEFAULT_TYPE})
 """The usual names of event types, in each of their usual spellings."""
+_LISTINGS = ("viewitemlist", "viewpromotion", "productlistviewed", "productlistfiltered")
+"""GA4's and Segment's types for a list that was shown. Its items are impressions."""
 
 
 def event_weight(name: str, table: Mapping[str, EventWeight]) -> EventWeight:
@@ -45,6 +55,14 @@ def event_weight(name: str, table: Mapping[str, EventWeight]) -> EventWeight:
 
 def preset_of(name: str) -> EventWeight | None:
     return PRESETS.get("".join(filter(str.isalnum, name)))
+
+
+def is_usual(name: str) -> bool:
+    return name != DEFAULT_TYPE and (name in PRESET_TYPES or preset_of(name) is not None)
+
+
+def is_listing(name: str) -> bool:
+    return "".join(filter(str.isalnum, name)) in _LISTINGS
 
 
 def is_purchase(name: str) -> bool:
@@ -69,7 +87,7 @@ def buying_types(logged: Sequence[str], table: Mapping[str, EventWeight]) -> fro
 
 
 def _is_browsing(name: str) -> bool:
-    return "view" in name or "click" in name or preset_of(name) == PRESETS["cart"]
+    return "view" in name or "click" in name or name == "read" or preset_of(name) == PRESETS["cart"]
 
 
 def type_weights(names: Sequence[str], table: Mapping[str, EventWeight]) -> Floats:

@@ -1,11 +1,9 @@
 """The event log: from files, through text in DuckDB, to sorted arrays of integer rows."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -14,26 +12,23 @@ import pyarrow as pa
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, ORIGIN, Events
-from shortlist_models.data.event_weights import EventWeight
-from shortlist_models.data.files import File, identifier, literal
-from shortlist_models.data.item_fields import chosen_cells, following_the_item
-from shortlist_models.data.names import BASKETS, USUAL_NAMES, Role, day_and_clock, plain
-from shortlist_models.data.options import RatingScale, ReadOptions
+from shortlist_models.data.event_weights import EventWeight, is_listing
+from shortlist_models.data.log_columns import AMOUNTS, ID_ROLES, LogColumns
+from shortlist_models.data.names import BASKETS, USUAL_NAMES, option_for, plain
+from shortlist_models.data.options import RatingScale
 from shortlist_models.data.rating_column import holds_ratings, scale_of
 from shortlist_models.data.ratings import with_ratings_applied
 from shortlist_models.data.returns import repeated, with_returns
-from shortlist_models.data.sheet import Sheet, first_line
-from shortlist_models.data.tables import UNNAMED, with_titles
+from shortlist_models.data.sample import MAX_TYPES
+from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sources import Source
+from shortlist_models.data.sql import first_line, identifier, literal
+from shortlist_models.data.tables import HANDLES, VARIANT_IDS, with_titles
 from shortlist_models.data.values import event_time, number, typed
 
-ID_ROLES = ("user", "item", "session", "event_id")
-AMOUNTS = {"rating": "FLOAT", "value": "DOUBLE", "quantity": "FLOAT"}
-"""The numbers that an event may have or lack, and their types in SQL."""
-MAX_TYPES = 256
 BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"
 IN_ANOTHER_FILE = "also in another file"
-_SQL = r"""[-+*/("]|::|(?i:^case )"""
 _EXPOSURE_RANGES = {
     "position": ("{0} BETWEEN 0 AND 1000000 AND {0} = floor({0})", "a whole number from 0"),
     "propensity": ("{0} > 0 AND {0} <= 1", "a chance above 0 and up to 1"),
@@ -43,17 +38,25 @@ _EXPOSURE_RANGES = {
 class Log:
     """A log reader. Call `select`, then `items` if no file gave them, `users`, and `events`."""
 
-    def __init__(self, sheet: Sheet, paths: Sequence[Path], options: ReadOptions) -> None:
-        self._sheet, self._db, self._options = sheet, sheet.db, options
+    def __init__(
+        self, sheet: Sheet, sources: Sequence[Source], event_weights: Mapping[str, EventWeight]
+    ) -> None:
+        self._sheet, self._db, self._event_weights = sheet, sheet.db, event_weights
+        self._options = options = sheet.options
+        loaded = LogColumns(sheet, sources)
+        self.notes, self._expressions, self._layout = (
+            loaded.notes,
+            loaded.expressions,
+            loaded.layout,
+        )
         self.skipped: Counter[str] = Counter()
         self.types: Counter[str] = Counter()
-        self.notes: list[str] = []
         self.rating_scale: RatingScale | None = None
         self._type_of: dict[str, str] = {}
-        self._expressions = {"chosen": options.where} if options.where else {}
-        """The user's SQL, by the column that it gives."""
-        sheet.optional = {*EXPOSURE.names, *AMOUNTS, "session"}
-        self._load(paths)
+        if self._layout.has_sparse_orders and "session" in sheet.titles:
+            shared = sheet.titles.keys() & {"user", "time", "status", "cancelled"}
+            firsts = {role: f"first_value({role} IGNORE NULLS) OVER whole" for role in shared}
+            sheet.rewrite_by_group("session", firsts)
         self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
         self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
         self._values |= {role: role for role in self.columns}
@@ -61,7 +64,7 @@ class Log:
             self._join_day_and_clock()
         for role in self.columns:
             if role in ID_ROLES and role != "session":
-                sheet.settle_ids(role)
+                sheet.settle_ids(role, repeat_often=role != "event_id")
             elif role == "time":
                 self._values[role] = event_time(sheet, role, options)
             elif role == "quantity":
@@ -72,63 +75,6 @@ class Log:
                 self._values[role] = number(sheet, role, options)
         for role in AMOUNTS.keys() & self._expressions.keys():
             self.columns[role], self._values[role] = self._expressions[role], role
-
-    def _load(self, paths: Sequence[Path]) -> None:
-        """Load just the columns in use."""
-        sheet, options = self._sheet, self._options
-        roles = [
-            Role(name, _option(name), getattr(options, f"{name}_col"), usual, name in ID_ROLES[:2])
-            for name, usual in USUAL_NAMES.items()
-        ]
-        roles += _roles("field", "--item-fields", options.item_fields or ())
-        roles += _roles("context", "--context-cols", options.context_cols)
-        for path in paths:
-            file = sheet.open(path, roles)
-            if not sheet.titles:
-                roles = self._with_expressions(roles, file)
-            titles = _titles(roles, file)
-            if not sheet.titles and options.item_fields is None:
-                roles += self._inferred_fields(file, titles)
-                titles = _titles(roles, file)
-            odd = sorted((titles.keys() ^ sheet.titles.keys()) - {*sheet.optional})
-            if sheet.titles and odd:
-                option = _option("time" if odd[0] == "clock" else odd[0])
-                raise InputError(
-                    f"Only one of {paths[0]} and {path} has a {odd[0]} column. "
-                    f"Add it to the other, or ignore it with {option} ''."
-                )
-            sheet.append(file, titles)
-
-    def _with_expressions(self, roles: list[Role], file: File) -> list[Role]:
-        """A rating or a value that names no column is SQL. Add the columns that SQL mentions."""
-        for role in roles:
-            given = role.given if role.name in ("rating", "value") else None
-            is_column = role.candidates(file.header) and not str(given).startswith("-")
-            if given and re.search(_SQL, given) and not is_column:
-                self._expressions[role.name] = given
-        sql = " ".join(self._expressions.values())
-        mentioned = [title for title in file.header if _mentions(sql, title)]
-        columns = [role for role in roles if role.name not in self._expressions]
-        return columns + _roles("where", "--where", mentioned)
-
-    def _inferred_fields(self, file: File, titles: Mapping[str, str]) -> list[Role]:
-        # A column that is named like a rating may turn out to be the item's average.
-        taken = {
-            title for role, title in titles.items() if not role.startswith(("where", "rating"))
-        }
-        candidates = [
-            title
-            for title in file.header
-            if title not in taken and not UNNAMED.fullmatch(title) and file.header.count(title) == 1
-        ]
-        found = following_the_item(self._sheet, file, titles["user"], titles["item"], candidates)
-        roles = [
-            Role(f"field{index}", "--item-fields", None, [{plain(title)}], required=False)
-            for index, title in enumerate(found)
-            if sum(plain(other) == plain(title) for other in file.header) == 1
-        ]
-        self._sheet.optional = {*self._sheet.optional, *(role.name for role in roles)}
-        return roles
 
     def _join_day_and_clock(self) -> None:
         sheet = self._sheet
@@ -145,12 +91,20 @@ class Log:
         """A user called `NULL` or `guest` is no user, unless the users file lists one."""
         sheet = self._sheet
         self._db.register("listed", listed.select(["id"]))
-        has_gaps, has_placeholders = sheet.select(
-            "count(user) < count(*), bool_or(means_no_user(user))"
-        )
+        is_nobody = "means_no_user(user)"
+        if self._layout.guest:
+            is_nobody += f" OR user = {literal(self._layout.guest)}"
+        ((has_gaps, has_placeholders),) = self._db.sql(f"""SELECT count(user) < count(*),
+            bool_or({is_nobody}) FROM {sheet.distinct("user")}""").fetchall()
         if has_placeholders:
-            is_nobody = "means_no_user(user) AND user NOT IN (SELECT id FROM listed)"
+            is_nobody = f"({is_nobody}) AND user NOT IN (SELECT id FROM listed)"
             sheet.rewrite("user", f"CASE WHEN NOT ({is_nobody}) THEN user END")
+        if sheet.titles.get("visitor", self.columns["user"]) != self.columns["user"]:
+            sheet.settle_ids("visitor")
+            sheet.rewrite(
+                "user", "coalesce(user, CASE WHEN NOT means_no_user(visitor) THEN visitor END)"
+            )
+            self.columns["user"] += f" or {sheet.titles['visitor']}"
         if "session" not in self.columns:
             return
         if has_gaps or has_placeholders:
@@ -160,17 +114,21 @@ class Log:
         elif plain(self.columns["session"]) in BASKETS and not self._options.session_col:
             del self.columns["session"]
 
-    def select(self, items: pa.Table | None, users: pa.Table) -> None:
+    def select(self, items: pa.Table | None, item_id: str | None, users: pa.Table) -> None:
         """Decide which rows are events, and count the rest by the first reason that applies."""
         sheet = self._sheet
         self._settle_guests(users)
+        if items is not None and plain(item_id or "") in HANDLES:
+            self._replace_variants(items)
         reasons = {
             "empty row": sheet.is_empty_row,
             "repeated header": sheet.is_header_row,
             "left out by --where": "chosen IS NOT TRUE",
             "no user": f"coalesce(user, {self._values['session']}) IS NULL",
-            "no item": "item IS NULL",
+            "no item": "item IS NULL OR item = '(not set)'",
         }
+        if is_void := self._is_void():
+            reasons["cancelled order"] = is_void
         if {"session", "quantity"} <= self.columns.keys():  # A guest's credit note undoes nothing.
             reasons["no user"] += f""" OR user IS NULL AND any_number(quantity) < 0
                 AND session NOT IN (SELECT session FROM {sheet.table}
@@ -190,7 +148,7 @@ class Log:
                 FROM ({self._with_sql_columns()})""")
         except (duckdb.ProgrammingError, duckdb.DataError) as error:
             given = " or ".join(
-                f"{'--where' if name == 'chosen' else _option(name)} {sql!r}"
+                f"{'--where' if name == 'chosen' else option_for(name)} {sql!r}"
                 for name, sql in self._expressions.items()
             )
             raise InputError(
@@ -202,13 +160,44 @@ class Log:
             GROUP BY ALL ORDER BY ALL"""
         for reason, spelling, count in self._db.sql(counts).fetchall():
             if reason is None:
-                name = self._type_of[spelling] = unicodedata.normalize("NFKC", spelling).lower()
+                name = unicodedata.normalize("NFKC", spelling).lower()
+                if is_listing(name) and name not in self._event_weights:
+                    name = IMPRESSION
+                self._type_of[spelling] = name
                 self.types[name] += count
             else:
                 self.skipped[list(reasons)[reason]] += count
         self._check_counts(items)
         if "rating" in self.columns:
             self._settle_ratings()
+
+    def _replace_variants(self, items: pa.Table) -> None:
+        """Shopify's orders name a variant by its SKU, and the catalogue has its product."""
+        sheet = self._sheet
+        for title in [title for title in items.column_names if plain(title) in VARIANT_IDS][:1]:
+            self._db.register(
+                "products", items.select(["id", title]).rename_columns(["id", "skus"])
+            )
+            entries = "unnest(skus)" if pa.types.is_list(items[title].type) else "skus"
+            sheet.rewrite(
+                "item",
+                f"""coalesce((SELECT min(id) FROM (SELECT id, {entries} AS sku
+                FROM products) WHERE sku = item AND sku NOT IN (SELECT id FROM products)), item)""",
+            )
+
+    def _is_void(self) -> str | None:
+        """SQL for the lines of a called-off order. A row whose type says so is an undo instead."""
+        tests = {"status": "is_void(status)", "cancelled": "NOT means_missing(cancelled)"}
+        is_void = " OR ".join(test for role, test in tests.items() if role in self._sheet.titles)
+        if not is_void:
+            return None
+        if "type" in self.columns:
+            is_void = f"({is_void}) AND NOT regexp_matches(lower(type), 'cancel|return|refund')"
+        if "quantity" in self.columns:
+            is_void = f"({is_void}) AND coalesce(any_number(quantity), 0) >= 0"
+        if not self._sheet.select("count(*)", is_void)[0] and not self._options.status_col:
+            self.columns.pop("status", None)
+        return is_void
 
     def _settle_ratings(self) -> None:
         rating, title = self._values["rating"], self.columns["rating"]
@@ -268,7 +257,7 @@ class Log:
         """The items that have events, by id, with the attributes that the log gives them."""
         sheet, are_inferred = self._sheet, self._options.item_fields is None
         order = f"({self._values['time']}, place)" if "time" in self.columns else "place"
-        values, titles, tables = ["item"], [], "(SELECT DISTINCT item FROM kept)"
+        values, titles, tables = ["item"], [], self._kept_ids("item")
         for column, title in sheet.titles.items():
             if not column.startswith("field") or (are_inferred and title in self.columns.values()):
                 continue
@@ -280,7 +269,7 @@ class Log:
                 self.notes.append(f"{title} is left out of the items' fields. {error}")
                 continue
             titles.append(title)
-            cells = chosen_cells(column, title, values[-1] == column, order)
+            cells = _chosen_cells(column, title, values[-1] == column, order)
             tables += f" JOIN ({cells}) USING (item)"
         query = f"SELECT {', '.join(values)} FROM {tables} ORDER BY item"
         table = self._db.sql(query).to_arrow_table()
@@ -289,11 +278,16 @@ class Log:
 
     def users(self, listed: pa.Table) -> pa.Table:
         """The listed users, and then the log's others, by id."""
-        others = self._db.sql("""SELECT id FROM (SELECT DISTINCT user AS id FROM kept)
+        others = self._db.sql(f"""SELECT id FROM {self._kept_ids("user")} _(id)
             ANTI JOIN listed USING (id) WHERE id NOT NULL ORDER BY id""").to_arrow_table()
         users = pa.concat_tables([listed, others], promote_options="default")
         self._number_rows("user_rows", users["id"])
         return users
+
+    def _kept_ids(self, role: str) -> str:
+        if self.skipped:
+            return f"(SELECT DISTINCT {role} FROM kept)"
+        return self._sheet.distinct(role)
 
     def sessions(self) -> pa.Table | None:
         """The ids of the sessions that stand in for missing users, in the order of their rows."""
@@ -307,7 +301,7 @@ class Log:
             pa.table({"id": ids, "line": np.arange(len(ids), dtype=np.int32)})
         ).create(table)
 
-    def events(self, event_weights: Mapping[str, EventWeight]) -> Events:
+    def events(self) -> Events:
         """Sort the events as integers, and stream them into arrays of their final size."""
         count = self.types.total()
         events = Events(
@@ -339,10 +333,10 @@ class Log:
         if events.quantity is not None:
             if events.rating is not None and "type" not in self.columns:
                 events.rating[events.quantity > 0] = np.nan  # A rating never cancels a purchase.
-            events, counts = with_returns(events, event_weights)
+            events, counts = with_returns(events, self._event_weights)
             self._count_types(events)
             events = repeated(events, counts)
-        return with_ratings_applied(events, self.rating_scale or RatingScale(), event_weights)
+        return with_ratings_applied(events, self.rating_scale or RatingScale(), self._event_weights)
 
     def _count_types(self, events: Events) -> None:
         counts = np.bincount(events.type, minlength=len(events.type_names)).tolist()
@@ -433,35 +427,18 @@ class Log:
 
     def _refuse_unreadable(self, role: str) -> None:
         rows = f"SELECT place FROM kept WHERE {self._values[role]} IS NULL"
-        problem = f"is not a number. Fix it, or name another column with {_option(role)}."
+        problem = f"is not a number. Fix it, or name another column with {option_for(role)}."
         if role == "time":
             problem = "is not a time. Fix it, or pass --time-format, as in '%d/%m/%Y %H:%M'."
         self._sheet.refuse(role, f"rowid IN ({rows}) AND NOT means_missing({role})", problem)
 
 
-def _roles(prefix: str, option: str, titles: Sequence[str]) -> list[Role]:
-    return [Role(f"{prefix}{index}", option, title) for index, title in enumerate(titles)]
-
-
-def _titles(roles: Sequence[Role], file: File) -> dict[str, str]:
-    """The file's column for each role that it has."""
-    time = next(role for role in roles if role.name == "time")
-    found = day_and_clock(time, file.header, file.name)
-    found |= {
-        role.name: role.find(file.header, file.name) for role in roles if role.name not in found
-    }
-    if found["user"] == found["item"]:
-        raise InputError(
-            f"{file.name}: {found['user']!r} cannot be both the user and the item. "
-            "Check --user-col and --item-col."
-        )
-    return {name: title for name, title in found.items() if title}
-
-
-def _option(role: str) -> str:
-    return f"--{role.replace('_', '-')}-col"
-
-
-def _mentions(sql: str, column: str) -> bool:
-    outside_strings = re.sub(r"""("[^"]*")|'[^']*'""", r"\1", sql)
-    return bool(column and re.search(rf"(?i)(?<!\w){re.escape(column)}(?!\w)", outside_strings))
+def _chosen_cells(column: str, title: str, is_text: bool, order: str) -> str:
+    """SQL for each item's cell of a field: the commonest text, or the latest of anything else."""
+    if is_text:  # The latest is often a stock note, such as "damaged".
+        return f"""SELECT item, arg_max({column}, (n, latest)) AS {column} FROM (
+            SELECT item, {column}, count(*) AS n, max({order}) AS latest FROM kept GROUP BY ALL
+        ) GROUP BY item"""
+    if "price" in plain(title):  # Stock corrections and gifts are booked at no price.
+        order = f"(count_in({column}) IS DISTINCT FROM 0, {order})"
+    return f"SELECT item, arg_max({column}, {order}) AS {column} FROM kept GROUP BY item"

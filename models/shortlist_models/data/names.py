@@ -2,14 +2,26 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
 
 from shortlist_index.errors import InputError
 
+UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+"""A row index, or what follows a trailing separator."""
+TYPE_SUFFIX = re.compile(r":(token|float)(_seq)?$")
+"""RecBole's headers give each column's type."""
 
+
+@lru_cache(4096)
 def plain(name: str) -> str:
-    """Make `User ID`, `user_id` and `userId` equal."""
-    return re.sub(r"[\W_]", "", name).casefold()
+    """Make `User ID`, `user_id`, `userId` and `user_id:token` equal."""
+    return re.sub(r"[\W_]", "", TYPE_SUFFIX.sub("", name)).casefold()
+
+
+def option_for(role: str) -> str:
+    return f"--{role.replace('_', '-')}-col"
 
 
 def _ids_of(nouns: str) -> set[str]:
@@ -33,8 +45,9 @@ BASKETS = _BASKETS.split()
 USUAL_NAMES: dict[str, tuple[set[str], ...]] = {
     "user": (_ids_of(_PEOPLE) | {"uid"}, {*_PEOPLE.split(), "username"}),
     "item": (_ids_of(_THINGS) | {"sku", "skuid", "asin", "isbn"}, {*_THINGS.split()} - {"stock"}),
-    "time": ({*_TIMES.split()}, {"time", "date", "createdat"}),
-    "type": ({"eventtype", "eventname", "actiontype", "interactiontype", "behaviortype"},
+    "time": ({*_TIMES.split()}, {"time", "date", "createdat"}, {"datecreated"}),
+    "type": ({"eventtype", "eventname", "actiontype", "interactiontype", "behaviortype",
+              "feedbacktype"},
              {"type", "event", "action", "interaction", "behavior", "behaviour"}),
     "session": ({"sessionid", "usersession"}, {"session"}, *({name} for name in BASKETS)),
     "weight": (set(), set()),
@@ -45,6 +58,7 @@ USUAL_NAMES: dict[str, tuple[set[str], ...]] = {
                {"stars", "reviewscore", "overall"}),
     "quantity": ({"quantity", "qty"}, {*_QUANTITIES.split()}, {"units", "unitssold"}),
     "value": (),
+    "status": ({"orderstatus"}, {"financialstatus"}, {"status"}),
 }  # fmt: skip
 
 
@@ -65,13 +79,29 @@ class Role:
     usual: Sequence[set[str]] = ()
     required: bool = True
 
+    @property
+    def is_numbered(self) -> bool:
+        return bool(self.given and self.given.isdecimal())
+
+    def beside(self, title: str) -> Self:
+        """Look first in the object that holds that nested column, and then in the outer ones."""
+        parts = title.split(".")
+        groups = [plain("".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)]
+        nested = [{group + name for name in names} for group in groups for names in self.usual]
+        return replace(self, usual=[*nested, *self.usual])
+
     def candidates(self, header: Iterable[str]) -> list[str]:
         columns = [column for column in header if column]
         if self.given in columns:
             return [column for column in columns if column == self.given]
+        plain_names = [*zip(columns, map(plain, columns), strict=True)]
         for names in self.usual if self.given is None else [{plain(self.given)}]:
-            if found := [column for column in columns if plain(column) in names]:
-                return found
+            if found := [column for column, name in plain_names if name in names]:
+                return [column for column in found if "." not in column] or found
+        if self.given is None and self.required:
+            names = {name for names in self.usual for name in names if name.endswith(("id", "sku"))}
+            names.discard("id")
+            return [c for c in columns if "." in c and plain(c.rpartition(".")[2]) in names]
         return []
 
     def find(self, header: Sequence[str], file: str) -> str | None:
@@ -87,11 +117,20 @@ class Role:
             )
         if not self.given and not self.required:
             return None
+        if inner := [column for column in header if column.startswith(f"{self.given}.")]:
+            raise InputError(
+                f"{file}: {self.given!r} holds objects. Name one of their fields with "
+                f"{self.option}: {', '.join(inner[:20])}."
+            )
         missing = f"column {self.given!r}" if self.given else f"{self.name} column"
         columns = [repr(column[:40])[1:-1] for column in header if column]
         listed = ", ".join(columns[:20]) + (" and more" if len(columns) > 20 else "")
         advice = f"Name one with {self.option}."
-        if missing == "user column":
+        if any(column.isdecimal() for column in header) and header[:2] != ["1", "2"]:
+            advice += " If the file has no header, pass --no-header, and name columns by number."
+        elif len(header) == 1:
+            advice += " If it should have more columns, pass --delimiter."
+        elif missing == "user column":
             advice += " Retrieval learns from who did what, so it needs a user, visitor or session."
         raise InputError(f"{file} has no {missing}. Its columns are: {listed}. {advice}")
 

@@ -70,7 +70,30 @@ class ReadOptions:
     quantity_col: str | None = None
     value_col: str | None = None
     """The money of a whole line. Like `rating_col`, it is a column or an SQL expression."""
+    status_col: str | None = None
+    no_header: bool = False
+    """The columns are then numbered from 1."""
+    delimiter: str | None = None
+    quote: str | None = None
+    """By default a double quote. With "", quotes are plain text."""
+    escape: str | None = None
+    sql: str | None = None
+    """The query for a log that is a database URL."""
+    items_sql: str | None = None
+    """It and `users_sql` go to the log's database, unless the items or users name their own."""
+    users_sql: str | None = None
 
     def __post_init__(self) -> None:
+        for option, mark in (("--quote", self.quote), ("--escape", self.escape)):
+            if mark and (
+                len(mark.encode()) > 1 or mark.isspace() or mark in f",;|{self.delimiter or ''}"
+            ):
+                raise InputError(
+                    f"{option} takes one character that is no delimiter, not {mark!r}."
+                )
+        if self.delimiter and (len(self.delimiter.encode()) > 4 or {*self.delimiter} & {*'"\r\n'}):
+            raise InputError(
+                f"--delimiter takes up to 4 bytes, and no quote, not {self.delimiter!r}."
+            )
         if self.max_rating is not None and not 0 < self.max_rating < inf:
             raise InputError(f"--max-rating takes a number above 0, not {self.max_rating:g}.")

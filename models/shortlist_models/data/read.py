@@ -20,12 +20,13 @@ from shortlist_index.times import to_datetime
 from shortlist_models.data.advice import on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events, with_ids
 from shortlist_models.data.event_weights import EventWeight, event_weight, is_purchase, type_weights
-from shortlist_models.data.files import expand
 from shortlist_models.data.log import BATCH_ROWS, Log
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.ratings import is_low
 from shortlist_models.data.report import RatingReport, ReadReport
-from shortlist_models.data.sheet import Sheet, first_line
+from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sources import Source, is_database, log_sources, table_source
+from shortlist_models.data.sql import first_line
 from shortlist_models.data.tables import describe, read_table
 from shortlist_models.data.values import MACROS
 
@@ -50,46 +51,55 @@ class Known:
 
 def read_dataset(
     events: Sequence[str],
-    items: Path | None,
-    users: Path | None,
+    items: str | Path | None,
+    users: str | Path | None,
     options: ReadOptions,
     known: Known | None = None,
 ) -> tuple[Dataset, ReadReport]:
     """Read the files, or raise an InputError that names the place and the fix.
 
-    `events` are paths or globs, and may be empty when `items` is given.
+    `events` are paths, globs or URLs, and may be empty when `items` is given.
     """
-    if not events and items is None:
+    database = next(filter(is_database, events), None)
+    item_source = _source_of(items, options.items_sql, "items", database)
+    user_source = _source_of(users, options.users_sql, "users", database)
+    if not events and item_source is None:
         raise InputError("There is nothing to read. Name an event log, or pass --items.")
-    if options.item_fields and items is not None:
+    if options.item_fields and item_source:
         raise InputError("--item-fields is for a log with no items file. Drop it, or drop --items.")
-    paths, known = expand(events), known or Known()
+    if item_source:
+        options = replace(options, item_fields=())
+    sources, known = log_sources(events, options.sql), known or Known()
     with _database() as (db, scratch):
-        if items is not None:
-            options = replace(options, item_fields=())
-        log = Log(Sheet(db, scratch, "log"), paths, options) if paths else None
+        log = None
+        if sources:
+            log = Log(Sheet(db, scratch, "log", options), sources, known.event_weights)
         columns = log.columns if log else {}
         item_table, item_report = None, None
         user_table, user_report = pa.table({"id": pa.array([], pa.string())}), None
-        if items is not None:
-            named = columns.get("item", options.item_col)
-            sheet = Sheet(db, scratch, "items")
-            item_table, item_report = read_table(
-                sheet, items, "item", named, options, known.item_types
+        if item_source:
+            sheet, named = (
+                Sheet(db, scratch, "items", options),
+                columns.get("item", options.item_col),
             )
-        if users is not None:
-            named = columns.get("user", options.user_col)
-            sheet = Sheet(db, scratch, "users")
+            item_table, item_report = read_table(
+                sheet, item_source, "item", named, known.item_types
+            )
+        if user_source:
+            sheet, named = (
+                Sheet(db, scratch, "users", options),
+                columns.get("user", options.user_col),
+            )
             user_table, user_report = read_table(
-                sheet, users, "user", named, options, known.user_types
+                sheet, user_source, "user", named, known.user_types
             )
         if log:
             if item_table is not None:
                 item_table = with_ids(item_table, pa.array(known.written_items, pa.string()))
-            log.select(item_table, user_table)
+            log.select(item_table, item_report.id_column if item_report else None, user_table)
             item_table = log.items(known.item_types) if item_table is None else item_table
             all_users = log.users(user_table)
-            dataset = Dataset(item_table, all_users, log.events(known.event_weights))
+            dataset = Dataset(item_table, all_users, log.events())
             dataset = replace(dataset, sessions=log.sessions(), rating_scale=log.rating_scale)
         else:
             dataset = Dataset(item_table, user_table, no_events())
@@ -100,7 +110,7 @@ def read_dataset(
     listed_users = user_report or describe(user_table, None, {})
     types = dict(log.types.most_common()) if log else {}
     report = ReadReport(
-        files=[str(path) for path in paths],
+        files=[source.name for source in sources],
         columns=columns,
         rows_read=sum(types.values()) + sum(skipped.values()),
         events=sum(types.values()),
@@ -118,6 +128,14 @@ def read_dataset(
     )
     report.advice.extend(on_result(dataset, report, known.event_weights))
     return dataset, report
+
+
+def _source_of(
+    place: str | Path | None, sql: str | None, noun: str, database: str | None
+) -> Source | None:
+    if sql and not (place := place or database):
+        raise InputError(f"--{noun}-sql needs a database URL, in --{noun} or as the log.")
+    return None if place is None else table_source(str(place), sql, f"--{noun}-sql")
 
 
 @contextmanager

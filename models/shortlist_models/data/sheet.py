@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import duckdb
 
 from shortlist_index.errors import InputError
-from shortlist_models.data.files import (
-    DelimitedFile,
-    File,
-    TypedFile,
-    identifier,
-    literal,
-    open_file,
-)
+from shortlist_models.data.delimited_file import DelimitedFile
+from shortlist_models.data.files import File, open_file
 from shortlist_models.data.names import Role
+from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.sources import Source
+from shortlist_models.data.sql import first_line, identifier, literal
+from shortlist_models.data.typed_file import TypedFile
 
 MAX_ID_BYTES = 512
+_ROWS_SEARCHED_FOR_JSON = 10_000
 
 
 class _Part(NamedTuple):
@@ -33,20 +32,25 @@ class _Part(NamedTuple):
 class Sheet:
     """A staging table of text. `rowid` is a row's place in the files, and an empty cell is NULL."""
 
-    def __init__(self, db: duckdb.DuckDBPyConnection, scratch: Path, table: str) -> None:
-        self.db = db
+    def __init__(
+        self, db: duckdb.DuckDBPyConnection, scratch: Path, table: str, options: ReadOptions
+    ) -> None:
+        self.db, self.options = db, options
         self.table = table
         self.titles: dict[str, str] = {}
         """What the first file calls each of our columns."""
         self.optional: Collection[str] = ()
         """The columns that some of the files may lack."""
+        self.comma_lists: Collection[str] = ()
+        """The plain names of the columns that the file's layout says are lists with commas."""
         self.rows = 0
         self._scratch = scratch
+        self._distinct: set[str] = set()
         self._parts: list[_Part] = []
 
-    def open(self, path: Path, roles: Sequence[Role]) -> File:
-        with reading(str(path)):
-            return open_file(self.db, path, roles, self._scratch)
+    def open(self, source: Source, roles: Sequence[Role]) -> File:
+        with reading(source.name):
+            return open_file(self.db, source, roles, self.options, self._scratch)
 
     def append(self, file: File, titles: Mapping[str, str]) -> None:
         """Load the file's columns `titles.values()` as `titles.keys()`."""
@@ -63,8 +67,12 @@ class Sheet:
             except (duckdb.InvalidInputException, duckdb.ConversionException):
                 if not isinstance(file, DelimitedFile):
                     raise
-                file = file.tidied(self._scratch)
-                added = self._insert(file, titles)
+                tidied = file.tidied(self._scratch)
+                added = self._insert(tidied, titles)
+                file.check_quotes(0)
+                file = tidied
+            if isinstance(file, DelimitedFile):
+                file.check_quotes(added)
         self._parts.append(_Part(file, titles, range(self.rows, self.rows + added)))
         self.rows += added
 
@@ -75,8 +83,23 @@ class Sheet:
 
     def rewrite(self, column: str, value: str) -> None:
         """An UPDATE would hold every changed row in memory."""
+        self._distinct.discard(column)
         self.db.execute(f"""CREATE OR REPLACE TABLE {self.table} AS
             SELECT * REPLACE ({value} AS {column}) FROM {self.table} ORDER BY rowid""")
+
+    def rewrite_by_group(self, key: str, values: Mapping[str, str]) -> None:
+        """Rewrite the rows that have a key. The SQL's window `whole` is all rows with that key."""
+        self._distinct -= values.keys()
+        is_left = f"{key} IS NULL OR {self.is_header_row}"
+        replaced = [
+            f"CASE WHEN {is_left} THEN {column} ELSE {value} END AS {column}"
+            for column, value in {key: key, **values}.items()
+        ]
+        self.db.execute(f"""CREATE OR REPLACE TABLE {self.table} AS
+            SELECT * REPLACE ({", ".join(replaced)}) FROM {self.table}
+            WINDOW whole AS (PARTITION BY {key} ORDER BY rowid
+                ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
+            ORDER BY rowid""")
 
     def count_in_files(self, condition: Callable[[File], str | None]) -> int:
         """Count rows by a test on any of their cells, loaded or not. None passes over a file."""
@@ -128,10 +151,25 @@ class Sheet:
                 f"{shown} {problem}"
             )
 
-    def settle_ids(self, column: str) -> None:
+    def distinct(self, column: str) -> str:
+        """The name of a table of the column's values, which is made once."""
+        if column not in self._distinct:
+            self._distinct.add(column)
+            self.db.execute(f"""CREATE OR REPLACE TABLE {self.table}_{column} AS
+                SELECT DISTINCT {column} FROM {self.table}""")
+        return f"{self.table}_{column}"
+
+    def settle_ids(self, column: str, repeat_often: bool = False) -> None:
         """Undo what pandas does to ids, and refuse those that are damaged for good."""
+        self.refuse(
+            column,
+            f"rowid < {_ROWS_SEARCHED_FOR_JSON} AND is_json({column})",
+            "is JSON, not an id. Name a field of it with a dotted name, as in items.item_id.",
+        )
         # A cheap test comes first, so that a sound column is passed over just once.
-        if not self.select("count(*)", f"may_be_damaged({column}, {MAX_ID_BYTES})")[0]:
+        ids = self.distinct(column) if repeat_often else self.table
+        damaged = f"FROM {ids} WHERE may_be_damaged({column}, {MAX_ID_BYTES}) LIMIT 1"
+        if not self.db.sql(damaged).fetchall():
             return
         if cases := " ".join(
             filter(None, (self._as_integers(part, column) for part in self._parts))
@@ -157,7 +195,7 @@ class Sheet:
             f"bool_or(ends_with({column}, '.0')) AND bool_and(is_whole_number({column}))",
             f"{in_file} AND {column} != {literal(titles[column])}",
         )
-        is_single = isinstance(file, TypedFile) and file.type_of(titles[column]) == "FLOAT"
+        is_single = isinstance(file, TypedFile) and file.columns[titles[column]].type.id == "float"
         whole = f"without_point_zero({column}, {24 if is_single else 53})"
         return f"WHEN {in_file} THEN {whole}" if are_floats else None
 
@@ -171,8 +209,3 @@ def reading(name: str) -> Iterator[None]:
     except duckdb.Error as error:
         cause = re.sub(r""" in file "[^"]*",?""", "", first_line(error))
         raise InputError(f"Cannot read {name}: {cause} Fix the file or export it again.") from error
-
-
-def first_line(error: duckdb.Error) -> str:
-    """DuckDB goes on to quote our SQL, which would not help."""
-    return str(error).splitlines()[0].partition("Error: ")[2].strip().rstrip(".!") + "."

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 
 import pyarrow as pa
 
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
-from shortlist_models.data.names import USUAL_NAMES, Role, plain
-from shortlist_models.data.options import ReadOptions
+from shortlist_models.data.delimited_file import DelimitedFile
+from shortlist_models.data.layouts import ITEMS, layout_of
+from shortlist_models.data.names import TYPE_SUFFIX, UNNAMED, USUAL_NAMES, Role, plain
 from shortlist_models.data.report import TableReport
 from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sources import Source
 from shortlist_models.data.values import typed
 
 TYPE_NAMES = {
@@ -22,27 +24,33 @@ TYPE_NAMES = {
     pa.timestamp("us", "UTC"): "time",
     pa.list_(pa.string()): "list",
 }
-UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
-"""A row index, or what follows a trailing separator."""
+HANDLES = ("handle", "urlhandle")
+"""Shopify's ids, which have a row for each variant and each image of a product."""
+VARIANT_IDS = ("variantsku", "sku")
+_OF_EACH_VARIANT = re.compile(r"option\dvalue|variantsku|sku")
+_STOCK = re.compile("(variant)?inventory(qty|quantity)")
 
 
 def read_table(
     sheet: Sheet,
-    path: Path,
+    source: Source,
     noun: str,
     log_column: str | None,
-    options: ReadOptions,
     known: Mapping[str, FieldType],
 ) -> tuple[pa.Table, TableReport]:
     """Read an items or users file, keeping its order. `noun` is "item" or "user"."""
-    specific, vague = USUAL_NAMES[noun]
-    usual = [specific | {"id"}, vague]
-    if log_column:
-        usual.insert(plain(log_column) in vague, {plain(log_column)})
+    options, (specific, vague) = sheet.options, USUAL_NAMES[noun]
     given = options.item_id_col if noun == "item" else options.user_id_col
-    role = Role(f"{noun} id", f"--{noun}-id-col", given, usual)
-    file = sheet.open(path, [role])
+    role = Role(f"{noun} id", f"--{noun}-id-col", given, [specific | {"id"}, vague, {*HANDLES}])
+    file = sheet.open(source, [_like_the_log(role, log_column, vague)])
+    layout = layout_of(file.header, ITEMS)
+    role = _like_the_log(layout.applied_to(role), log_column, vague)
+    if isinstance(file, DelimitedFile) and not file.header_rows and given is None:
+        role = replace(role, given="1")
     id_title = str(role.find(file.header, file.name))
+    if file.is_list(id_title):
+        raise InputError(f"{file.name}: {id_title!r} is a list. Name the id with {role.option}.")
+    sheet.comma_lists = {*map(plain, layout.comma_lists.split(","))}
     others = [title for title in file.header if title != id_title and not UNNAMED.fullmatch(title)]
     if twice := [title for title in others if others.count(title) > 1]:
         raise InputError(f"{file.name} has two columns named {twice[0]!r}. Rename one.")
@@ -57,11 +65,14 @@ def read_table(
         "repeated header": sheet.is_header_row,
         "total row": f"rowid = {last} AND lower(id) IN ('total', 'grand total') AND ({has_gap})",
     }
+    firsts = f"SELECT min(rowid) FROM {sheet.table} GROUP BY id"
+    if plain(id_title) in HANDLES:
+        _gather_variants(sheet)
+        reasons["further variant"] = f"id NOT NULL AND rowid NOT IN ({firsts})"
     skipped = {reason: sheet.select("count(*)", test)[0] for reason, test in reasons.items()}
     kept = f"({' OR '.join(reasons.values())}) IS NOT TRUE"
     sheet.refuse("id", f"id IS NULL AND {kept}", f"is empty. Give the {noun} an id, or remove it.")
     if sheet.select("count(id) > count(DISTINCT id)", kept)[0]:
-        firsts = f"SELECT min(rowid) FROM {sheet.table} GROUP BY id"
         problem = f"is also the id of an earlier row. Keep one row for each {noun}."
         sheet.refuse("id", f"{kept} AND rowid NOT IN ({firsts})", problem)
     values = ", ".join(["id", *(typed(sheet, column, options, known) for column in attributes)])
@@ -73,9 +84,35 @@ def read_table(
     return table, describe(table, id_title, {reason: n for reason, n in skipped.items() if n})
 
 
+def _like_the_log(role: Role, log_column: str | None, vague: set[str]) -> Role:
+    """The name of the log's column comes first, unless it is as vague as `item`."""
+    if not log_column:
+        return role
+    usual = [*role.usual]
+    place = usual.index(vague) if plain(log_column) in vague else 0
+    usual[place:place] = [{plain(log_column)}, {plain(log_column.rpartition(".")[2])}]
+    return replace(role, usual=usual)
+
+
+def _gather_variants(sheet: Sheet) -> None:
+    """Give each row the values of its whole product: lists of options and SKUs, and total stock."""
+    values = {}
+    for column, title in [*sheet.titles.items()][1:]:
+        if _OF_EACH_VARIANT.fullmatch(plain(title)):  # Shopify guards a SKU with an apostrophe.
+            each = f"list(ltrim({column}, chr(39))) FILTER ({column} NOT NULL) OVER whole"
+            value = f"to_json(list_sort(list_distinct({each})))::VARCHAR"
+        elif _STOCK.fullmatch(plain(title)):
+            value = f"(sum(any_number({column})) OVER whole)::VARCHAR"
+        else:
+            value = f"first_value({column} IGNORE NULLS) OVER whole"
+        values[column] = value
+    sheet.rewrite_by_group("id", values)
+
+
 def with_titles(table: pa.Table, titles: list[str]) -> pa.Table:
     """Name the attributes as the file does; `id` is taken. Lists get Arrow's usual type."""
-    names = ["id", *("id_" if title == "id" else title.strip() for title in titles)]
+    names = [TYPE_SUFFIX.sub("", title.strip()) for title in titles]
+    names = ["id", *("id_" if name == "id" else name for name in names)]
     types = [pa.list_(pa.string()) if pa.types.is_list(t) else t for t in table.schema.types]
     return table.rename_columns(names).cast(pa.schema(zip(names, types, strict=True)))
 

@@ -13,10 +13,11 @@ import duckdb
 from shortlist_index.catalogue.filters import FieldKind
 from shortlist_index.catalogue.values import FieldType, kind_of, narrowest
 from shortlist_index.errors import InputError
-from shortlist_models.data.files import DelimitedFile, literal
-from shortlist_models.data.names import plain, spelled
+from shortlist_models.data.delimited_file import DelimitedFile
+from shortlist_models.data.names import TYPE_SUFFIX, plain, spelled
 from shortlist_models.data.options import ReadOptions
-from shortlist_models.data.sheet import Sheet, first_line
+from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sql import first_line, literal
 
 MACROS = Path(__file__).with_name("values.sql")
 TIME_UNITS = {
@@ -60,6 +61,8 @@ def typed(
             FROM {sheet.table} WHERE ({sheet.is_header_row}) IS NOT TRUE GROUP BY cell)
         WHERE NOT means_missing(cell)""")
     field_type = chosen or known.get(spelled(title, known))
+    if field_type in (None, "list") and (separator := _list_separator(sheet, title)):
+        return f"as_list(replace({column}, '{separator}', '|'))"
     may_be_time = field_type == "time" if field_type else DATED.search(plain(title))
     if may_be_time and (value := _counted_time(sheet, column)):
         return f"{value}::TIMESTAMPTZ"
@@ -82,6 +85,13 @@ def typed(
     if kind == "time":
         return _time_attribute(sheet, column, options)
     return _numbers(sheet, column, options) if kind == "number" else f"as_{kind}({column})"
+
+
+def _list_separator(sheet: Sheet, title: str) -> str | None:
+    """Where the file's layout says that a column is a list."""
+    if title.endswith("_seq") and TYPE_SUFFIX.search(title) and not PROSE.search(plain(title)):
+        return " "
+    return "," if plain(title) in sheet.comma_lists else None
 
 
 def _misfit(kind: str, look: str, field_type: FieldType | None) -> str | None:
@@ -133,7 +143,9 @@ def _kind(sheet: Sheet, is_prose: bool) -> str:
     # Digits alone may be references, such as 536365 among a few C536379. Decimals are amounts.
     nearly_all = (0.9 if has_decimals else 0.99) * total
     for kind, fitting, fitting_distinct in kinds:
-        has_few_strays = distinct - fitting_distinct <= 3 or fitting >= nearly_all
+        # Yes and No are also plain words, as among the values of a product's options.
+        is_nearly_pure = distinct - fitting_distinct <= 3 and kind != "boolean"
+        has_few_strays = is_nearly_pure or fitting >= nearly_all
         if kind in ("boolean", "number", "time") and 2 * fitting > total and has_few_strays:
             return str(kind)
     return "text"
@@ -164,7 +176,9 @@ def number(sheet: Sheet, column: str, options: ReadOptions) -> str:
 
 def _may_use_decimal_commas(sheet: Sheet) -> bool:
     """Judge by the separator, or else by any cell of any column."""
-    if any(isinstance(file, DelimitedFile) and file.separator == ";" for file in sheet.files):
+    if any(
+        isinstance(file, DelimitedFile) and file.dialect.separator == ";" for file in sheet.files
+    ):
         return True
     test = r"regexp_matches(concat_ws('|', *COLUMNS(*)), '(^|\|) *-?[\d.]+,\d\d? *(\||$)')"
     return sheet.count_in_files(lambda file: test if isinstance(file, DelimitedFile) else None) > 0

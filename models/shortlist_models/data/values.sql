@@ -19,6 +19,8 @@ CREATE MACRO as_boolean(cell) AS
 CREATE MACRO may_be_damaged(id, max_bytes) AS
     strlen(id) > max_bytes OR ends_with(id, '.0') OR contains(id, '+');
 
+CREATE MACRO is_json(id) AS regexp_matches(id, '^(\{\s*"|\[\s*["{])') AND json_valid(id);
+
 CREATE MACRO means_no_user(id) AS lower(id) IN ('na', 'n/a', '#n/a', 'nan', '<na>', 'null', 'none',
     'nil', '\n', '-', '-1', 'undefined', 'unknown', 'anonymous', 'guest', '(not set)');
 
@@ -33,6 +35,10 @@ CREATE MACRO without_point_zero(id, bits) AS
          WHEN try_cast(id AS DOUBLE) >= 2^bits THEN printf('%E', id::DOUBLE)
          ELSE id[:-3] END;
 
+-- An order that was called off, or paid back in full.
+CREATE MACRO is_void(status) AS regexp_full_match(lower(status),
+    '(wc-|order.)?(cancell?ed|refunded|returned|voided|failed|trash)');
+
 -- Numbers
 
 CREATE MACRO plain_number(cell) AS
@@ -43,10 +49,15 @@ CREATE MACRO as_integer(cell) AS
 
 CREATE MACRO is_long_integer(cell) AS strlen(cell) > 15 AND as_integer(cell) NOT NULL;
 
--- Without a currency sign or spaces between thousands, and with (5) and −5 as -5.
+CREATE MACRO currency_code() AS '(USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|RON'
+    || '|RUB|UAH|TRY|INR|KRW|SGD|HKD|TWD|THB|IDR|MYR|PHP|VND|BRL|MXN|ARS|CLP|COP|ZAR|NGN|EGP|AED'
+    || '|SAR|ILS)';
+
+-- Without a currency or spaces between thousands, and with (5) and −5 as -5.
 CREATE MACRO bare(cell) AS
     regexp_replace(regexp_replace(
-        regexp_replace(replace(cell, '−', '-'), '\pZ*\p{Sc}\pZ*', ''),
+        regexp_replace(replace(cell, '−', '-'),
+            '\pZ*\p{Sc}\pZ*|^' || currency_code() || '\pZ+|\pZ*' || currency_code() || '$', '', 'g'),
         '[\pZ''’](\d{3})', '\1', 'g'), '^\((\d*[.,][\d.,]+)\)$', '-\1');
 
 CREATE MACRO with_point(cell) AS
@@ -138,11 +149,14 @@ CREATE MACRO at_clock(day, clock) AS
          WHEN regexp_matches(clock, date_pattern()) THEN clock
          ELSE day END;
 
--- Lists: JSON, a Python list as pandas writes it, or a|b.
+-- Lists: JSON, a Python list as pandas writes it, PostgreSQL's {a,b}, or a|b.
 
 CREATE MACRO bracketed(cell) AS
     CASE WHEN cell LIKE '[%]' AND json_valid(cell) THEN cell::JSON ->> '$[*]'
-         WHEN cell LIKE '[''%]' OR cell LIKE '["%]' THEN try_cast(cell AS VARCHAR[]) END;
+         WHEN cell LIKE '[''%]' OR cell LIKE '["%]' THEN try_cast(cell AS VARCHAR[])
+         WHEN cell LIKE '{%}' AND NOT regexp_matches(cell, '^\{(\{|\s*["''][^"'']*["'']\s*:|[\w-]{36}\}$)')
+            THEN [regexp_replace(regexp_replace(entry, '^"(.*)"$', '\1'), '\\(.)', '\1', 'g')
+                FOR entry IN regexp_extract_all(cell[2:-2], '"(\\.|[^"\\])*"|[^,]+')] END;
 
 CREATE MACRO as_list(cell) AS nullif(
     [trimmed(entry) FOR entry IN coalesce(bracketed(cell), string_split(cell, '|'))
