@@ -98,6 +98,13 @@ def test_a_purchase_stands_while_any_of_it_remains(read, seed):
     assert np.nansum(dataset.events.value) == 1.5 * sum(row[2] for row in rows)
 
 
+@pytest.mark.parametrize("returned", ["-1.200", "(1.200)", "1.200-"])
+def test_a_return_may_be_written_as_a_ledger_does(read, returned):
+    log = f"user;item;qty\nu;a;1200\nu;a;{returned}\nu;b;0,5\n"
+    dataset, _ = read(log, value_col="qty * 2")
+    assert (liked(dataset), dataset.events.value.tolist()) == ("b", [2400, -2400, 1])
+
+
 def test_a_refund_goes_by_its_quantity_and_a_cancellation_is_whole(read):
     rows = "a,buy,3 a,refund,1 b,buy,3 b,refund,3 c,buy,3 c,cancel,1 d,buy,3 d,refund,"
     log = "user,item,type,qty\n" + "".join(f"u,{row}\n" for row in rows.split())

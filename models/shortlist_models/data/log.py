@@ -68,13 +68,28 @@ class Log:
             elif role == "time":
                 self._values[role] = event_time(sheet, role, options)
             elif role == "quantity":
-                self._values[role] = "any_number(quantity)"
+                self._values[role] = self._quantity()
             elif role == "weight":
                 self._values[role] = f"try_cast({number(sheet, role, options)} AS FLOAT)"
             elif role in AMOUNTS:
                 self._values[role] = number(sheet, role, options)
         for role in AMOUNTS.keys() & self._expressions.keys():
             self.columns[role], self._values[role] = self._expressions[role], role
+
+    def _quantity(self) -> str:
+        """Whether 1,200 has decimals need only be settled if a return is set against it."""
+        sheet = self._sheet
+        has_returns, has_ledger_signs = sheet.select(
+            "bool_or(any_number(quantity) < 0), bool_or(with_leading_minus(quantity) != quantity)",
+            "quantity < '0' OR quantity > ':' OR ends_with(quantity, '-')",
+        )
+        if has_ledger_signs:
+            for column, title in sheet.titles.items():
+                if title == sheet.titles["quantity"]:
+                    sheet.rewrite(column, f"with_leading_minus({column})")
+        if has_returns or has_ledger_signs:
+            return number(sheet, "quantity", self._options)
+        return "any_number(quantity)"
 
     def _join_day_and_clock(self) -> None:
         sheet = self._sheet
@@ -216,7 +231,7 @@ class Log:
         sheet = self._sheet
         if not self._expressions:
             return f"SELECT rowid AS place, *, true AS chosen FROM {sheet.table}"
-        role_of = {title: role for role, title in self.columns.items() if role != "rating"}
+        role_of = {title: role for role, title in self.columns.items() if role not in AMOUNTS}
         # Our own columns hide inside a struct, so that the file's names cannot clash with them.
         named = [f"struct_pack(place := rowid, {', '.join(sheet.titles)}) AS _row"]
         for column, title in sheet.titles.items():

@@ -67,6 +67,10 @@ CREATE MACRO with_point(cell) AS
 
 CREATE MACRO with_comma(cell) AS with_point(translate(cell, ',.', '.,'));
 
+-- Ledgers write -5 as (5) or 5-.
+CREATE MACRO with_leading_minus(cell) AS
+    regexp_replace(cell, '^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$', '-\1\2');
+
 CREATE MACRO any_number(cell) AS coalesce(plain_number(cell), with_point(cell), with_comma(cell));
 
 -- Times
