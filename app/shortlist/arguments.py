@@ -42,6 +42,15 @@ class Request(TypedDict, total=False):
     explain: bool | None
 
 
+class AudienceRequest(TypedDict, total=False):
+    """The arguments of `audience`."""
+
+    seed: Required[Id | Ids]
+    k: int
+    filter: Mapping[str, Any] | None
+    exclude_seen: bool | Sequence[str]
+
+
 class Event(TypedDict, total=False):
     """An event for `add_events`."""
 

@@ -25,12 +25,13 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from shortlist.api.audience import Audience
 from shortlist.api.errors import NotFoundError, error_type
 from shortlist.api.insights import DEFAULT_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Status
 from shortlist.api.schema import GENERATED_ID_PREFIX, Answer, Problem, Sample
 from shortlist.api.writes import Accepted, AcceptedEvents, ItemRecord, UserRecord
-from shortlist.arguments import Event, Id, ItemChange, Request, UserChange, to_json
+from shortlist.arguments import AudienceRequest, Event, Id, ItemChange, Request, UserChange, to_json
 from shortlist_index.errors import InputError, ShortlistError, UnavailableError
 
 Result = TypeVar("Result")
@@ -157,6 +158,11 @@ class Calls:
     def retrieve(self, **request: Unpack[Request]) -> Call[Answer]:
         """The best k items. It takes the fields of POST /v1/retrieve."""
         return Call("POST", "/v1/retrieve", Answer, to_json(request))
+
+    @Operation
+    def audience(self, **request: Unpack[AudienceRequest]) -> Call[Audience]:
+        """The likeliest users for the `seed` items. It takes the fields of POST /v1/audience."""
+        return Call("POST", "/v1/audience", Audience, to_json(request))
 
     @Operation
     def add_events(self, events: Iterable[Event]) -> Call[AcceptedEvents]:

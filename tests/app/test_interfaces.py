@@ -17,7 +17,7 @@ from fastapi import FastAPI
 
 import shortlist
 from shortlist import AsyncClient, Client, Engine, arguments, create_app
-from shortlist.api import schema, writes
+from shortlist.api import audience, schema, writes
 from shortlist.api.errors import NotFoundError
 from shortlist.client import Calls, Operation
 from shortlist_index.errors import DeviceError, InputError, ShortlistError
@@ -174,9 +174,11 @@ def test_an_error_carries_what_the_server_said(server):
             assert error.status == status and words in error.detail and error.request_id
 
 
-@pytest.mark.parametrize("name", ["Request", "Event", "ItemChange", "UserChange"])
+@pytest.mark.parametrize(
+    "name", ["Request", "AudienceRequest", "Event", "ItemChange", "UserChange"]
+)
 def test_the_typed_arguments_keep_in_step_with_the_schema(name):
-    body = (vars(schema) | vars(writes))[name]
+    body = (vars(schema) | vars(audience) | vars(writes))[name]
     typed, fields = getattr(arguments, name), msgspec.structs.fields(body)
     assert [*get_type_hints(typed)] == [field.name for field in fields]
     assert typed.__required_keys__ == {field.name for field in fields if field.required}

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from shortlist.cli import (
+    audience,
     backup,
     build,
     evaluate,
@@ -35,6 +36,7 @@ app.add_typer(releases.app, name="releases")
 app.add_typer(journal.app, name="journal")
 app.command()(backup.backup)
 app.command()(recommend.recommend)
+app.command()(audience.audience)
 app.command()(load.load)
 app.add_typer(experiments.app, name="experiments")
 app.command()(insights.insights)

@@ -31,6 +31,9 @@ EXAMPLES = {
         "shortlist recommend --user u1 -k 5": "Look at one user's items.",
         "shortlist recommend --all --output all.parquet": "Write everyone's, as for a newsletter.",
     },
+    "audience": {
+        "shortlist audience sku-0148 -k 5000 --output campaign.csv": "Whom to tell about an item."
+    },
     "load": {
         "shortlist load http://127.0.0.1:8080 --rate 500 --seconds 30": "Does p99 hold?",
     },

@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from shortlist.api.schema import Request, parse
+from shortlist_index.errors import InputError
+
 DEFAULT_HOME = Path("shortlist-data")
 
 Home = Annotated[
@@ -18,6 +21,13 @@ Home = Annotated[
 UnusedHome = Annotated[Path | None, Option("--home", hidden=True)]
 """For the commands that need none, so that a script can pass it to every command."""
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+
+
+def parse_filter(text: str) -> dict[str, Any] | None:
+    try:
+        return parse(b'{"filter":%s}' % text.encode(), Request).filter
+    except InputError:
+        raise InputError('--filter takes a JSON object, such as {"price": {"$lt": 9}}.') from None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from typer import Option
 
 from shortlist.api.schema import MAX_LIST, Answer, Request, encode_json, parse
 from shortlist.arguments import to_json
-from shortlist.cli.options import DEFAULT_HOME, Home, Json
+from shortlist.cli.options import DEFAULT_HOME, Home, Json, parse_filter
 from shortlist.cli.output import print_json, printable, steps
 from shortlist_index.errors import InputError
 
@@ -41,10 +41,7 @@ def recommend(
     from shortlist.retrieval.pipeline import Stopwatch
 
     names = [name.strip() for name in fields.split(",") if name.strip()]
-    try:
-        wanted = parse(b'{"filter":%s}' % filter.encode(), Request).filter
-    except InputError:
-        raise InputError('--filter takes a JSON object, such as {"price": {"$lt": 9}}.') from None
+    wanted = parse_filter(filter)
     engine = Engine.open(home)
     if output:
         from shortlist.engine.export import export_all

@@ -15,6 +15,7 @@ import msgspec
 
 from shortlist import arguments
 from shortlist.api import schema
+from shortlist.api.audience import Audience, AudienceRequest
 from shortlist.api.insights import DEFAULT_DAYS, Insights
 from shortlist.api.reports import ExperimentReports, Latency, Status
 from shortlist.api.schema import DEFAULT_BUDGET_MS, Answer, Request, parse
@@ -30,6 +31,7 @@ from shortlist.api.writes import (
 )
 from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
+from shortlist.engine.audience import AudienceSearch, seed_rows
 from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
 from shortlist.engine.insights import BackgroundCount, read_insights
 from shortlist.engine.segment import write_calls
@@ -182,6 +184,17 @@ class Engine:
                 view = done.pipeline.view
                 self._exposures.note(done.enrolment, view, ranked.rows, took_ms, is_slow)
         return outcomes
+
+    def audience(self, **request: Unpack[arguments.AudienceRequest]) -> Audience:
+        """The likeliest users for the `seed` items. It takes the fields of POST /v1/audience."""
+        return parse(self.find_audience(parse(to_json(request), AudienceRequest)), Audience)
+
+    def find_audience(self, request: AudienceRequest) -> bytes:
+        """The answer in JSON. It has a connection of its own, so it holds up no retrieve."""
+        with self.current() as view:
+            seeds = seed_rows(view, request)
+        with Journal(self.home) as journal:
+            return AudienceSearch(view, self._reading, journal).audience(seeds, request)
 
     def add_events(self, events: Iterable[arguments.Event]) -> AcceptedEvents:
         """Record what users did. It counts from the next request."""

@@ -1,7 +1,8 @@
-"""Batch export: every user's answer, streamed to a Parquet or CSV file."""
+"""Batch export: every user's answer, or an audience, streamed to a Parquet or CSV file."""
 
 import os
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from shortlist.api.audience import Audience
 from shortlist.api.schema import Request
 from shortlist.engine.engine import Engine
 from shortlist.journal.journal import Journal
@@ -28,18 +30,35 @@ def export_all(
     engine: Engine, request: Request, path: Path, progress: Callable[[int, int], None]
 ) -> int:
     """Write each user's answer to `request`, with a row for each item. Returns the row count."""
-    is_csv = path.suffix.lower() == ".csv"
-    if not is_csv and path.suffix.lower() != ".parquet":
+    check_output(path)
+    resolved = engine.view.config.resolve(request)
+    request = msgspec.structs.replace(request, k=resolved.k, fields=resolved.fields)
+    tables = _tables(engine.pipeline, Journal(engine.home), request, progress)
+    if (first := next(tables, None)) is None:
+        raise InputError("This release has no users. Build it with an event log or --users.")
+    return _write(chain([first], tables), path)
+
+
+def export_audience(audience: Audience, path: Path) -> None:
+    columns = {
+        "user": pa.array([user.id for user in audience.users], pa.string()),
+        "score": pa.array([user.score for user in audience.users], pa.float64()),
+    }
+    _write(iter([pa.table(columns)]), path)
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--output {path} must end in .parquet or .csv.")
     if not path.parent.is_dir():
         raise InputError(f"--output {path}: there is no folder {path.parent}. Create it first.")
-    resolved = engine.view.config.resolve(request)
-    request = msgspec.structs.replace(request, k=resolved.k, fields=resolved.fields)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    tables = _tables(engine.pipeline, Journal(engine.home), request, progress)
+
+
+def _write(tables: Iterator[pa.Table], path: Path) -> int:
+    """The file appears whole or not at all. Returns the row count."""
+    is_csv, draft = path.suffix.lower() == ".csv", path.with_name(f".{path.name}.{os.getpid()}")
     tables = map(_for_spreadsheets, tables) if is_csv else tables
-    if (first := next(tables, None)) is None:
-        raise InputError("This release has no users. Build it with an event log or --users.")
+    first = next(tables)
     rows = len(first)
     try:
         with draft.open("wb") as file:

@@ -18,6 +18,7 @@ from shortlist.server.auth import Authenticator
 from shortlist.server.bodies import NO_STORE, check_no_body, check_once, problem
 from shortlist.server.metrics import Telemetry
 from shortlist.server.routes import docs, retrieve
+from shortlist.server.routes.audience import audience_routes
 from shortlist.server.routes.console import console_routes
 from shortlist.server.routes.status import reporting_routes
 from shortlist.server.routes.writes import writing_routes
@@ -47,6 +48,7 @@ class App(FastAPI):
         self.retriever = retrieve.Retriever(engine, self._metrics)
         self.include_router(console_routes(engine, self._metrics))
         self.include_router(reporting_routes(engine, self._metrics))
+        self.include_router(audience_routes(engine))
         self.include_router(writing_routes(engine))
         self.include_router(docs.router)
 

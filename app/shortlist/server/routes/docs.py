@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
-from shortlist.api import insights, reports, schema, segment, writes
+from shortlist.api import audience, insights, reports, schema, segment, writes
 from shortlist.api.errors import OverloadError
 from shortlist.server.bodies import PROBLEM_JSON
 
@@ -17,7 +17,9 @@ _REFERENCE = "#/components/schemas/{name}"
 _BASES = msgspec.Struct, schema.Returned
 _BODIES = [
     kind
-    for kind in ChainMap(*map(vars, (insights, reports, segment, writes, schema))).values()
+    for kind in ChainMap(
+        *map(vars, (audience, insights, reports, segment, writes, schema))
+    ).values()
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind not in _BASES
 ]
 _INTRODUCTION = (

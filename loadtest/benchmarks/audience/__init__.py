@@ -1,0 +1,1 @@
+"""`make bench-audience`: how many later buyers an audience holds, and what one costs."""
