@@ -1,0 +1,1 @@
+"""Text search: the words of a text, an inverted index of them, and what a query matches."""
