@@ -84,8 +84,8 @@ def test_a_visit_with_a_login_shows_in_the_history_and_in_insights(api):
         clicked | {"anonymousId": "visitor"},
         login("ana", "visitor", traits={"email": "ana@example.com"}),
         {"type": "alias", "userId": "ana", "previousId": "phone"},
-        track("Purchase", products=[{"product_id": "a", "price": 30, "quantity": 3}]),
-        track("Refund", products=[{"product_id": "a", "price": 30, "quantity": 1}]),
+        track("Order Completed", products=[{"product_id": "a", "price": 30, "quantity": 3}]),
+        track("Order Refunded", products=[{"product_id": "a", "price": 30, "quantity": 1}]),
         track("Product Removed", product_id="a", price=30),
     )
     assert (receipt["accepted"], receipt["aliases"], receipt["skipped"]) == (4, 2, 0)

@@ -7,6 +7,7 @@ from pathlib import Path
 from time import perf_counter, time_ns
 
 from benchmarks.harness.workload import ITEM_PREFIX, USER_PREFIX, USERS
+from shortlist.journal.attribution import Roles
 
 JOURNAL = "journal.sqlite"
 HEAVY_USER = "heavy"
@@ -32,6 +33,8 @@ def fill(empty: Path, folder: Path, count: int, items: int) -> None:
         journal.execute(_FILL, {"count": count, "items": items, "now": time_ns() // 1000})
         journal.execute(index)
         journal.execute("UPDATE head SET position = ?", (count,))
+        # Views add nothing to insights, and a server would have counted them as they came.
+        journal.execute("INSERT INTO counted VALUES (1, ?, ?)", (count, Roles({}).signature))
         journal.execute("PRAGMA journal_mode = WAL")
 
 
