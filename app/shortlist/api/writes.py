@@ -10,7 +10,7 @@ from shortlist.api.schema import MAX_ID_BYTES, MAX_LIST, Id, Ids, Returned, Scal
 MAX_VALUE = 1e12
 
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
-FieldValue = Scalar | list[str] | None
+FieldValue = Scalar | list[str | int] | None
 Fields = Annotated[
     dict[Text, FieldValue], described("Merged in. One may be new, and null clears one.")
 ]

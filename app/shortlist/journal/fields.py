@@ -8,6 +8,7 @@ from shortlist_index.catalogue.values import (
     WIDEST_VECTOR,
     FieldType,
     Subject,
+    as_list,
     conformed,
     fitted,
     kind_of,
@@ -28,7 +29,7 @@ _EXPECTED: Mapping[FieldType, str] = {
     "long integer": "a whole number, since a fraction would round its long integers",
     "boolean": "true or false",
     "time": "an ISO 8601 time",
-    "list": "a list of text",
+    "list": "a list of texts or whole numbers",
 }
 
 
@@ -83,6 +84,8 @@ def check_fields(fields: Mapping[str, Any], types: dict[str, FieldType], place: 
             types[name] = type_of(value)
         if kind_of(types[name]) == "vector":
             types[name] = _checked_vector(value, types[name], f"{place}.fields.{name}")
+            continue
+        if types[name] == "list" and (value := as_list(value)) is None:
             continue
         expected = _EXPECTED[types[name]]
         if conformed(value, kind := kind_of(types[name])) is not None:

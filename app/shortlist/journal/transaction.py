@@ -37,7 +37,7 @@ from shortlist.journal.records import (
 )
 from shortlist.journal.totals import DailyTotals
 from shortlist_index import times
-from shortlist_index.catalogue.values import Subject, kind_of
+from shortlist_index.catalogue.values import Subject, as_list, kind_of
 from shortlist_index.errors import InputError
 
 MAX_NEW_EVENT_TYPES = 100
@@ -289,6 +289,7 @@ class Transaction:
         for name, value in new.items():
             if name in types:  # Clearing a field that nothing has does nothing.
                 kind = kind_of(types[name])
+                value = as_list(value) if kind == "list" else value
                 if name in stored and stored[name].value != value:
                     superseded.append(value_fingerprint(owner, name, stored[name].value, kind))
                 stored[name] = WrittenValue(

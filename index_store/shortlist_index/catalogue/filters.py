@@ -72,7 +72,7 @@ Clause = OneOf | Compare | Exists | Not | Combined
 _OPERATORS = "$eq, $ne, $in, $nin, $gt, $gte, $lt, $lte, $exists and $not"
 EXPECTED: dict[FieldKind, str] = {
     "text": "text",
-    "list": "text",
+    "list": "text or a number",
     "vector": "only $exists",
     "number": "a number",
     "boolean": "true or false",
@@ -165,6 +165,8 @@ class _Parser:
             case _, bool():
                 pass
             case "text", int() if field == "id":
+                return str(value)
+            case "list", int() | float():  # A list's entries are text, also where they are numbers.
                 return str(value)
             case ("text" | "list", str()) | ("number", int()):
                 return value

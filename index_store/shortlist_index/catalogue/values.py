@@ -123,6 +123,17 @@ def conformed(value: Any, kind: FieldKind) -> Any:
     return value if type(value) is (str if kind == "text" else bool) else None
 
 
+def as_list(value: Any) -> Any:
+    """A value written to a list field, as a file's cell would be read. An empty list is missing.
+
+    What is no list of texts and integers comes back unchanged.
+    """
+    entries = value.split("|") if isinstance(value, str) else value
+    if not isinstance(entries, list) or not {*map(type, entries)} <= {str, int}:
+        return value
+    return [*filter(None, (str(entry).strip() for entry in entries))] or None
+
+
 def converted(value: Any, kind: FieldKind) -> Any:
     """Like `conformed`, but a value of another kind is parsed as if it were text in a file."""
     if value is None or (fitting := conformed(value, kind)) is not None:
