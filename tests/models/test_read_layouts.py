@@ -294,6 +294,7 @@ def test_a_column_of_event_types_is_never_passed_over_in_silence(read):
         "dislike": "hide",
     }
     assert read("user,item,type,how\na,x,shoes,like\n")[1].columns["type"] == "how"
+    assert read("user,item,status\na,x,buy\na,x,cancelled\n")[1].meanings["cancelled"] == "undo"
     rare = "user,item,how\na,x,zoom\na,y,zoom\na,z,dislike\n"
     assert "--type-col 'how'" in read(rare)[1].advice[0]
     with pytest.raises(InputError, match=r"'how' or 'page'.*--type-col"):

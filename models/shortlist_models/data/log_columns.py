@@ -130,12 +130,14 @@ class LogColumns:
         item_group = titles["item"].rpartition(".")[0] if file.groups else ""
         fields = [title for title in others if title.startswith(item_group)]
         fields = fields if options.item_fields is None else []
-        types = [title for title in [titles.get("type"), *others] if title]
+        types = [title for title in [titles.get("type"), titles.get("status"), *others] if title]
         types = [title for title in types if options.type_col is None and not file.is_list(title)]
-        if not fields and not {*types} - taken:
+        if not fields and not {*types} - {titles.get("type")}:
             return
         sample = Sample(self._sheet, file, titles["user"], titles["item"], [*{*fields, *types}])
-        type_title = self._find_types(sample.preset_shares(types), titles.get("type"), file)
+        type_title = self._find_types(
+            sample.preset_shares(types, titles.get("status")), titles.get("type"), file
+        )
         following = sample.following_the_item([title for title in fields if title != type_title])
         roles = [
             Role(f"field{index}", "--item-fields", None, [{plain(title)}], required=False)

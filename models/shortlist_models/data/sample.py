@@ -26,12 +26,16 @@ class Sample:
                 SELECT {", ".join(cells)} FROM {file.lenient_scan} LIMIT {SAMPLED_ROWS}
             ) _(user, item, {", ".join(self._column.values())})""")
 
-    def preset_shares(self, titles: Sequence[str]) -> dict[str, float]:
-        """The share of each column's rows that hold a usual event type. Free text has none."""
+    def preset_shares(self, titles: Sequence[str], status: str | None) -> dict[str, float]:
+        """The share of each column's rows that hold a usual event type. Free text has none.
+
+        In the `status` column, `cancelled` and the like have a meaning already, and do not count.
+        """
         shares = {}
         for title in titles:
-            counts = self._db.sql(f"""SELECT lower({self._column[title]}), count(*) FROM sampled
-                WHERE item NOT NULL GROUP BY ALL LIMIT {MAX_TYPES + 1}""").fetchall()
+            counts = self._db.sql(f"""SELECT lower({self._column[title]}) AS cell, count(*)
+                FROM sampled WHERE item NOT NULL AND NOT ({title == status} AND is_void(cell))
+                GROUP BY ALL LIMIT {MAX_TYPES + 1}""").fetchall()
             usual = sum(count for cell, count in counts if cell and is_usual(cell))
             total = sum(count for _, count in counts)
             shares[title] = usual / total if 0 < len(counts) <= MAX_TYPES else 0
