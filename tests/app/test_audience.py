@@ -113,7 +113,12 @@ def test_live_writes_give_the_audience_that_a_rebuild_does(home, cli, seed, monk
     kinds = ["view", "purchase", "purchase", "refund", "dislike", "impression"]
     post(engine, *((user, "golf2") for user in names))
     for step in range(60):
-        post(engine, (rng.choice(names), rng.choice(TEA + GOLF), rng.choice(kinds)))
+        event = {
+            "user": rng.choice(names),
+            "item": rng.choice(TEA + GOLF),
+            "type": rng.choice(kinds),
+        }
+        post(engine, event, event | {"type": "refund", "time": START - step - 1})
         if step % 10 == 0:
             alias = names.pop(rng.randrange(len(names)))
             put_users(engine, {"id": rng.choice(names), "aliases": [alias]})

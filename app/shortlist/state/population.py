@@ -17,7 +17,7 @@ from shortlist.state.attributes import Attributes, LiveIds
 from shortlist.state.filters import Filters
 from shortlist.state.users import NO_EVENTS, UserHistory
 from shortlist.state.view import View
-from shortlist_index.arrays import NO_ROWS, Mask, Rows
+from shortlist_index.arrays import NO_ROWS, Mask, Offsets, Rows, Times
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_models.data.ratings import is_low, yields_to_rating
 
@@ -184,10 +184,20 @@ class Population:
         indices = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)
         events = UserHistory.joined([UserHistory(*self.released[1:]).take(indices), events])
         owners = self._owner[np.concatenate([kept.repeat(lengths), users])]
-        order = np.lexsort((events.time, owners))
+        order = _by_user_and_time(owners, events.time)
         rows = is_changed.nonzero()[0].astype(np.int32)
         offsets = np.append(owners[order].searchsorted(rows), len(order))
         return rows, Histories(offsets, *events.take(order)), is_superseded
 
     def _is_alias(self) -> Mask:
         return self._owner != np.arange(len(self._owner))
+
+
+def _by_user_and_time(users: Rows, times: Times) -> Offsets:
+    """A stable order. Most users' events are in time order already, and `lexsort` is slow."""
+    order = users.argsort(kind="stable")
+    users, times = users[order], times[order]
+    is_late = (times[1:] < times[:-1]) & (users[1:] == users[:-1])
+    unsorted = np.isin(users, users[1:][is_late]).nonzero()[0]
+    order[unsorted] = order[unsorted][np.lexsort((times[unsorted], users[unsorted]))]
+    return order
