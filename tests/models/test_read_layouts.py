@@ -198,6 +198,12 @@ def test_a_dotted_name_reaches_into_a_map(tmp_path):
     assert pairs(read_dataset([str(tmp_path / "log")], None, None, options)[0]) == [("u", "A")]
 
 
+def test_a_column_that_misses_the_listed_items_gets_a_note(read):
+    log = json_lines(segment(random_actions(0)))
+    note = read(log, item_col="properties.product_id")[1].advice[0]
+    assert "--item-col properties.products.product_id" in note
+
+
 def test_odd_keys_elsewhere_in_json_do_no_harm(read):
     log = '{"user": 12345678901234567890123, "item": "x", "a": {"Id": 1, "id": 2, "": {}}, "b": []}'
     assert pairs(read(log + '\n{"user": 1.5, "item": "y", "a": 3}')[0]) == [
@@ -212,6 +218,7 @@ def test_no_row_of_a_headerless_file_is_taken_for_its_header(read):
         with pytest.raises(InputError, match="--no-header"):
             read(log, **options)
     assert len(read(log, no_header=True, **columns)[0].events) == 4
+    assert pairs(read("1,2\n", no_header=True, **columns)[0]) == [("1", "2")]
     assert pairs(read("0,1,2\na,b,x\n", **columns)[0]) == [("b", "x")]
     for items, title in [
         ("40::Up, Up::A|B\n9::It::C\n", "2"),

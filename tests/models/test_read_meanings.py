@@ -55,6 +55,7 @@ def test_a_low_rating_is_seen_and_no_interest(read, ratings, options, items, sca
         ((4, -1), {}, "line 3.*'-1' is off"),
         ((4, 7), {"max_rating": 5}, "line 3.*'7' is off"),
         ((4, 2, "good"), {}, "line 4.*'good' is not a number.*--rating-col"),
+        ((4, 7), {"rating_col": "rating * 20"}, "line 3.*'7' is off"),
         ((0, 1), {}, "--max-rating 1"),
         ((4, 2), {"min_rating": 6}, "--min-rating 6 is off"),
         ((4, 2), {"max_rating": 0}, "--max-rating takes"),
@@ -119,6 +120,12 @@ def test_a_guests_order_is_one_visit(read):
     assert dataset.events.user.tolist() == [0, 1, 1, 2]
     assert (report.anonymous_sessions, report.skipped) == (2, {"no user": 1})
     assert read(log, users="id\nguest\n")[0].users["id"].to_pylist() == ["guest", "7"]
+
+
+@pytest.mark.parametrize(("orders", "users"), [(9, ["0", "7"]), (10, ["7"])])
+def test_a_customer_0_who_dwarfs_all_others_is_the_guests(read, orders, users):
+    log = "order_id,customer_id,sku\n99,7,x\n" + "".join(f"{n},0,x\n" for n in range(orders))
+    assert read(log)[0].users["id"].to_pylist() == users
 
 
 def test_columns_that_follow_the_item_become_its_fields(read):

@@ -2,6 +2,7 @@
 
 import gzip
 import sqlite3
+import zipfile
 from contextlib import closing
 
 import fsspec
@@ -139,6 +140,13 @@ def test_sqlite_columns_may_change_type_late(tmp_path):
 def test_a_source_that_lacks_a_part_says_which(log, options, message):
     with pytest.raises(InputError, match=message):
         read_dataset([log], None, None, ReadOptions(**options))
+
+
+def test_files_come_from_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
+        archive.writestr("2024/log.csv", "user,item\na,x\n")
+    place = f"zip://*/log.csv::{tmp_path}/logs.zip"
+    assert pairs(read_dataset([place], None, None, ReadOptions())[0]) == [("a", "x")]
 
 
 def test_files_come_from_an_object_store(s3):

@@ -65,6 +65,7 @@ class DelimitedFile:
     dialect: Dialect
     header_rows: int
     """The header and all rows above it."""
+    has_header: bool = True
     groups: Sequence[str] = ()
 
     @property
@@ -108,7 +109,7 @@ class DelimitedFile:
                 if not "".join(cells).strip():
                     writer.writerow([])
                 elif len(cells) < named or "".join(cells[width:]).strip():
-                    first = "the header" if self.header_rows else "the first row"
+                    first = "the header" if self.has_header else "the first row"
                     raise InputError(
                         f"{self.name}, line {line}: {first} has {named} cells but this row has "
                         f"{len(cells)}. Fix or remove the row; a cell that holds {separator!r} "
@@ -225,4 +226,4 @@ def _without_header(
 
     dialect = max(samples, key=rank)
     header = [str(number + 1) for number in range(rank(dialect)[1])]
-    return DelimitedFile(name, header, path, dialect, header_rows=0)
+    return DelimitedFile(name, header, path, dialect, header_rows=0, has_header=False)

@@ -5,6 +5,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 from uuid import uuid4
@@ -65,10 +66,10 @@ def _local(source: Source, scratch: Path) -> Path:
     return path if path.is_file() else _copy(source.open(), scratch)
 
 
-def _copy(source: IO[bytes] | gzip.GzipFile, scratch: Path) -> Path:
+def _copy(source: AbstractContextManager[IO[bytes] | gzip.GzipFile], scratch: Path) -> Path:
     copy = scratch / uuid4().hex
-    with source, copy.open("wb") as out:
-        shutil.copyfileobj(source, out, BLOCK_BYTES)
+    with source as file, copy.open("wb") as out:
+        shutil.copyfileobj(file, out, BLOCK_BYTES)
     return copy
 
 

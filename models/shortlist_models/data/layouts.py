@@ -14,8 +14,7 @@ class Layout:
     """The columns that give it away. Names are set apart by commas, here and below."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """The first of a role's columns that the file has is taken, unless an option names another."""
-    guest: str | None = None
-    """The id that it gives to every guest."""
+    zero_is_guest: bool = False
     has_sparse_orders: bool = False
     """Whether only an order's first line need say who placed it, and when."""
     comma_lists: str = ""
@@ -56,15 +55,19 @@ _SHOPIFY_ORDERS = Layout(
 _WOOCOMMERCE_ORDERS = Layout(
     "customer_id, date_created_gmt, line_items.product_id",
     {"item": "line_items.product_id", "time": "date_created_gmt", "session": "id"},
-    guest="0",
+    zero_is_guest=True,
 )
 LOGS = (
     _GA4,
-    Layout("event, anonymousId", _SEGMENT_ROLES),
-    Layout("event, messageId", _SEGMENT_ROLES),
+    *(
+        Layout(f"event, {column}", _SEGMENT_ROLES)
+        for column in ["anonymousId", "messageId", *_SEGMENT_ROLES["item"].split(",")]
+    ),
     _SHOPIFY_ORDERS,
     _WOOCOMMERCE_ORDERS,
-    Layout("order_item_id, product_qty, date_created", guest="0"),  # WooCommerce's lookup table.
+    Layout(
+        "order_item_id, product_qty, date_created", zero_is_guest=True
+    ),  # WooCommerce's lookup table.
 )
 ITEMS = (
     Layout("Handle, Option1 Value", {"item id": "Handle"}, comma_lists="Tags"),  # Shopify.

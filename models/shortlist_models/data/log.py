@@ -29,6 +29,7 @@ from shortlist_models.data.values import event_time, number, typed
 BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"
 IN_ANOTHER_FILE = "also in another file"
+_TIMES_THE_BUSIEST_USER = 10
 _EXPOSURE_RANGES = {
     "position": ("{0} BETWEEN 0 AND 1000000 AND {0} = floor({0})", "a whole number from 0"),
     "propensity": ("{0} > 0 AND {0} <= 1", "a chance above 0 and up to 1"),
@@ -74,7 +75,10 @@ class Log:
             elif role in AMOUNTS:
                 self._values[role] = number(sheet, role, options)
         for role in AMOUNTS.keys() & self._expressions.keys():
-            self.columns[role], self._values[role] = self._expressions[role], role
+            self.columns[role], self._values[role] = (
+                self._expressions[role],
+                f"plain_number({role})",
+            )
 
     def _quantity(self) -> str:
         """Whether 1,200 has decimals need only be settled if a return is set against it."""
@@ -107,8 +111,8 @@ class Log:
         sheet = self._sheet
         self._db.register("listed", listed.select(["id"]))
         is_nobody = "means_no_user(user)"
-        if self._layout.guest:
-            is_nobody += f" OR user = {literal(self._layout.guest)}"
+        if self._layout.zero_is_guest or self._zero_dwarfs_other_users():
+            is_nobody += " OR user = '0'"
         ((has_gaps, has_placeholders),) = self._db.sql(f"""SELECT count(user) < count(*),
             bool_or({is_nobody}) FROM {sheet.distinct("user")}""").fetchall()
         if has_placeholders:
@@ -128,6 +132,15 @@ class Log:
                 sheet.rewrite("session", "CASE WHEN NOT means_no_user(session) THEN session END")
         elif plain(self.columns["session"]) in BASKETS and not self._options.session_col:
             del self.columns["session"]
+
+    def _zero_dwarfs_other_users(self) -> bool:
+        """Many shops give 0 to every guest, and many data sets to their first user."""
+        if not self._db.sql(f"FROM {self._sheet.distinct('user')} WHERE user = '0'").fetchall():
+            return False
+        ((zeros, most),) = self._db.sql(f"""SELECT max(n) FILTER (user = '0'),
+            max(n) FILTER (user != '0') FROM (SELECT user, count(*) AS n
+                FROM {self._sheet.table} GROUP BY user)""").fetchall()
+        return most is not None and zeros >= _TIMES_THE_BUSIEST_USER * most
 
     def select(self, items: pa.Table | None, item_id: str | None, users: pa.Table) -> None:
         """Decide which rows are events, and count the rest by the first reason that applies."""

@@ -68,6 +68,7 @@ class LogColumns:
                 )
         if not sheet.titles:
             self._study_other_columns(file, titles)
+            self._note_listed_items(file, titles["item"])
             titles = self._titles(file)
         odd = sorted((titles.keys() ^ sheet.titles.keys()) - {*sheet.optional})
         if sheet.titles and odd:
@@ -77,6 +78,16 @@ class LogColumns:
                 f"Add it to the other, or ignore it with {option} ''."
             )
         sheet.append(file, titles)
+
+    def _note_listed_items(self, file: File, item: str) -> None:
+        group, _, name = item.rpartition(".")
+        for title in file.header if group else ():
+            if re.fullmatch(rf"{re.escape(group)}\.\w+\.{re.escape(name)}", title) and file.is_list(
+                title
+            ):
+                self.notes.append(
+                    f"Items are also listed in {title}. To read both, pass --item-col {title}."
+                )
 
     def _find_expressions(self, file: File) -> None:
         """A rating or a value that names no column is SQL. Load the columns that SQL mentions."""

@@ -3,6 +3,7 @@
 from shortlist_models.data.options import RatingScale, ReadOptions
 from shortlist_models.data.ratings import usual_top
 from shortlist_models.data.sheet import Sheet
+from shortlist_models.data.sql import mentions
 
 _MIN_REPEATS = 10
 _MOST_VARIANCE_WITHIN_ITEMS = 0.05
@@ -32,7 +33,9 @@ def scale_of(sheet: Sheet, rating: str, options: ReadOptions) -> RatingScale | N
         return None
     zeros = counts.pop(0, 0)
     top = options.max_rating or usual_top(counts)
-    column = "rating" if "rating" in sheet.titles else "item"
+    sql = "" if "rating" in sheet.titles else str(options.rating_col)
+    mentioned = (column for column, title in sheet.titles.items() if mentions(sql, title))
+    column = next(mentioned, "item" if sql else "rating")
 
     def refuse(condition: str, problem: str) -> None:
         sheet.refuse(column, f"rowid IN (SELECT place FROM kept WHERE {condition})", problem)

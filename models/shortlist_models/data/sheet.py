@@ -128,6 +128,8 @@ class Sheet:
     @property
     def is_header_row(self) -> str:
         """True where files were joined end to end, each with its header."""
+        if any(isinstance(file, DelimitedFile) and not file.has_header for file in self.files):
+            return "false"
         titles = {name: title for name, title in self.titles.items() if name not in self.optional}
         return " AND ".join(f"{name} = {literal(title)}" for name, title in titles.items())
 

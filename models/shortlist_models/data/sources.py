@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -38,12 +38,12 @@ class Source:
             return self.place
         return re.sub(r"://.*@", "://", re.sub(r"\?[^@]*=.*", "", self.place))
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> AbstractContextManager[IO[bytes]]:
         if not self.scheme:
             return Path(self.place).open("rb")
         import fsspec
 
-        file: IO[bytes] = fsspec.open(self.place, expand=False).open()
+        file: AbstractContextManager[IO[bytes]] = fsspec.open(self.place, expand=False)
         return file
 
     @contextmanager
@@ -113,7 +113,9 @@ def _matches(source: Source) -> list[str]:
             ]
         # The URL's start may hold a host and a login, which the store's paths leave out.
         fixed = len(pattern.partition("*")[0])
-        found = [place.partition("*")[0] + path[fixed:] for path in paths]
+        start, _, rest = place.partition("*")
+        outer = "".join(rest.partition("::")[1:])  # As in zip://*.csv::s3://shop/logs.zip.
+        found = [start + path[fixed:] + outer for path in paths]
     if not found:
         raise InputError(f"There is no file {source.name}. Check the path.")
     return found

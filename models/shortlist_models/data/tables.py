@@ -45,7 +45,7 @@ def read_table(
     file = sheet.open(source, [_like_the_log(role, log_column, vague)])
     layout = layout_of(file.header, ITEMS)
     role = _like_the_log(layout.applied_to(role), log_column, vague)
-    if isinstance(file, DelimitedFile) and not file.header_rows and given is None:
+    if isinstance(file, DelimitedFile) and not file.has_header and given is None:
         role = replace(role, given="1")
     id_title = str(role.find(file.header, file.name))
     if file.is_list(id_title):

@@ -158,7 +158,9 @@ CREATE MACRO at_clock(day, clock) AS
 CREATE MACRO bracketed(cell) AS
     CASE WHEN cell LIKE '[%]' AND json_valid(cell) THEN cell::JSON ->> '$[*]'
          WHEN cell LIKE '[''%]' OR cell LIKE '["%]' THEN try_cast(cell AS VARCHAR[])
-         WHEN cell LIKE '{%}' AND NOT regexp_matches(cell, '^\{(\{|\s*["''][^"'']*["'']\s*:|[\w-]{36}\}$)')
+         WHEN cell LIKE '{%}'
+            AND regexp_full_match(cell, '\{((("(\\.|[^"\\])*"|[^\s{}",]+),?)*)\}')
+            AND NOT regexp_matches(cell, '":|^\{[\w-]{36}\}$')
             THEN [regexp_replace(regexp_replace(entry, '^"(.*)"$', '\1'), '\\(.)', '\1', 'g')
                 FOR entry IN regexp_extract_all(cell[2:-2], '"(\\.|[^"\\])*"|[^,]+')] END;
 
