@@ -84,7 +84,7 @@ def test_a_gpu_answers_as_the_cpu_does(open_gpu, home):
 
 @pytest.mark.parametrize("open_gpu", [SimulatedGpu, REAL_GPU])
 def test_the_kernels_pass_the_self_check(open_gpu, tmp_path):
-    engine = engine_on(open_gpu(), random_release(tmp_path / "home", size=100))
+    engine = engine_on(open_gpu(), random_release(tmp_path / "home", size=40))
     assert engine.status().placement.search_method == "exact"
 
 

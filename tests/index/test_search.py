@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.search.accelerated import accelerated, searcher_for
+from shortlist_index.search.batched_exact import BatchedExactSearch
 from shortlist_index.search.builder import INDEX_SETTINGS, VECTORS, IndexBuilder
 from shortlist_index.search.gpu_ivf_pq import GpuIvfPq, unpacked
 from shortlist_index.search.ivf_sq import IvfSqIndex
@@ -168,6 +169,14 @@ def test_each_plan_serves_the_requests_that_it_suits(tmp_path):
         built.search(built.queries[0], 10, share_of_rows(share)).plan for share in (1, 0.4, 0.001)
     ]
     assert plans == ["overfetch", "probe", "scan"]
+
+
+def test_a_filter_of_very_few_rows_is_not_worth_a_pass_over_all(tmp_path):
+    built = BuiltIndex(tmp_path, "exact")
+    filters = [Eligible(Bitmap.of(np.arange(ITEMS) < count)) for count in (5, 50)]
+    searches = [Search(built.queries[0], 3, eligible) for eligible in filters]
+    few, more = accelerated(BatchedExactSearch(built.vectors), built.vectors, searches)
+    assert (few, more.plan) == (None, "sweep")
 
 
 def test_our_scan_of_the_codes_agrees_with_faiss(tmp_path):

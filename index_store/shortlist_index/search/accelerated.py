@@ -15,6 +15,8 @@ FAISS_GPU_LIMIT = 2048
 """The largest k, and the most probes, that Faiss takes on a GPU."""
 
 _FEW_BLOCKED = 512
+_FEW_ALLOWED = 2000
+"""The planner scores so few rows of a large catalogue in less time than a pass over them all."""
 _HOST_BATCH_FROM_ROWS = 30_000
 
 
@@ -46,7 +48,7 @@ def accelerated(
 def _request(search: Search, exact: bool) -> SearchRequest | None:
     query, k, eligible = search
     allowed, blocked = eligible.allowed, eligible.blocked_count
-    if eligible.count == 0:
+    if eligible.count == 0 or allowed.count < min(_FEW_ALLOWED, allowed.size // 1000):
         return None
     if exact:
         if blocked > _FEW_BLOCKED:
