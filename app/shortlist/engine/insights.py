@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
+from time import sleep
 
 from shortlist.api.insights import MAX_DAYS, DayInsights, Insights, ScenarioInsights
 from shortlist.journal.attribution import MICROS, Roles
@@ -16,6 +17,8 @@ from shortlist_models.data.event_weights import EventWeight
 
 BACKGROUND_SLICE, REPORT_SLICE = 5000, 20_000
 """The events that one commit counts. Other writes wait for it."""
+_PAUSE_SECONDS = 0.005
+"""Between two commits. A file lock has no queue, so a waiting write needs a moment to take it."""
 
 
 class BackgroundCount:
@@ -65,6 +68,7 @@ def _catch_up(journal: Journal, roles: Roles) -> None:
         counted = 0
     while counted is not None and counted < head:
         counted = journal.count_events(roles, REPORT_SLICE)
+        sleep(_PAUSE_SECONDS)
     if counted is None:
         raise UnavailableError(
             "Another server is counting purchases by another [events] table. Give every server "
