@@ -91,9 +91,12 @@ class Reading:
     text_cols: Annotated[
         str, _in("Reading files", "Columns that are text, whatever they look like.", "A,B")
     ] = ""
+    vector_cols: Annotated[
+        str, _in("Reading files", "Columns of embeddings. Long ones are recognised.", "A,B")
+    ] = ""
     field_type: Annotated[
         list[str] | None,
-        _in("Reading files", "Change a field to text, number, boolean, time or list.", "NAME=TYPE"),
+        _in("Reading files", "Make it text, number, boolean, time, list or vector.", "NAME=TYPE"),
     ] = None
 
     def read(
@@ -110,7 +113,7 @@ class Reading:
         given = asdict(self)
         del given["users"]
         given["field_types"] = _pairs("--field-type", given.pop("field_type"))
-        for name in ("item_fields", "context_cols", "text_cols"):
+        for name in ("item_fields", "context_cols", "text_cols", "vector_cols"):
             if given[name] is not None:
                 given[name] = tuple(filter(None, map(str.strip, given[name].split(","))))
         return ReadOptions(**given)

@@ -61,7 +61,7 @@ class ReadOptions:
     """Columns that are text, whatever their values look like."""
     event_id_col: str | None = None
     field_types: Mapping[str, str] = field(default_factory=dict)
-    """By field: text, number, boolean, time or list. It changes the type that the field had."""
+    """By field: text, number, boolean, time, list or vector. It replaces the field's type."""
     rating_col: str | None = None
     min_rating: float | None = None
     """The lowest rating that shows interest. By default, 70% of the top."""
@@ -82,6 +82,8 @@ class ReadOptions:
     items_sql: str | None = None
     """It and `users_sql` go to the log's database, unless the items or users name their own."""
     users_sql: str | None = None
+    vector_cols: tuple[str, ...] = ()
+    """Columns of embeddings. A list of 16 floats or more is one without being named."""
 
     def __post_init__(self) -> None:
         for option, mark in (("--quote", self.quote), ("--escape", self.escape)):

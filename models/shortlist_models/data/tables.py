@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from shortlist_index.catalogue.values import FieldType
+from shortlist_index.catalogue.values import FieldType, vector_type
 from shortlist_index.errors import InputError
 from shortlist_models.data.delimited_file import DelimitedFile
 from shortlist_models.data.layouts import ITEMS, layout_of
@@ -113,10 +113,20 @@ def with_titles(table: pa.Table, titles: list[str]) -> pa.Table:
     """Name the attributes as the file does; `id` is taken. Lists get Arrow's usual type."""
     names = [TYPE_SUFFIX.sub("", title.strip()) for title in titles]
     names = ["id", *("id_" if name == "id" else name for name in names)]
-    types = [pa.list_(pa.string()) if pa.types.is_list(t) else t for t in table.schema.types]
+    types = map(_usual_type, table.schema.types)
     return table.rename_columns(names).cast(pa.schema(zip(names, types, strict=True)))
 
 
 def describe(table: pa.Table, id_column: str | None, skipped: dict[str, int]) -> TableReport:
-    attributes = {field.name: TYPE_NAMES[field.type] for field in list(table.schema)[1:]}
+    attributes = {field.name: _type_name(field.type) for field in list(table.schema)[1:]}
     return TableReport(len(table), id_column, attributes, skipped)
+
+
+def _usual_type(given: pa.DataType) -> pa.DataType:
+    if pa.types.is_fixed_size_list(given):
+        return pa.list_(pa.float32(), given.list_size)
+    return pa.list_(pa.string()) if pa.types.is_list(given) else given
+
+
+def _type_name(given: pa.DataType) -> str:
+    return vector_type(given.list_size) if pa.types.is_fixed_size_list(given) else TYPE_NAMES[given]

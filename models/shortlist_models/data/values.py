@@ -11,13 +11,14 @@ from typing import Any, get_args
 import duckdb
 
 from shortlist_index.catalogue.filters import FieldKind
-from shortlist_index.catalogue.values import FieldType, kind_of, narrowest
+from shortlist_index.catalogue.values import FieldType, kind_of, narrowest, width_of
 from shortlist_index.errors import InputError
 from shortlist_models.data.delimited_file import DelimitedFile
 from shortlist_models.data.names import TYPE_SUFFIX, plain, spelled
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.sheet import Sheet
 from shortlist_models.data.sql import first_line, literal
+from shortlist_models.data.vector_column import holds_vectors, vectors
 
 MACROS = Path(__file__).with_name("values.sql")
 TIME_UNITS = {
@@ -44,7 +45,8 @@ def chosen_types(options: ReadOptions) -> dict[str, FieldType]:
             choices = ", ".join(get_args(FieldKind))
             raise InputError(f"--field-type {name}={kind} must end in one of: {choices}.")
     texts = {spelled(name, options.field_types): "text" for name in options.text_cols}
-    chosen: dict[str, Any] = {**texts, **options.field_types}
+    embeddings = {spelled(name, options.field_types): "vector" for name in options.vector_cols}
+    chosen: dict[str, Any] = {**texts, **embeddings, **options.field_types}
     return {name: narrowest(kind) for name, kind in chosen.items()}
 
 
@@ -56,11 +58,13 @@ def typed(
     chosen = on_purpose.get(spelled(title, on_purpose))
     if chosen == "text":
         return column
+    field_type = chosen or known.get(spelled(title, known))
+    if kind_of(field_type) == "vector" if field_type else holds_vectors(sheet, column):
+        return vectors(sheet, column, width_of(field_type or "vector"))
     sheet.db.execute(f"""CREATE OR REPLACE TABLE cells AS
         SELECT cell, n, kind_of(cell) AS kind FROM (SELECT {column} AS cell, count(*) AS n
             FROM {sheet.table} WHERE ({sheet.is_header_row}) IS NOT TRUE GROUP BY cell)
         WHERE NOT means_missing(cell)""")
-    field_type = chosen or known.get(spelled(title, known))
     if field_type in (None, "list") and (separator := _list_separator(sheet, title)):
         return f"as_list(replace({column}, '{separator}', '|'))"
     may_be_time = field_type == "time" if field_type else DATED.search(plain(title))
