@@ -92,7 +92,7 @@ def build(
     # 1. Load the user's tables. If `given` stays None, the merge takes the live release's data.
     given = NO_DATA if task == "empty" else None
     report = None
-    if tables:
+    if tables and any(table is not None for table in (tables.events, tables.items, tables.users)):
         progress.announce("Reading")
         given, report = inputs.read(tables, home)
         progress.understood(report)
@@ -176,10 +176,8 @@ def train(
     With no tables, the live release's own are used. `ranker` is an ONNX file to serve in place of
     a fitted ranker, and `feeding` describes its inputs.
     """
-    has_tables = any(table is not None for table in (events, items, users))
-    tables = Tables(events, items, users, reading) if has_tables else None
     task = TrainTask(training, incremental, _path(ranker), feeding)
-    return build(Path(home), tables, task, release, progress)
+    return build(Path(home), Tables(events, items, users, reading), task, release, progress)
 
 
 def import_vectors(

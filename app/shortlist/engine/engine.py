@@ -213,7 +213,7 @@ class Engine:
         """This and the next three take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
-        events = writes.checked_events(body.events, now)
+        events = writes.checked_events(body.events, now, self.view.schema.rating_scale)
         stored = self._writer.append_events(events, now, self.view.schema)
         return AcceptedEvents(stored, len(events) - stored)
 

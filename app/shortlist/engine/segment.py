@@ -3,6 +3,7 @@
 A sender drops a whole batch that gets a 4xx, so a call that cannot be used is skipped and counted.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -23,6 +24,7 @@ from shortlist_models.data.dataset import IMPRESSION
 
 _LISTS = ("product list viewed", "product list filtered", "viewed product category")
 """Their products were only shown, and must not count as interest."""
+_REVIEW = re.compile(r"\b(review(ed)?|rated|rating)\b", re.IGNORECASE)
 _ID_NAMES = ("product_id", "productId", "sku")
 _TOTAL_NAMES = ("revenue", "value", "total")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(bodies.Event)}
@@ -38,7 +40,7 @@ def write_calls(
         try:
             call = given if given is body else msgspec.convert(given, SegmentCall)
             call.message_id = call.message_id or (id_prefix and f"{id_prefix}{line}")
-            if isinstance(result := _translated(call, now), list):
+            if isinstance(result := _translated(call, now, schema), list):
                 tracks.append(result)
             elif isinstance(result, Login):
                 logins.append(result)
@@ -85,7 +87,9 @@ def _append(
     return stored, sent
 
 
-def _translated(call: SegmentCall, now: int) -> list[Event] | Login | SkipReason:
+def _translated(
+    call: SegmentCall, now: int, schema: ReleaseSchema
+) -> list[Event] | Login | SkipReason:
     kind = call.type or ("track" if call.event else "alias" if call.previous_id else "identify")
     user, time = _first(call.user_id, call.anonymous_id), call.timestamp or call.original_timestamp
     if kind == "track":
@@ -93,7 +97,7 @@ def _translated(call: SegmentCall, now: int) -> list[Event] | Login | SkipReason
             msgspec.convert({"user": user, "time": time} | fields, bodies.Event)
             for fields in _lines(call)
         ]
-        return checked_events(events, now) or "no_product"
+        return checked_events(events, now, schema.rating_scale) or "no_product"
     alias = _first(call.previous_id, call.anonymous_id)
     if kind not in ("identify", "alias") or _first(call.user_id) is None or alias is None:
         return "invalid" if kind == "alias" else "other_call"
@@ -112,6 +116,7 @@ def _lines(call: SegmentCall) -> Iterator[dict[str, Any]]:
         if (item := _item_of(product, is_listed=product is not properties)) is not None
     ]
     is_list = (call.event or "").strip().lower() in _LISTS
+    is_review = bool(_REVIEW.search(call.event or ""))  # Any other's is the product's average.
     repeats = Counter[str]()
     for product, item in products:
         # Two sizes of one product are two lines, and the second must not pass for a retry.
@@ -123,7 +128,7 @@ def _lines(call: SegmentCall) -> Iterator[dict[str, Any]]:
             "id": f"{call.message_id}{suffix}" if call.message_id else None,
             "value": None if is_list else _value(product, properties if len(products) == 1 else {}),
         }
-        for name in ("request_id", "position", "propensity", "rating"):
+        for name in ("request_id", "position", "propensity", *["rating"] * is_review):
             fields[name] = _fitting(product.get(name, properties.get(name)), name)
         yield fields
 

@@ -13,11 +13,18 @@ from shortlist.state.view import View
 from shortlist_index import times
 from shortlist_index.arrays import unit_length
 from shortlist_index.errors import InputError
+from shortlist_models.data.options import RatingScale
 
 _EARLIEST = times.parse_time("1970-01-02")
 
 
-def checked_events(events: Sequence[bodies.Event], now: int) -> list[Event]:
+def checked_events(events: Sequence[bodies.Event], now: int, scale: RatingScale) -> list[Event]:
+    for index, event in enumerate(events):
+        if event.rating is not None and not 0 <= event.rating <= scale.top:
+            raise InputError(
+                f"`events[{index}].rating` is {event.rating:g}, but the scale runs from 0 to "
+                f"{scale.top:g}. To change the scale, build with --max-rating."
+            )
     return [
         Event(
             stored_id(event.user),

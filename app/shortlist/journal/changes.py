@@ -21,14 +21,15 @@ EVENTS_PER_READ = 500
 """The limit for one user. A longer history takes several reads, so it holds up nobody else."""
 
 _ITEMS = "SELECT state FROM items WHERE position > ? ORDER BY position"
-_RECENT = """SELECT position, user_id, item_id, type, time, weight FROM events
+_RECENT = """SELECT position, user_id, item_id, type, time, weight, rating FROM events
     WHERE position > ? AND position <= ? ORDER BY position"""
-_RECENT_TO_HEAD = f"""SELECT position, user_id, item_id, type, time, weight FROM events
+_RECENT_TO_HEAD = f"""SELECT position, user_id, item_id, type, time, weight, rating FROM events
     WHERE position > ? AND position > (SELECT position - {RECENT_EVENTS} FROM head)
     ORDER BY position"""
 _RETRACTED = "SELECT event FROM retracted WHERE position > ?"
-_OWN_EVENTS = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight FROM events
-    WHERE user_id = ? AND position > ? ORDER BY position LIMIT {EVENTS_PER_READ}) AS own"""
+_OWN_EVENTS = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight
+    FROM events WHERE user_id = ? AND position > ?
+    ORDER BY position LIMIT {EVENTS_PER_READ}) AS own"""
 _USERS_PER_STATEMENT = 64
 
 
@@ -50,7 +51,7 @@ class Changes(NamedTuple):
     head: Head
     items: list[StoredItem]
     recent: list[Row]
-    """position, user, item, type, time, weight"""
+    """position, user, item, type, time, weight, rating"""
     retracted: list[int]
     """The positions of recent events that have been erased."""
     user_groups: Mapping[str, list[StoredUser]]

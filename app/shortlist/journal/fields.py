@@ -17,6 +17,7 @@ from shortlist_index.catalogue.values import (
     width_of,
 )
 from shortlist_index.errors import InputError
+from shortlist_models.data.options import RatingScale
 
 MAX_FIELDS = 500
 
@@ -34,12 +35,13 @@ _EXPECTED: Mapping[FieldType, str] = {
 
 
 class ReleaseSchema(NamedTuple):
-    """The field types and event types that the live release and the config define."""
+    """The field types, event types and rating scale that the live release and the config define."""
 
     position: int
     """How much of the journal the release holds."""
     field_types: Mapping[Subject, FieldTypes]
     event_types: Collection[str]
+    rating_scale: RatingScale = RatingScale()
 
 
 NO_RELEASE = ReleaseSchema(0, {"items": {}, "users": {}}, ())

@@ -17,6 +17,7 @@ from shortlist_index.arrays import Floats, Rows, grown, values_at
 from shortlist_models.counts.popularity import SortedScores
 from shortlist_models.data.dataset import IMPRESSION
 from shortlist_models.data.event_weights import EventWeight, type_weights
+from shortlist_models.data.ratings import is_low, yields_to_rating
 from shortlist_models.ranker.impressions import CLICK_WINDOW, usual_rate
 from shortlist_models.ranker.thompson import upper_confidence_bound
 
@@ -31,6 +32,7 @@ class LiveImpressionCounts:
         self, release: Release, items: Items, event_weights: Mapping[str, EventWeight]
     ) -> None:
         self._items, self._event_weights, self._size = items, event_weights, len(items.ids)
+        self._rating_scale = release.metadata.rating_scale
         self._shown, self._clicks = (grown(counts, self._size) for counts in release.impressions)
         self._all_shown, self._all_clicks = (float(counts.sum()) for counts in release.impressions)
         self._last_shown: FIFOCache[tuple[str, int], int | None] = FIFOCache(
@@ -53,7 +55,14 @@ class LiveImpressionCounts:
         names = [*{event[3] for event in recent}]
         weight_of = dict(zip(names, type_weights(names, self._event_weights).tolist(), strict=True))
         rows = self._items.ids.rows([event[2] for event in recent]).tolist()
-        for (_, user, _, name, time, weight), row in zip(recent, rows, strict=True):
+        yields = dict(zip(names, yields_to_rating(names, self._event_weights), strict=True))
+        for (_, user, _, name, time, weight, rating), row in zip(recent, rows, strict=True):
+            if (
+                rating is not None
+                and yields[name]
+                and is_low(np.float32(rating), self._rating_scale)
+            ):
+                continue
             if row >= 0 and name == IMPRESSION:
                 if (user, row) not in self._last_shown:
                     self._shown[row] += 1

@@ -23,6 +23,7 @@ from shortlist_index.kernels.compiler import kernel
 from shortlist_models.counts.popularity import SortedScores, TrendCounts, last_visits
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.event_weights import UNDO, EventWeight, type_weights, weighed
+from shortlist_models.data.ratings import is_cancelled, yields_to_rating
 
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 _CHECKPOINT_POSITIONS = 1024
@@ -42,6 +43,8 @@ class _Window(NamedTuple):
     """Negative until the item is put."""
     time: Times
     value: Floats
+    rating: Floats
+    """NaN unless it is a rating that a low one can cancel."""
 
 
 class Trends(RankedItems):
@@ -59,8 +62,10 @@ class Trends(RankedItems):
         self.user_weight = 1.0
         """What one new user adds to a score. It grows, so that old scores need not be decayed."""
         self._weight_of: dict[str, float] = {}
-        types = np.float32, np.int64, np.int64, np.int32, np.int64, np.float32
+        types = np.float32, np.int64, np.int64, np.int32, np.int64, np.float32, np.float32
         self._window = _Window._make(np.zeros(RECENT_EVENTS, dtype) for dtype in types)
+        self._window.rating[:] = np.nan
+        self._rating_scale = release.metadata.rating_scale
         self._absorbed: int | None = None
         self._first = self._checkpoint = self._length = 0
         """The window holds `_length` positions from `_first` on."""
@@ -80,6 +85,8 @@ class Trends(RankedItems):
         self._length = head + 1 - self._first
         added = self._add(changes.recent, ids) if changes.recent else NO_ROWS
         found = self._resolve_rows(changes.items, ids) if changes.items else NO_ROWS
+        if any(event[-1] is not None for event in changes.recent):
+            found = np.append(found, self._apply_ratings(changes.recent))
         if is_due:
             retracted = np.array(changes.retracted, np.int64) - self._first
             self._window.type_weight[retracted[(retracted >= 0) & (retracted < self._length)]] = 0
@@ -95,7 +102,7 @@ class Trends(RankedItems):
         kept = max(self._first + self._length - first, 0)
         for column in self._window:
             column[:kept] = column[self._length - kept : self._length]
-        self._window.type_weight[kept:] = 0
+        self._window.type_weight[kept:], self._window.rating[kept:] = 0, np.nan
         self._first, self._checkpoint = first, checkpoint
 
     def _add(self, recent: Sequence[Row], ids: LiveIds) -> Offsets:
@@ -119,6 +126,24 @@ class Trends(RankedItems):
         window.item[indices] = np.fromiter(map(hash, items), np.int64)[is_counted]
         window.time[indices] = np.array(times, np.int64)[is_counted]
         return indices
+
+    def _apply_ratings(self, recent: Sequence[Row]) -> Rows:
+        """Stop counting low ratings, and the ratings that they cancel. Returns their rows."""
+        rated = [event for event in recent if event[-1] is not None and event[0] >= self._first]
+        yields = yields_to_rating([event[3] for event in rated], self._event_weights)
+        window = self._window
+        indices = np.array([event[0] - self._first for event in rated], np.int64)[yields]
+        window.rating[indices] = np.array([event[-1] for event in rated], np.float32)[yields]
+        users = np.array([hash(event[1]) for event in rated], np.int64)
+        window.user[indices] = users[yields]
+        window.item[indices] = np.array([hash(event[2]) for event in rated], np.int64)[yields]
+        own = np.flatnonzero(window.rating >= 0)
+        own = own[np.isin(window.user[own], users)]
+        pairs = window.user[own] + window.item[own] * _HASH_MULTIPLIER
+        cancelled = own[is_cancelled(pairs, window.rating[own], self._rating_scale)]
+        rows = self._rows_in(cancelled)
+        window.type_weight[cancelled] = 0
+        return rows
 
     def _resolve_rows(self, written: Sequence[StoredItem], ids: LiveIds) -> Rows:
         """Fill in the rows of events that arrived before their items. Returns those rows."""

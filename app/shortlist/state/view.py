@@ -46,7 +46,9 @@ class View:
         """The position up to which the release holds this journal."""
         self.position = self.absorbed
         event_types = PRESET_TYPES | {*metadata.event_types, *config.events}
-        self.schema = ReleaseSchema(self.absorbed, release.field_types, event_types)
+        self.schema = ReleaseSchema(
+            self.absorbed, release.field_types, event_types, metadata.rating_scale
+        )
 
         self._gpu = Failover(device, folder) if device else None
         self.items = Items(release, self._gpu)

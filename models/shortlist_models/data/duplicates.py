@@ -108,7 +108,11 @@ def exported_copies(exported: Events, written: Events, type_weight: Floats) -> C
     rounds = [np.ones(len(free.row), np.bool_)]
     names = {exported.type_names[code] for code in np.unique(exported.type)}
     if names - {RETURN, PARTIAL_RETURN} == {DEFAULT_TYPE}:
-        free, rounds = _untyped(free, exported.type_names, type_weight)
+        is_rated = np.zeros(len(free.row), np.bool_)
+        for origin, rating in enumerate((exported.rating, written.rating)):
+            if rating is not None:
+                is_rated[free.origin == origin] = rating[free.row[free.origin == origin]] >= 0
+        free, rounds = _untyped(free, is_rated, exported.type_names, type_weight)
     matched: list[tuple[_Candidates, Offsets]] = []
     is_free = np.ones(len(free.row), np.bool_)
 
@@ -132,11 +136,12 @@ def exported_copies(exported: Events, written: Events, type_weight: Floats) -> C
 
 
 def _untyped(
-    both: _Candidates, type_names: Sequence[str], type_weight: Floats
+    both: _Candidates, is_rated: Mask, type_names: Sequence[str], type_weight: Floats
 ) -> tuple[_Candidates, list[Mask]]:
     """A row with no type may be a live purchase or, if its time is exact, any other positive.
 
-    One with a negative quantity may be any live undo.
+    One with a negative quantity may be any live undo. A rating is never the copy of a purchase,
+    which a low one would then cancel.
     """
     is_purchase = np.array([name == DEFAULT_TYPE or is_purchase_type(name) for name in type_names])
     is_partial = np.array([name == PARTIAL_RETURN for name in type_names])
@@ -147,7 +152,8 @@ def _untyped(
         is_purchase[both.type] | is_return,
         np.where(is_exported, is_exact, type_weight[both.type] > 0),
     ]
-    return both._replace(type=is_return.astype(np.int64)), rounds
+    is_rating = is_rated & ~np.array([*map(is_purchase_type, type_names)])[both.type]
+    return both._replace(type=np.select([is_return, is_rating], [1, 2])), rounds
 
 
 def _zone_offset(both: _Candidates, choices: Sequence[int]) -> int:

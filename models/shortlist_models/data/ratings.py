@@ -26,9 +26,10 @@ def usual_top(counts: Mapping[float, int]) -> float:
     return next(fitting, USUAL_TOPS[-1])
 
 
-def is_low(rating: Floats, scale: RatingScale) -> Mask:
+def is_low(rating: Floats | np.float32, scale: RatingScale) -> Mask:
     """Mark the ratings that show no interest. NaN is unrated."""
-    return (rating < np.float32(scale.min_positive)) & ((rating > 0) | (not scale.zero_is_unrated))
+    is_rated = np.logical_or(rating > 0, not scale.zero_is_unrated)
+    return np.logical_and(rating < np.float32(scale.min_positive), is_rated)
 
 
 def yields_to_rating(names: Sequence[str], table: Mapping[str, EventWeight]) -> Mask:

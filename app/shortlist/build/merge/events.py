@@ -53,6 +53,8 @@ def _as_events(written: pa.Table, base: Dataset, type_names: tuple[str, ...]) ->
         type_names=type_names,
         exposure=pa.table([written["slot"], written["propensity"]], schema=EXPOSURE),
         origin=pa.table([np.zeros(len(written), np.int32), ids], schema=ORIGIN),
+        rating=written["rating"].to_numpy(),
+        value=written["value"].to_numpy(),
     )
 
 
@@ -66,7 +68,7 @@ def _joined(own: Events, live: Events, copies: Copies) -> Events:
     from_own = pa.array(own_rows, mask=own_rows < 0)
 
     weight, copied = live.weight.copy(), own.weight[copies.exported]
-    if own.rating is not None:  # The rating is applied again, as it may prove to be a purchase's.
+    if own.rating is not None:  # The joined ratings are applied afresh.
         copied[(copied == 0) & ~np.isnan(own.rating[copies.exported])] = 1
     weight[copies.written] = np.where(weight[copies.written] == 1, copied, weight[copies.written])
     exposure = None
