@@ -51,6 +51,7 @@ demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	$(BIN)/shortlist demo --write-data "$$shop" && \
 	rm -rf $(DEMO_HOME) && \
 	$(BIN)/shortlist train "$$shop/events.csv" --items "$$shop/items.csv" --home $(DEMO_HOME) --name demo --dim 16 --layers 32
+	rm $(DEMO_HOME)/releases/_reserve
 
 fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that later versions must open
 	$(BIN)/python -m tests.stored_home

@@ -2,8 +2,8 @@
 
     history and eligibility -> user tower -> sources -> blend -> backfill -> rank -> re-rank
 
-It reads a release's stored arrays, and shares no code with `shortlist.retrieval`. It leaves out
-the journal, budgets, exploration, the source `following` and users' own sources.
+It reads a release's stored arrays, and takes only the intents' weights from `shortlist.retrieval`.
+It leaves out the journal, budgets, exploration, `following` and users' own sources.
 """
 
 from collections import Counter, defaultdict
@@ -13,23 +13,40 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
+from shortlist.retrieval.intents import INTENTS
 from shortlist_models.counts.popularity import SortedScores, TrendCounts
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.event_weights import weighed
 from tests.oracle import matches
 
 DEFAULT_SOURCES = ["ann", "related", "popular", "trending"]
-SOURCES = [*DEFAULT_SOURCES, "fresh", "again"]
-FIXED_WEIGHTS = {
-    "ann": ("lead", 3.0),
-    "related": ("lead", 1.5),
-    "popular": ("share", 0.4),
-    "trending": ("share", 0.3),
-    "fresh": ("rank", 5.0),
-    "again": ("rank", 5.0),
+SOURCES = [*DEFAULT_SOURCES, "fresh", "again", "basket", "content", "history"]
+SOURCES_OF = {
+    "next": DEFAULT_SOURCES,
+    "repeats": [*DEFAULT_SOURCES, "history"],
+    "similar": ["ann", "related", "basket", "content"],
+    "together": ["ann", "related", "trending", "basket", "history"],
+    "again": ["again"],
 }
+FIXED_WEIGHTS = {
+    "ann.lead": 3.0,
+    "related.lead": 1.5,
+    "popular.share": 0.4,
+    "trending.share": 0.3,
+    "fresh.rank": 5.0,
+    "again.rank": 5.0,
+    "basket.lead": 3.0,
+    "content.cosine": 2.0,
+    "history.rank": 2.0,
+}
+REPEAT_FEATURES = """
+    had latest days_since heaviest events quick_count slow_count visits recent_visits recent_months
+    share_of_visits share_since_first item_repeat_rate user_repeat_share user_visits with_seeds
+    user_had_seeds
+""".split()  # noqa: SIM905
 RELATIONS = ["after", "before", "with"]
-POSITIVE_TYPES = {"view", "click", "cart", "purchase"}
+POSITIVE_TYPES = {"view": 1, "click": 1, "cart": 3, "purchase": 5}
+DAY = 86_400e6
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,10 @@ class Query:
     """A request with rows in place of ids. Lists of a user's items are oldest first."""
 
     request: dict
+    intent: str
     history: list
+    weights: list
+    times: list
     seeds: list
     bought: list
     shown: list
@@ -58,8 +78,28 @@ class Query:
         return self.seeds or self.history
 
     @property
+    def is_about_seeds(self):
+        return self.intent in ("similar", "together")
+
+    @property
+    def followed(self):
+        """The history that the sources follow."""
+        return [] if self.is_about_seeds else self.history
+
+    @property
+    def is_blended(self):
+        return len(self.sources) > 1 or "sources" not in self.request
+
+    @property
     def has_search(self):
         return self.vector is not None and "ann" in self.sources
+
+
+class Event(NamedTuple):
+    row: int
+    type: str
+    time: int
+    weight: float
 
 
 class Candidate(NamedTuple):
@@ -81,6 +121,12 @@ def by_score(candidates):
 def without(candidates, others):
     rows = {other.row for other in others}
     return [candidate for candidate in candidates if candidate.row not in rows]
+
+
+def entries(lists, number):
+    offsets, keys, values = lists
+    span = slice(offsets[number], offsets[number + 1])
+    return [*zip(keys[span].tolist(), values[span].tolist(), strict=True)]
 
 
 def share_of_top(values):
@@ -124,7 +170,8 @@ class PlainPipeline:
         if query.rank_count and candidates:
             candidates, scale = self.rank(query, candidates), "probability"
         flags = []
-        if query.vector is None and not query.recent:
+        lacks_seed = request.get("intent") in ("similar", "together") and not query.seeds
+        if lacks_seed or (query.vector is None and not query.recent):
             flags.append("cold_start")
         if len(query.eligible) < query.k:
             flags.append("exhausted")
@@ -135,17 +182,24 @@ class PlainPipeline:
     def decode(self, request):
         events = self.events_of(request.get("user"))
         added, seeds = self.rows(request.get("history", [])), self.rows(request.get("seed", []))
-        history = [row for row, kind in events if kind in POSITIVE_TYPES] + added
-        hidden = {row for row, kind in events if kind == "dislike"}
-        bought = [row for row, kind in events if kind == "purchase" and row not in hidden]
-        shown = [row for row, kind in events if kind == "impression"]
+        positives = [event for event in events if event.type in POSITIVE_TYPES]
+        history = [event.row for event in positives] + added
+        weights = [np.sqrt(POSITIVE_TYPES[event.type] * event.weight) for event in positives]
+        weights += [np.mean(weights or 1)] * len(added)
+        times = [event.time for event in positives] + [0] * len(added)
+        hidden = {event.row for event in events if event.type == "dislike"}
+        bought = [row for row, kind, *_ in events if kind == "purchase" and row not in hidden]
+        shown = [event.row for event in events if event.type == "impression"]
 
-        sources = ["ann", "related"] if seeds and not history else DEFAULT_SOURCES
-        sources = [name for name in SOURCES if name in request.get("sources", sources)]
+        intent = request.get("intent", "similar" if "sources" not in request else "next")
+        intent = "next" if intent in ("similar", "together") and not seeds else intent
+        exclude_seen = request.get("exclude_seen", intent in ("next", "similar"))
+        if intent == "next" and exclude_seen is not True and "sources" not in request:
+            intent = "repeats"
+        sources = [name for name in SOURCES if name in request.get("sources", SOURCES_OF[intent])]
 
-        exclude_seen = request.get("exclude_seen", True)
         seen_types = POSITIVE_TYPES if exclude_seen is True else exclude_seen or []
-        blocked = hidden | {row for row, kind in events if kind in seen_types}
+        blocked = hidden | {event.row for event in events if event.type in seen_types}
         if "again" in sources:
             blocked -= {*bought}
         if exclude_seen is True:
@@ -159,9 +213,8 @@ class PlainPipeline:
         if request.keys() & {"boost", "cap", "diversity"}:
             depth = max(depth, 2 * k, 100)
         eligible = matching - blocked
-        return Query(
-            request, history, seeds, bought, shown, matching, eligible, sources, depth, rank_count
-        )
+        past = history, weights, times, seeds, bought, shown
+        return Query(request, intent, *past, matching, eligible, sources, depth, rank_count)
 
     def rows(self, item_ids):
         return [self.item_rows[item_id] for item_id in item_ids if item_id in self.item_rows]
@@ -170,16 +223,16 @@ class PlainPipeline:
         return {row for row, item in enumerate(self.items) if matches(item, filter)}
 
     def events_of(self, user_id):
-        """(row, type) pairs. A return takes back the user's latest positive event on its item."""
+        """A return takes back the user's latest positive event on its item."""
         if user_id not in self.user_rows:
             return []
         histories, user, events = self.release.histories, self.user_rows[user_id], []
         for event in range(histories.offsets[user], histories.offsets[user + 1]):
             row, kind = int(histories.item[event]), self.metadata.event_types[histories.type[event]]
             if kind != "return":
-                events.append((row, kind))
+                events.append(Event(row, kind, histories.time[event], histories.weight[event]))
                 continue
-            for position, (earlier_row, earlier_kind) in reversed([*enumerate(events)]):
+            for position, (earlier_row, earlier_kind, *_) in reversed([*enumerate(events)]):
                 if earlier_row == row and earlier_kind in POSITIVE_TYPES:
                     del events[position]
                     break
@@ -190,30 +243,32 @@ class PlainPipeline:
     def query_vector(self, query):
         if "vector" in query.request:
             vector = np.array(query.request["vector"])
-        elif query.history and "ann" in query.sources:
-            vector = self.embed(query.history + query.seeds)
-        elif query.seeds and not query.history:
+        elif query.followed and "ann" in query.sources:
+            vector = self.embed(query.history, query.weights, query.seeds)
+        elif query.seeds and not query.followed:
             vector = self.vectors[query.seeds].mean(axis=0)
         else:
             return None
         return vector / np.linalg.norm(vector) if self.metadata.metric == "cosine" else vector
 
-    def embed(self, history):
+    def embed(self, history, weights, seeds=()):
         """By the trained tower, or else as a mean in which an item's weight halves every 10."""
+        length = self.metadata.tower.history_length if self.tower else 50
+        weights = [*weights, *[np.mean(weights[-length:])] * len(seeds)][-length:]
+        latest = [*history, *seeds][-length:]
         if not self.tower:
-            latest = history[::-1][:50]
-            return np.average(self.vectors[latest], 0, 0.5 ** (np.arange(len(latest)) / 10))
-        length = self.metadata.tower.history_length
-        latest = history[-length:]
+            decay = 0.5 ** (np.arange(len(latest))[::-1] / 10)
+            return np.average(self.vectors[latest], 0, decay * weights)
         vectors = np.zeros((1, length, self.vectors.shape[1]), np.float32)
         mask = np.zeros((1, length), np.float32)
-        vectors[0, -len(latest) :], mask[0, -len(latest) :] = self.vectors[latest], 1
+        vectors[0, -len(latest) :], mask[0, -len(latest) :] = self.vectors[latest], weights
         return self.tower.run(None, {"history_vectors": vectors, "history_mask": mask})[0][0]
 
     # The sources. Each proposes {row: score}, best first.
 
     def propose(self, query):
-        limit = query.depth if len(query.sources) == 1 else max(query.depth, 100)
+        least = 200 if query.intent == "again" else 100
+        limit = max(query.depth, least) if query.is_blended else query.depth
         return {name: getattr(self, f"from_{name}")(query, limit) for name in query.sources}
 
     def from_ann(self, query, limit):
@@ -234,10 +289,43 @@ class PlainPipeline:
         return self.head(self.release.fresh[self.metadata.fresh_fields[0]], query, limit)
 
     def from_again(self, query, limit):
+        return self.most_frequent(query.bought, query, limit)
+
+    def from_history(self, query, limit):
+        return self.most_frequent(query.history, query, limit)
+
+    def from_basket(self, query, limit):
+        means = {row: sum(shares) for row, (shares, _) in self.basket_scores(query).items()}
+        return best(means, query.eligible, limit)
+
+    def from_content(self, query, limit):
         scores = defaultdict(float)
-        for age, row in enumerate(reversed(query.bought)):
+        for token, weight in self.mean_tfidf(query).items():
+            for row, own in entries(self.release.content_index.postings, token):
+                scores[row] += weight * own
+        return best(scores, query.eligible, limit)
+
+    def most_frequent(self, rows, query, limit):
+        scores = defaultdict(float)
+        for age, row in enumerate(reversed(rows)):
             scores[row] += 0.5 ** (age / 100)
         return best(scores, query.eligible, limit)
+
+    def basket_scores(self, query):
+        """For each partner of the seeds or the latest items: its shares of a mean, and scores."""
+        items, found = query.seeds or query.followed[-10:], defaultdict(lambda: ([], [0]))
+        for item in items:
+            for row, score in entries(self.release.baskets, item):
+                found[row][0].append(score / len(items))
+                found[row][1].append(score)
+        return found
+
+    def mean_tfidf(self, query):
+        items, mean = query.recent[-10:], defaultdict(float)
+        for item in items:
+            for token, weight in entries(self.release.content_index.vectors, item):
+                mean[token] += weight / len(items)
+        return mean
 
     def head(self, stored, query, count, with_zeros=False):
         """The first eligible rows of a stored list."""
@@ -250,20 +338,21 @@ class PlainPipeline:
 
     def neighbour_sums(self, query):
         """For each neighbour of the latest items: its scores, summed with two rates of decay."""
-        is_shallow = query.has_search and not self.metadata.blend
+        is_shallow = query.has_search and not self.metadata.blends and not query.is_about_seeds
         most_items, most_neighbours = (5, 20) if is_shallow else (150, 50)
-        latest = [(0, row) for row in reversed(query.seeds)]
-        latest += enumerate(reversed(query.history), start=1 if query.seeds else 0)
-        offsets, rows, scores = self.release.neighbours
+        latest = [(0, row, 1) for row in reversed(query.seeds)]
+        past = [*zip(query.followed, query.weights, strict=False)][::-1]
+        past = past[: max(most_items - len(latest), 0)]
+        for age, (row, weight) in enumerate(past, start=1 if query.seeds else 0):
+            latest.append((age, row, weight * len(past) / sum(weight for _, weight in past)))
         sums = defaultdict(Counter)
-        for age, item in latest[: max(most_items, len(query.seeds))]:
+        for age, item, weight in latest:
             for number, relation in enumerate(RELATIONS):
                 if age < 10 or relation == "with":
-                    span = slice(offsets[3 * item + number], offsets[3 * item + number + 1])
-                    neighbours = [*zip(rows[span].tolist(), scores[span].tolist(), strict=True)]
+                    neighbours = entries(self.release.neighbours, 3 * item + number)
                     for row, score in neighbours[:most_neighbours]:
-                        sums[row][f"quick_{relation}"] += score / (1 + age) ** 2
-                        sums[row][f"slow_{relation}"] += score / (1 + age / 20)
+                        sums[row][f"quick_{relation}"] += weight * score / (1 + age) ** 2
+                        sums[row][f"slow_{relation}"] += weight * score / (1 + age / 20)
         return sums
 
     def related_scores(self, query):
@@ -278,7 +367,7 @@ class PlainPipeline:
     def pre_rank(self, query):
         """The best `depth` candidates, and what their scores stand for."""
         proposals = self.propose(query)
-        if len(proposals) == 1:
+        if not query.is_blended:
             (scores,) = proposals.values()
             scale = "similarity" if "ann" in proposals else "count"
         else:
@@ -321,7 +410,30 @@ class PlainPipeline:
             features[f"{name}.damped_share"] = share_of_top(stored.by_row)[rows] ** 0.25
         for column, name in enumerate(["trending.quick", "trending.slow", "fresh.first_event"]):
             features[name] = self.priors[rows, column]
+        users = self.release.popular.by_row[query.recent[-10:]].sum()
         features["base.history"] = zeros + np.log1p(len(query.history))
+        features["base.seeds"] = zeros + np.log1p(len(query.seeds))
+        features["base.evidence"] = zeros + users / (users + 20)
+
+        features["ann.taste"] = features["ann.relative_taste"] = zeros
+        if query.is_about_seeds and query.history and rows:
+            taste = self.vectors[rows] @ self.embed(query.history, query.weights)
+            relative = (taste - taste.mean()) / (taste.std() or 1)
+            features["ann.taste"], features["ann.relative_taste"] = taste, relative.clip(-2, 2)
+
+        partners = self.basket_scores(query)
+        means = np.array([sum(partners[row][0]) for row in rows])
+        features["basket.lead"], features["basket.mean"] = share_of_top(means) ** 0.5, means**0.5
+        features["basket.best"] = np.sqrt([max(partners[row][1]) for row in rows])
+
+        wanted, tfidf = self.mean_tfidf(query), self.release.content_index.vectors
+        cosines = [sum(wanted[key] * value for key, value in entries(tfidf, row)) for row in rows]
+        features["content.cosine"] = np.array(cosines)
+        features["content.when_unknown"] = cosines * (1 - features["base.evidence"])
+
+        repeats = self.repeat_features(query)
+        for name in REPEAT_FEATURES:
+            features[f"history.{name}"] = np.array([repeats[row][name] for row in rows])
 
         for name, proposal in proposals.items():
             earliness = {row: 1 / (1 + position / 10) for position, row in enumerate(proposal)}
@@ -335,23 +447,70 @@ class PlainPipeline:
             return np.zeros(len(rows))
         return self.vectors[rows] @ self.vectors[query.recent[-1]]
 
-    def uses_learned_blend(self, query):
-        """It was fitted on the default sources, with the tower's vector of a history."""
-        is_usual = query.sources == DEFAULT_SOURCES and "vector" not in query.request
-        return bool(self.metadata.blend and is_usual and query.history)
+    def repeat_features(self, query):
+        """By row and name. Instants, visits and days are counted back from the latest event."""
+        if not query.history:
+            return defaultdict(Counter)
+        now, given = max(query.times), np.array(query.times[::-1])
+        rows, times = np.array(query.history[::-1]), np.where(given, given, now)
+        pauses = -np.diff(times, prepend=now)
+        instants = np.cumsum((pauses != 0) | (given == 0))
+        instants, visits = instants - instants[0], np.cumsum(pauses > DAY / 48)
+        days = (now - times[visits.searchsorted(visits)]) / DAY
+        seed_visits = [visit for seed in {*query.seeds} for visit in {*visits[rows == seed]}]
+        of_user = Counter(
+            user_repeat_share=(len(rows) - len({*rows})) / (len(rows) + 1),
+            user_visits=np.log1p(visits[-1]),
+            user_had_seeds=len({*query.seeds} & {*rows}) / max(len(query.seeds), 1),
+        )
+        features, rates = defaultdict(of_user.copy), self.release.repeat_rates
+        for row in {*query.history}:
+            own = rows == row
+            own_visits, firsts = np.unique(visits[own], return_index=True)
+            features[row].update(
+                had=1,
+                latest=1 / (1 + instants[own][0]),
+                days_since=np.log1p(days[own][0]),
+                heaviest=np.array(query.weights[::-1])[own].max(),
+                events=own.sum() ** 0.25 - 1,
+                quick_count=(0.6 ** instants[own]).sum(),
+                slow_count=(0.95 ** instants[own]).sum() ** 0.25 - 1,
+                visits=len(own_visits) ** 0.25 - 1,
+                recent_visits=(0.7**own_visits).sum(),
+                recent_months=(0.5 ** (days[own][firsts] / 60)).sum() ** 0.25 - 1,
+                share_of_visits=len(own_visits) / (visits[-1] + 2),
+                share_since_first=(len(own_visits) - 1) / (own_visits[-1] + 1),
+                item_repeat_rate=rates[row] if len(rates) else 0,
+                with_seeds=np.isin(seed_visits, own_visits).sum() / (len(seed_visits) + 1),
+            )
+        return features
+
+    def learned_blend(self, query):
+        """One is fitted on its intent's sources, with the vector of its subject."""
+        is_usual = query.sources == SOURCES_OF[query.intent] and "vector" not in query.request
+        has_subject = query.history or query.is_about_seeds
+        return self.metadata.blends.get(query.intent) if is_usual and has_subject else None
 
     def blend(self, query, features):
-        if not self.uses_learned_blend(query):
-            fixed = [(name, *FIXED_WEIGHTS[name]) for name in query.sources]
-            return sum(weight * features[f"{name}.{feature}"] for name, feature, weight in fixed)
-        model = self.metadata.blend
+        def weighted_sum(weights):
+            used = [name for name in weights if name.split(".")[0] in query.sources]
+            return sum(weights[name] * features[name] for name in used)
+
+        intent = INTENTS[query.intent]
+        tilt = weighted_sum(intent.tilt)
+        if not (model := self.learned_blend(query)):
+            return weighted_sum(FIXED_WEIGHTS | intent.fixed_weights) + tilt
         inputs = np.stack([features[name] for name in model.features], axis=1)
-        hidden = np.maximum(inputs @ np.transpose(model.hidden) + model.bias, 0)
-        return inputs @ model.linear + hidden @ model.output
+        if query.intent == "repeats":
+            is_overrated = [name.startswith(("ann.", "related.")) for name in model.features]
+            inputs[np.ix_(features["history.had"] > 0, is_overrated)] = 0
+        hidden = np.reshape(model.hidden, (-1, len(model.features)))
+        units = np.maximum(inputs @ hidden.T + model.bias, 0)
+        return inputs @ model.linear + units @ model.output + tilt
 
     def backfill(self, query, candidates):
         """Popular items follow, at a score that keeps the order."""
-        if query.sources == ["again"]:
+        if query.sources in (["again"], ["history"]):
             return candidates
         count = min(query.depth, len(query.eligible))
         score = min([0, *(candidate.score for candidate in candidates)])

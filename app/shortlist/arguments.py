@@ -6,7 +6,7 @@ from typing import Any, Protocol, Required, TypedDict
 
 import msgspec
 
-from shortlist.api.schema import Scalar
+from shortlist.api.schema import IntentName, Scalar
 from shortlist_index.errors import InputError
 
 Id = str | int
@@ -29,6 +29,7 @@ class Request(TypedDict, total=False):
     user: Id | None
     history: Ids | None
     seed: Id | Ids | None
+    intent: IntentName | None
     vector: Vector | None
     context: Mapping[str, Scalar] | None
     k: int | None

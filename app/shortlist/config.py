@@ -18,6 +18,7 @@ from shortlist.api.schema import (
     Body,
     ExcludeSeen,
     Id,
+    IntentName,
     Request,
     Scalar,
     invalid,
@@ -67,12 +68,14 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     user: Id | None = None
     history: list[Id] = []
     seed: Id | list[Id] = []
+    intent: IntentName | None = None
     vector: list[float] | None = None
     context: dict[str, Scalar] = {}
     k: int = 10
     filter: dict[str, Any] = {}
     exclude: list[Id] = []
-    exclude_seen: ExcludeSeen = True
+    exclude_seen: ExcludeSeen | None = None
+    """None leaves it to the intent."""
     sources: list[str] | None = None
     fields: list[str] = []
     budget_ms: float | None = None

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 
 from shortlist.api.reports import Quality, ReleaseSummary
-from shortlist_index.arrays import Floats, Mask, Matrix, Offsets, Rows, Times, Types
+from shortlist_index.arrays import NO_HITS, Floats, Mask, Matrix, Offsets, Rows, Times, Types
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.values import FieldType, Subject, column_types
 from shortlist_index.errors import ReleaseError
@@ -22,7 +22,8 @@ from shortlist_index.store.files import load_array, load_arrays, load_json, load
 from shortlist_index.store.manifest import FORMAT, MANIFEST, Manifest, read_manifest, verify
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.blend.model import BlendModel
-from shortlist_models.counts.neighbours import Neighbours
+from shortlist_models.counts.content import ContentIndex
+from shortlist_models.counts.neighbours import NO_NEIGHBOURS, Neighbours
 from shortlist_models.counts.popularity import SortedScores, TrendClock
 from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
 from shortlist_models.data.options import RatingScale
@@ -30,12 +31,14 @@ from shortlist_models.onnx.feeds import TowerSettings
 from shortlist_models.onnx.item_tower import Contents
 from shortlist_models.ranker.impressions import NO_IMPRESSIONS, ImpressionCounts
 from shortlist_models.ranker.model import RankerReport, RankerSettings
+from shortlist_models.tokens import Bags
 from shortlist_models.two_tower.options import TrainOptions
 
 CONTEXT_FILE, EXPOSURE_FILE = "context.arrow", "exposure.arrow"
 RATING_FILE, VALUE_FILE = "histories.rating.npy", "histories.value.npy"
 IMPRESSIONS_STEM = "showings"
 
+Arrays = TypeVar("Arrays", Neighbours, Bags, ImpressionCounts)
 Metric = Literal["dot", "cosine"]
 Origin = Literal["train", "import", "empty"]
 
@@ -86,8 +89,10 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     lineage: Lineage
     model_files: tuple[str, ...]
     training: TrainOptions | None = None
-    blend: BlendModel | None = None
-    """None for fixed weights."""
+    blends: dict[str, BlendModel] = {}
+    """By intent. One that is missing has fixed weights."""
+    only_blend: BlendModel | None = msgspec.field(default=None, name="blend")
+    """That of `next`, in a release that stored no `blends`."""
     quality: Quality | None = None
     ranker: RankerSettings | None = None
     verdict: RankerReport | None = None
@@ -100,6 +105,10 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     """The bare class name of a user's own trained tower. It is a label, and is never imported."""
     rating_scale: RatingScale = msgspec.field(default_factory=RatingScale)
     """It also holds for live events."""
+
+    def __post_init__(self) -> None:
+        if self.only_blend:
+            self.blends.setdefault("next", self.only_blend)
 
     @property
     def own_ranker(self) -> RankerSettings | None:
@@ -145,6 +154,9 @@ class Release:
     ratings: Floats | None
     """Of the events of `histories`, with NaN for the unrated. None if no event is rated."""
     neighbours: Neighbours
+    baskets: Neighbours
+    content_index: ContentIndex
+    repeat_rates: Floats
     popular: SortedScores
     trending: SortedScores
     fresh: Mapping[str | None, SortedScores]
@@ -174,9 +186,7 @@ class Release:
     def _load(cls, folder: Path, manifest: Manifest, hold: Hold | None) -> Self:
         metadata = read_metadata(folder)
         items, users = Catalogue(folder / "items"), Catalogue(folder / "users")
-        impressions = NO_IMPRESSIONS
-        if (folder / f"{IMPRESSIONS_STEM}.shown.npy").exists():
-            impressions = load_arrays(folder / IMPRESSIONS_STEM, ImpressionCounts)
+        rates = folder / "repeat_rates.npy"
         return cls(
             folder,
             manifest,
@@ -193,6 +203,12 @@ class Release:
             histories=load_arrays(folder / "histories", Histories),
             ratings=load_array(folder / RATING_FILE) if (folder / RATING_FILE).exists() else None,
             neighbours=load_arrays(folder / "neighbours", Neighbours),
+            baskets=_optional(folder / "baskets", NO_NEIGHBOURS),
+            content_index=ContentIndex(
+                _optional(folder / "tfidf", Bags(*NO_NEIGHBOURS)),
+                _optional(folder / "tfidf_postings", NO_NEIGHBOURS),
+            ),
+            repeat_rates=load_array(rates) if rates.exists() else NO_HITS.scores,
             popular=load_arrays(folder / "popular", SortedScores),
             trending=load_arrays(folder / "trending", SortedScores),
             fresh={
@@ -201,7 +217,7 @@ class Release:
             },
             priors=load_array(folder / "priors.npy"),
             contents=load_array(folder / "contents.npy"),
-            impressions=impressions,
+            impressions=_optional(folder / IMPRESSIONS_STEM, NO_IMPRESSIONS),
             hold=hold,
         )
 
@@ -233,6 +249,12 @@ class Release:
             items, self.users.table(), events, metadata.listed_users, absent, listed_items
         )
         return replace(dataset, rating_scale=metadata.rating_scale)
+
+
+def _optional(stem: Path, empty: Arrays) -> Arrays:
+    """The arrays of that stem, or `empty` if the release has none."""
+    is_stored = Path(f"{stem}.{empty._fields[0]}.npy").exists()
+    return load_arrays(stem, type(empty)) if is_stored else empty
 
 
 def live_release(store: ReleaseStore, is_needed: bool = False) -> Release | None:

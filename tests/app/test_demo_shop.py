@@ -70,7 +70,7 @@ def test_the_log_covers_90_days_in_order(events):
     times = [datetime.fromisoformat(event["timestamp"]) for event in events]
     assert times == sorted(times)
     assert (times[-1] - times[0]).days == 89
-    assert 27_000 < len(events) < 33_000
+    assert 28_000 < len(events) < 34_000
     assert {event["user_id"] for event in events} == {f"u{n}" for n in range(1, 1501)}
 
 
@@ -122,6 +122,6 @@ def test_accessories_follow_their_main_product(items, events):
     assert after_buying_a_tent.total() > 20
 
 
-def test_the_packaged_release_is_under_two_megabytes():
+def test_the_packaged_release_is_under_three_megabytes():
     home = Path(demo.__file__).with_name("home")
-    assert 0 < sum(path.stat().st_size for path in home.rglob("*") if path.is_file()) < 2_000_000
+    assert 0 < sum(path.stat().st_size for path in home.rglob("*") if path.is_file()) < 3_000_000

@@ -6,7 +6,6 @@ import pytest
 
 from shortlist.engine import Engine
 from shortlist.release import read_metadata
-from shortlist.retrieval.features import LEARNED_FEATURES
 from shortlist_index.store.releases import ReleaseStore
 from shortlist_models.blend.model import BlendModel
 from tests.shops import fan, import_release
@@ -103,8 +102,8 @@ def test_day_by_day_each_test_knows_the_day_before_but_not_its_own(cli, tmp_path
 
 def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch):
     """Every user walks through the items in order, and fitting ranks neighbours last."""
-    backwards = BlendModel.linear_only({"related.lead": -1.0}).for_features(LEARNED_FEATURES)
-    monkeypatch.setattr("shortlist.build.blend.fit_blend_model", lambda *_, **__: backwards)
+    backwards = BlendModel.linear_only({"related.lead": -1.0})
+    monkeypatch.setattr("shortlist.build.blend._fitted", lambda *_: backwards)
     items = [f"i{row}" for row in range(300)]
     events = [
         (f"u{n}", items[(n + step) % 300], "view", day(step))
@@ -114,5 +113,5 @@ def test_fixed_weights_stay_if_the_learned_blend_is_worse(tmp_path, monkeypatch)
     cut_off = "--trained-until", day(2).isoformat()
     home = import_release(tmp_path / "home", items, np.eye(300), events, *cut_off)
     metadata = read_metadata(ReleaseStore(home).live_folder())
-    assert metadata.blend is None
+    assert "next" not in metadata.blends
     assert metadata.quality.cases == 300

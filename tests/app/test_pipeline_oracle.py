@@ -9,13 +9,14 @@ import pytest
 
 from shortlist import Engine
 from shortlist.retrieval.features import GROUPS, proposal_features
+from shortlist.retrieval.intents import INTENTS
 from shortlist.retrieval.rank import CANDIDATE_FEATURES, USER_FEATURES
 from tests.plain_pipeline import DEFAULT_SOURCES, SOURCES, PlainPipeline
 from tests.servers import demo_home
 from tests.shops import ids, import_release, to_toml
 from tests.towers import node, save_tower
 
-REQUEST_COUNT, SCENARIO_COUNT = 150, 40
+REQUEST_COUNT, SCENARIO_COUNT = 200, 40
 START = datetime(2024, 1, 1, tzinfo=UTC)
 EVENT_TYPES = {"view": 10, "impression": 6, "click": 3, "purchase": 4, "return": 1, "dislike": 1}
 
@@ -101,13 +102,14 @@ def random_request(rng, plain):
     choices = {
         "user": (0.7, rng.choice([*plain.user_rows, "stranger"])),
         "history": (0.25, rng.choices(item_ids, k=rng.choice([1, 4, 160]))),
-        "seed": (0.3, rng.sample(item_ids, rng.choice([1, 3, 7]))),
+        "seed": (0.5, rng.sample(item_ids, rng.choice([1, 3, 7]))),
+        "intent": (0.4, rng.choice(["next", "similar", "together", "together", "again"])),
         "vector": (0.1, [rng.gauss(0, 1) for _ in plain.vectors[0]]),
         "k": (0.7, rng.choice([1, 5, 30, 130])),
         "filter": (0.4, random_filter(rng, plain.items)),
         "exclude": (0.2, rng.sample(item_ids, 50)),
         "exclude_seen": (0.2, rng.choice([False, ["purchase"]])),
-        "sources": (0.4, rng.sample(SOURCES, rng.choice([1, 1, 2, 4]))),
+        "sources": (0.3, rng.sample(SOURCES, rng.choice([1, 1, 2, 4]))),
         "scenario": (0.5, f"s{rng.randrange(SCENARIO_COUNT)}"),
     }
     return some_of(rng, choices)
@@ -126,7 +128,7 @@ def shop(request, tmp_path_factory):
     # The budget is long so that no answer is degraded, however busy the machine is.
     with Engine.open(home, budget_ms=60_000) as engine:
         plain = PlainPipeline(engine.view.release)
-        assert bool(plain.metadata.blend) != bool(plain.ranker)
+        assert bool(plain.metadata.blends) != bool(plain.ranker)
         scenarios = {f"s{n}": random_rules(rng, plain.items) for n in range(SCENARIO_COUNT)}
         (home / "shortlist.toml").write_text(f"scenarios = {to_toml(scenarios)}")
         engine.refresh()
@@ -165,6 +167,8 @@ def test_answers_in_mixed_batches_match_the_plain_pipeline(shop):
 def test_the_requests_reach_every_source_placement_and_flag(shop):
     pages, flags = zip(*shop.expected, strict=True)
     origins = {name for page in pages for candidate in page for name in candidate.sources}
+    queries = [shop.plain.decode(request) for request in shop.requests]
+    assert {query.intent for query in queries if "sources" not in query.request} == {*INTENTS}
     assert origins == {*SOURCES, "fill", "pin"}
     assert {flag for some in flags for flag in some} == {"cold_start", "exhausted"}
 

@@ -84,7 +84,7 @@ def test_an_answer_holds_exactly_min_k_eligible_items(engine, request):
     assert ("exhausted" in answer.flags) == (len(eligible) < request["k"])
     scores = [item.score for item in answer.items]
     assert scores == sorted(scores, reverse=True)
-    named = {*request.get("sources", SOURCES[:4]), "fill"}
+    named = {*request.get("sources", [*SOURCES[:4], "basket", "content", "history"]), "fill"}
     assert all(item.sources and set(item.sources) <= named for item in answer.items)
     assert engine.retrieve(**request).items == answer.items
 

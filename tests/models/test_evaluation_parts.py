@@ -38,7 +38,9 @@ def test_a_split_holds_out_only_the_future_and_never_parts_a_tie(rows):
         held, past = ((events.user == user) & side for side in (last, ~last))
         assert events.time[past].max() < events.time[held].min(initial=2**62)
         new = ~np.isin(events.item[held], events.item[past])
-        assert new.any() == held.any()
+        assert held.any() == (len({*events.time[events.user == user]}) > 1)
+        is_first_instant = events.time[past] == events.time[past].min()
+        assert new.any() or {*events.item[past]} == {*events.item[past][is_first_instant]}
 
 
 def test_the_gradients_are_those_of_the_listwise_loss():
@@ -51,7 +53,9 @@ def test_the_gradients_are_those_of_the_listwise_loss():
         scores = linear @ features + output @ np.maximum(hidden @ features + bias[:, None], 0)
         return np.log(np.exp(scores).sum()) - scores[is_positive].mean()
 
-    for weight, gradient in zip(weights, gradients(weights, features, [is_positive]), strict=True):
+    for weight, gradient in zip(
+        weights, gradients(weights, features, [is_positive], 0), strict=True
+    ):
         for index in np.ndindex(weight.shape):
             before = loss()
             weight[index] += 1e-6
@@ -63,7 +67,7 @@ def test_the_network_learns_what_a_weighted_sum_cannot():
     nearest = np.abs(features[:, 0] - 5).argmin(axis=1)
     network = fit_blend_model(
         [
-            Example(case, np.arange(10) == best)
+            Example(case, np.arange(10) == best, np.zeros(10))
             for case, best in zip(features, nearest, strict=True)
         ],
         [],
@@ -75,7 +79,9 @@ def test_the_network_learns_what_a_weighted_sum_cannot():
 def test_with_few_examples_the_network_stays_near_its_prior():
     """The prior trusts the first feature, and the examples are noise."""
     features = np.random.default_rng(0).normal(size=(1000, 18, 50)).astype(np.float32)
-    network = fit_blend_model([Example(case, np.arange(50) == 0) for case in features[:5]], [1])
+    network = fit_blend_model(
+        [Example(case, np.arange(50) == 0, np.zeros(50)) for case in features[:5]], [1]
+    )
     scores = np.concatenate([network.score(case) for case in features])
     assert np.corrcoef(scores, features[:, 0].ravel())[0, 1] > 0.7
 

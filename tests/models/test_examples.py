@@ -22,7 +22,9 @@ def test_history_holds_only_the_users_earlier_positives(seed):
 
     examples = Examples(events, 25)
     batch = examples.batch(np.arange(len(examples)), 6)
-    assert sorted(zip(*(part.tolist() for part in batch[:3]), strict=True)) == sorted(expected)
+    parts = batch.history, batch.target, batch.weeks_ago
+    assert sorted(zip(*(part.tolist() for part in parts), strict=True)) == sorted(expected)
+    assert (batch.history_weights == (batch.history != PADDING)).all()
     counts = np.bincount([week for week, _ in weekly_users])
     assert np.trim_zeros(examples.weekly_users, "b").tolist() == counts.tolist()
 

@@ -165,6 +165,8 @@ def test_a_feature_far_beyond_what_fitting_saw_does_not_rule():
         > model.probabilities(poor_and_new, slot[:1])
     )
     lists = zip(np.split(features, 100, axis=1), np.split(is_positive, 100), strict=True)
-    examples = [Example(case, labels) for case, labels in lists if labels.any()]
+    examples = [
+        Example(case, labels, np.zeros(len(labels))) for case, labels in lists if labels.any()
+    ]
     network = fit_blend_model(examples, [], least_spread=0.1)
     assert network.score(good_and_old) > network.score(poor_and_new)

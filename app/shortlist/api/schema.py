@@ -26,12 +26,16 @@ Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)] | int
 """An opaque string. An integer stands for its decimal digits."""
 Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
 Scalar = str | int | float | bool
-BUILT_IN_SOURCES = ("ann", "related", "popular", "trending", "fresh", "following", "again")
+BUILT_IN_SOURCES = (
+    *("ann", "related", "popular", "trending", "fresh", "following", "again"),
+    *("basket", "content", "history"),
+)
 PLACEMENTS = ("fill", "pin", "explore")
 """What an item's `sources` says when no source proposed it."""
 SCORE_PARTS = ("ranker", "base", "boost")
 """What an item's `parts` has beside the sources."""
 ExcludeSeen = bool | list[str] | dict[str, bool | str]
+IntentName = Literal["next", "similar", "together", "again"]
 Flag = Literal["cold_start", "exhausted", "degraded"]
 
 
@@ -46,8 +50,9 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
     history: Annotated[
         Ids | None, described("Items, oldest first, added to the history for this request only.")
     ] = None
-    seed: Annotated[
-        Id | Ids | None, described("The item on screen, or a cart. Alone, it finds similar items.")
+    seed: Annotated[Id | Ids | None, described("The item on screen, or a cart.")] = None
+    intent: Annotated[
+        IntentName | None, described("The question asked: `similar` with a seed, else `next`.")
     ] = None
     vector: Annotated[list[float] | None, described("A query vector, in place of the tower's.")] = (
         None
@@ -111,6 +116,8 @@ class Item(Returned, omit_defaults=True, gc=False):
     fields: dict[str, Any] | None = None
     parts: dict[str, float] | None = None
     """With `explain`: what the score was made of."""
+    because: list[str] | None = None
+    """With `explain`: up to three history items or seeds that did most for it."""
     propensity: float | None = None
     """For an item that exploration placed: the chance that it had. Post it with the impression."""
 

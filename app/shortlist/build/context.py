@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shortlist.api.reports import Quality
+from shortlist.build.cases import Log
 from shortlist.config import Config
 from shortlist.release import Metric, Origin, Release
 from shortlist.state.view import View
@@ -46,6 +47,9 @@ class BuildContext:
         """The dataset with the event weights of shortlist.toml applied."""
         return replace(dataset, events=weighed(dataset.events, self.config.events))
 
+    def log(self, dataset: Dataset) -> Log:
+        return Log(dataset, self.config.events)
+
     def view(self, release: Release) -> View:
         """A View to measure. It omits the config's defaults, so that they affect no metric."""
         return View(release, Config(self.config.events, sources=self.config.sources))
@@ -65,7 +69,7 @@ class Model:
     vectorless: Rows = field(default_factory=lambda: NO_ROWS)
     training: TrainOptions | None = None
     tower_class: str | None = None
-    blend: BlendModel | None = None
+    blends: dict[str, BlendModel] = field(default_factory=dict)
     quality: Quality | None = None
     ranker: RankerSettings | None = None
     verdict: RankerReport | None = None

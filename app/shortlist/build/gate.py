@@ -5,18 +5,20 @@ memorised more. Each check of quality therefore compares like with like.
 """
 
 from dataclasses import replace
+from itertools import islice
 
 import msgspec
 import numpy as np
 
 from shortlist.api.reports import Quality
-from shortlist.build.holdout import LEAST_CASES, Case, cases_of, new_to, replay
+from shortlist.build.cases import Log, Sampling, new_items
+from shortlist.build.holdout import LEAST_CASES, new_to
 from shortlist.build.merge import Merged
 from shortlist.build.plausibility import lost_column, lost_data
+from shortlist.build.replay import Replay
 from shortlist.config import Config, read_config
 from shortlist.engine.promotion import why_unservable
 from shortlist.release import Release
-from shortlist.retrieval.pipeline import Pipeline
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.store.releases import ReleaseStore, is_rebuild
@@ -87,16 +89,14 @@ def _margin(quality: Quality) -> float:
 def _worse_search(new: Release, live: Release, dataset: Dataset) -> str | None:
     """Compare the recall of `ann` alone, on the same users' last items."""
     last = each_users_last(dataset.events, len(dataset.items))
-    ours, theirs = View(new, Config()), View(live, Config())
-    unlearned = cases_of(dataset, last & _later_than(live, dataset), _CASES)
-    if why := _recall_shortfall(ours, [theirs], unlearned, _TOLERATED_SHARE):
+    log, ours, theirs = Log(dataset, {}), View(new, Config()), View(live, Config())
+    unlearned = last & _later_than(live, dataset)
+    if why := _recall_shortfall([ours, theirs], log, unlearned, _TOLERATED_SHARE):
         return why
     # A tower can store each user's items, which the mean of their history cannot.
     without_tower = replace(live, metadata=msgspec.structs.replace(live.metadata, tower=None))
     baselines = [theirs, View(without_tower, Config())] if live.metadata.tower else [theirs]
-    return _recall_shortfall(
-        ours, baselines, cases_of(dataset, last, _CASES), _TOLERATED_SHARE_IF_LEARNED
-    )
+    return _recall_shortfall([ours, *baselines], log, last, _TOLERATED_SHARE_IF_LEARNED)
 
 
 def _later_than(live: Release, dataset: Dataset) -> Mask:
@@ -109,14 +109,16 @@ def _later_than(live: Release, dataset: Dataset) -> Mask:
     return new_to(live, dataset) & (events.user < len(dataset.users))
 
 
-def _recall_shortfall(
-    view: View, baselines: list[View], cases: list[Case], share: float
-) -> str | None:
-    """Describe the gap, if the view's recall is below that share of the weakest baseline's."""
-    cases = _on_items_of(view, _on_items_of(baselines[0], cases))
+def _recall_shortfall(views: list[View], log: Log, held: Mask, share: float) -> str | None:
+    """Describe the gap, if the first view's recall is below that share of the weakest other's."""
+    replays, cases = [Replay(view, log) for view in views], []
+    for case in islice(new_items(log, Sampling(held, "last")), _CASES):
+        # A dropped item is not the model's fault.
+        if served := [target for target in case.targets if _all_serve(replays, target)]:
+            cases.append(case._replace(targets=np.array(served)))
     if len(cases) < LEAST_CASES // 2:
         return None
-    outcomes = [replay(Pipeline(model), cases, ["ann"]) for model in (view, *baselines)]
+    outcomes = [replay.answers(cases, ["ann"]) for replay in replays]
     for depth in (10, 100):
         found, *others = (recall(hits[:, :depth], relevant) for _, hits, relevant in outcomes)
         expected = min(others, key=lambda recalls: recalls.mean())
@@ -129,11 +131,5 @@ def _recall_shortfall(
     return None
 
 
-def _on_items_of(view: View, cases: list[Case]) -> list[Case]:
-    """Keep only the targets that the view serves, since a dropped item is not the model's fault."""
-    kept = []
-    for request, targets in cases:
-        rows = zip(targets, view.items.ids.rows(targets).tolist(), strict=True)
-        if served := [target for target, row in rows if view.items.is_present(row)]:
-            kept.append(Case(request, served))
-    return kept
+def _all_serve(replays: list[Replay], item: int) -> bool:
+    return all(replay.pipeline.view.items.is_present(int(replay.rows[item])) for replay in replays)

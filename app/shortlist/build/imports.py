@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shortlist.build.blend import fit_blend
+from shortlist.build.blend import fit_blends
 from shortlist.build.context import BuildContext, Model
 from shortlist.build.holdout import holdout_after
 from shortlist.build.merge import Merged
@@ -62,8 +62,8 @@ def import_model(task: ImportTask, given: Dataset, merged: Merged, context: Buil
     if task.trained_until is None:
         return model
     dataset = merged.dataset
-    holdout = holdout_after(context.weighted(dataset), times.from_datetime(task.trained_until))
-    model = fit_blend(dataset, holdout, model, context)
+    holdout = holdout_after(context.log(dataset), times.from_datetime(task.trained_until))
+    model = fit_blends(dataset, holdout, model, context)
     return model if model.ranker else fit_ranker(dataset, holdout, model, context)
 
 
@@ -81,7 +81,7 @@ def reuse_model(live: Release, merged: Merged, context: BuildContext) -> Model:
         vectorless=live.item_lines[live.vectorless],
         training=metadata.training,
         tower_class=metadata.tower_class,
-        blend=metadata.blend,
+        blends=metadata.blends,
         quality=metadata.quality,
         ranker=metadata.ranker,
         verdict=metadata.verdict,

@@ -98,7 +98,7 @@ def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, Rea
 
 
 def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:
-    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen is True:
+    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen in (None, True):
         yield (
             "Users often come back to an item, but answers leave out what a user has seen. To "
             "offer it again, set exclude_seen = false under [defaults] in shortlist.toml, or ask "

@@ -9,17 +9,16 @@ import numpy as np
 import onnx
 
 from shortlist.api.schema import Request
+from shortlist.build.cases import Log, context_of
 from shortlist.build.context import BuildContext, Model
-from shortlist.build.holdout import Holdout, context_of, rows_by_id, without
+from shortlist.build.holdout import Holdout, without
+from shortlist.build.replay import Replay
 from shortlist.build.writer import trial_release
-from shortlist.retrieval.pipeline import Pipeline
 from shortlist.retrieval.query import Proposal, Proposals, Query
 from shortlist.retrieval.rank import CANDIDATE_FEATURES, USER_FEATURES
-from shortlist.state.users import UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import Hits, Mask, Matrix, Offsets, Rows
 from shortlist_models.data.dataset import Dataset
-from shortlist_models.data.event_weights import weighed
 from shortlist_models.onnx.feeds import TowerSettings, UserState
 from shortlist_models.ranker.clicks import ClickModel, fit_clicks, log_odds, probability
 from shortlist_models.ranker.graph import ranker_graph
@@ -163,12 +162,12 @@ class PageReplay:
     """
 
     def __init__(self, view: View, dataset: Dataset, held: Mask) -> None:
-        events = self._events = dataset.events
+        log = Log(dataset, view.config.events)
+        events, self._replay = log.events, Replay(view, log)
         assert events.time is not None
-        self._pipeline, self._users, self._time = Pipeline(view), dataset.users["id"], events.time
-        self._rows = rows_by_id(view.release.items, dataset.items["id"]).astype(np.int32)
-        self._types = np.array([*map(view.users.code_of, events.type_names)], np.uint16)
-        shown = impressions_of(weighed(events, view.config.events))
+        self._events, self._users, self._time = events, dataset.users["id"], events.time
+        self._pipeline, self._rows = self._replay.pipeline, self._replay.rows
+        shown = impressions_of(events)
         shown = shown.select(held[shown.event] & (self._rows[events.item[shown.event]] >= 0))
 
         starts = np.ones(len(shown.event), np.bool_)
@@ -193,10 +192,8 @@ class PageReplay:
         name = self._users[int(user)].as_py() if user < len(self._users) else None
         first = events.user.searchsorted(user)
         past = slice(first, first + self._time[first:event].searchsorted(self._time[event]))
-        rows, types = self._rows[events.item[past]], self._types[events.type[past]]
-        earlier = UserHistory(rows, self._time[past], types, events.weight[past]).take(rows >= 0)
         request = Request(user=name, context=context_of(events, event))
-        return self._pipeline.decoder.decode(request, events=earlier)
+        return self._pipeline.decoder.decode(request, events=self._replay.history(past))
 
     def _page(self, page: Offsets, query: Query, proposals: Proposals) -> Page:
         """What was shown joins what the sources now propose, so that the blend scores it."""

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shortlist.build.blend import fit_blend
+from shortlist.build.blend import fit_blends
 from shortlist.build.context import BuildContext, Model
 from shortlist.build.holdout import Holdout, choose_holdout, new_to
 from shortlist.build.ranker import fit_ranker
@@ -60,7 +60,7 @@ def train_model(
     ranker_file, ranker = _choose_ranker(task, given, dataset, live)
 
     if not task.incremental:
-        holdout = choose_holdout(context.weighted(dataset))
+        holdout = choose_holdout(context.log(dataset))
         model = train_from_scratch(dataset, holdout, options, context, fits_ranker=not ranker)
         model = replace(model, training=replace(options, tower=None))
     elif live:
@@ -91,7 +91,7 @@ def train_from_scratch(
         TrainingJob(weighted, options, holdout.held if holdout else None), context
     )
     if holdout:
-        model = fit_blend(dataset, holdout, model, context)
+        model = fit_blends(dataset, holdout, model, context)
     if fits_ranker:
         model = fit_ranker(dataset, holdout, model, context)
     if not (holdout and final_pass):
@@ -115,7 +115,7 @@ def train_incrementally(
     warm_start = WarmStart(live.folder, new, in_time_order=True)
     job = TrainingJob(context.weighted(dataset), options, warm_start=warm_start)
     kept = live.metadata
-    model = replace(_train_towers(job, context), training=kept.training, blend=kept.blend)
+    model = replace(_train_towers(job, context), training=kept.training, blends=kept.blends)
     if kept.ranker and not kept.own_ranker:
         shutil.copy(live.folder / RANKER_FILE, context.model_folder)
         model = replace(model, ranker=kept.ranker)
@@ -168,4 +168,5 @@ def _train_towers(job: TrainingJob, context: BuildContext) -> Model:
     file = context.model_folder / TOWER_FILE
     inputs = open_session(file).get_inputs()
     numbers = {spec.name: str(MISSING_NUMBER) for spec in inputs if spec.type == "tensor(double)"}
-    return Model(vectors, describe_tower(file, TowerOptions(defaults=numbers), job.dataset))
+    feeds = {} if job.options.tower else {"history_mask": "history_weights"}
+    return Model(vectors, describe_tower(file, TowerOptions(feeds, numbers), job.dataset))

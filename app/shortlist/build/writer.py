@@ -35,6 +35,8 @@ from shortlist_index.catalogue.values import FieldType, Subject
 from shortlist_index.search.builder import IndexBuilder
 from shortlist_index.search.partition import CHUNK_ROWS, sample_rows
 from shortlist_index.store.files import save_arrays, save_json, save_table
+from shortlist_models.counts.baskets import basket_neighbours, is_in_basket
+from shortlist_models.counts.content import ContentIndex
 from shortlist_models.counts.neighbours import item_neighbours
 from shortlist_models.counts.popularity import (
     TIMELESS,
@@ -43,6 +45,7 @@ from shortlist_models.counts.popularity import (
     TrendCounts,
     popularity,
 )
+from shortlist_models.counts.repeats import repeat_rates
 from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.data.event_weights import EventWeight, weighed
 from shortlist_models.data.options import RatingScale
@@ -116,7 +119,7 @@ def write_release(
         listed_users=dataset.listed_users,
         clock=_write_counts(folder, items, events, len(dataset.users), context.config.events),
         fresh_fields=_time_fields(items),
-        blend=model.blend,
+        blends=model.blends,
         quality=model.quality,
         ranker=model.ranker,
         verdict=model.verdict,
@@ -190,7 +193,15 @@ def _write_counts(
     events, count = weighed(events, event_weights), len(items)
     trends = TrendCounts.of(events, count)
     save_arrays(folder / "neighbours", item_neighbours(events, count))
-    save_arrays(folder / "popular", SortedScores.of(popularity(events, count)))
+    in_basket = is_in_basket(events, event_weights, user_count)
+    baskets = basket_neighbours(events, in_basket, count, user_count, trends.clock)
+    save_arrays(folder / "baskets", baskets)
+    np.save(folder / "repeat_rates.npy", repeat_rates(events, count, trends.clock))
+    users_by_item = popularity(events, count)
+    save_arrays(folder / "popular", SortedScores.of(users_by_item))
+    content_index = ContentIndex.of(items, users_by_item)
+    save_arrays(folder / "tfidf", content_index.vectors)
+    save_arrays(folder / "tfidf_postings", content_index.postings)
     save_arrays(folder / "trending", SortedScores.of(trends.trend))
     np.save(folder / "priors.npy", trends.priors)
     if events.is_impression().any():

@@ -33,8 +33,16 @@ def evaluate(
         ),
     ] = None,
     days: Annotated[int, Option(min=1, help="How many days --split daily tests on.")] = 7,
+    intent: Annotated[
+        Literal["next", "similar", "together", "again", "repeats"],
+        Option(help="The placement to test. `repeats` is `next` with exclude_seen = false."),
+    ] = "next",
     release: Annotated[
-        str | None, Option(metavar="ID", help="Test this release on the events that are new to it.")
+        list[str] | None,
+        Option(
+            metavar="ID",
+            help="Test this release on the events that are new to it. Give two to compare them.",
+        ),
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Also write plots.")] = None,
     home: Home = DEFAULT_HOME,
@@ -42,9 +50,15 @@ def evaluate(
 ) -> None:
     """Measure quality on held-out events: blended, for each source, and beside popularity."""
     from shortlist.build.context import BuildContext
-    from shortlist.build.evaluate import evaluate_daily, evaluate_release, evaluate_split, html_page
+    from shortlist.build.evaluate import (
+        evaluate_daily,
+        evaluate_releases,
+        evaluate_split,
+        html_page,
+    )
     from shortlist.config import read_config
     from shortlist.release import Release
+    from shortlist.retrieval.intents import INTENTS
     from shortlist_index.store.location import open_store
 
     if release and split == "daily":
@@ -52,7 +66,7 @@ def evaluate(
     if release and learning.tower:
         raise InputError("--release tests a model that is already trained. Drop it, or --tower.")
     options = learning.options()
-    tested = Release.open(open_store(home).folder(release)) if release else None
+    tested = [Release.open(open_store(home).folder(name)) for name in release or []]
     dataset, _ = reading.read(events, items, home)
     has_times = dataset.events.time is not None
     if split in ("time", "daily") and not has_times:
@@ -60,17 +74,18 @@ def evaluate(
             f"--split {split} needs times. Name them with --time-col, or use --split last."
         )
     # A release that knows no user has no histories to ask with, so the log must give them.
-    tests_all = not split and tested is not None and len(tested.users.ids) > 0
+    tests_all = not split and all(len(own.users.ids) for own in tested)
     split = split or ("time" if has_times else "last")
     with progress_bars() as progress, TemporaryDirectory() as scratch:
         context = BuildContext(read_config(home), Path(scratch, "model"), progress)
         context.model_folder.mkdir()
         if split == "daily":
-            results = evaluate_daily(dataset, days, options, context)
+            results = evaluate_daily(dataset, days, INTENTS[intent], options, context)
         elif tested:
-            results = [evaluate_release(tested, dataset, None if tests_all else split, context)]
+            own_split = None if tests_all else split
+            results = evaluate_releases(tested, dataset, own_split, INTENTS[intent], context)
         else:
-            results = [evaluate_split(dataset, split, options, context)]
+            results = [evaluate_split(dataset, split, INTENTS[intent], options, context)]
     if json:
         print_json(results)
     else:

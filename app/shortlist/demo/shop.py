@@ -1,7 +1,8 @@
 """A generated shop, with patterns that a reader can recognise in the recommendations.
 
 Each shopper has one or two tastes, a price level and a favourite brand. Some items are far more
-popular than others, and accessories follow the product that they go with.
+popular than others, and accessories follow the product that they go with. Supplies are bought
+again every few weeks.
 """
 
 import csv
@@ -92,6 +93,10 @@ BRANDS = {
     "painting": ("Ochremere", "Tintwick", "Huefell"),
     "woodworking": ("Kerfwell", "Tenonry", "Grainmoor"),
 }
+SUPPLIES = {
+    *("running socks", "espresso beans", "coffee filters", "vegetable seeds", "instant film"),
+    *("guitar strings", "watercolour paper", "stretched canvas", "wood screws"),
+}
 PRICE_LEVELS = {"Basic": 0.6, "Everyday": 0.85, "Plus": 1.2, "Pro": 1.8}
 
 
@@ -141,12 +146,15 @@ def write_shop(folder: Path) -> None:
     rng = random.Random(SEED)
     items = _items(rng)
     shelves = {kind: [item for item in items if item.kind is kind] for kind in KINDS}
-    events = sorted(
+    events = [
         event
         for shopper in _shoppers(rng)
         for _ in range(shopper.visits)
         for event in _visit(shopper, shelves, rng)
-    )
+    ]
+    supplies = {item.id for item in items if item.kind.name in SUPPLIES}
+    bought = [event for event in events if event.type == "purchase" and event.item_id in supplies]
+    events = sorted([*events, *(event for first in bought for event in _reorders(first, rng))])
     folder.mkdir(parents=True, exist_ok=True)
     _write_csv(
         folder / "items.csv",
@@ -212,6 +220,12 @@ def _visit(shopper: Shopper, shelves: Shelves, rng: random.Random) -> Iterator[E
             yield Event(time, shopper.id, item.id, event_type)
         if checkout:
             to_browse += [other for other in KINDS if other.accessory_of == kind.name]
+
+
+def _reorders(purchase: Event, rng: random.Random) -> Iterator[Event]:
+    time, end = purchase.time, FIRST_DAY + timedelta(days=DAYS - 1)
+    while rng.random() < 0.75 and (time := time + timedelta(days=rng.randint(14, 28))) < end:
+        yield purchase._replace(time=time)
 
 
 def _preference(shopper: Shopper, item: Item) -> float:

@@ -3,7 +3,7 @@
 Backfill follows it, and keeps the guarantee of min(k, eligible) items whatever the sources gave.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +11,19 @@ import numpy as np
 from shortlist.api.schema import SCORE_PARTS, Flag
 from shortlist.retrieval.features import (
     GROUPS,
+    HAD,
     Candidates,
     FeatureGroup,
     ItemTables,
     proposal_features,
 )
+from shortlist.retrieval.intents import INTENTS, Intent
 from shortlist.retrieval.neighbourhood import distinct_rows
 from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import BASE, FILLED, FIRST_SOURCE, Origins, Ranked
-from shortlist.retrieval.sources.registry import DEFAULT_SOURCES, SourceRegistry
+from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.state.ranked_items import RankedItems
-from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.arrays import Floats, Mask, Matrix, Rows
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.top_k import best_positions
 from shortlist_models.blend.model import BlendModel
@@ -39,23 +41,40 @@ class Scorer(NamedTuple):
     source_bits: Origins
     part_of_feature: Matrix
     """[parts, features]: 1 where the feature counts towards that part of a score."""
+    of_new_items: Mask | None
+    """Marks any features that are set to zero for the items that the user has had."""
+
+    def parts(self, features: Matrix, average: Floats) -> Matrix:
+        """[candidates, parts]: how far each part moves a score from the average candidate's."""
+        shares = self.model.shares(features, average)
+        if self.of_new_items is not None:  # Their zeros say only that the user has had the item.
+            had = self.model.features.index(HAD)
+            shares[had] += shares[self.of_new_items].sum(axis=0) * features[had]
+            shares[self.of_new_items] *= 1 - features[had]
+        return (self.part_of_feature @ shares).T
+
+
+Kind = tuple[str, tuple[str, ...], bool, bool]
+"""Queries that are scored alike: the intent, the sources, `is_blended`, and `suits_learned`."""
 
 
 class Blender:
-    """Scores candidates by the learned blend where it applies, and else by fixed weights."""
+    """Scores candidates by the intent's learned blend where it applies, else by fixed weights."""
 
     def __init__(
-        self, learned: BlendModel | None, sources: SourceRegistry, tables: ItemTables
+        self, learned: Mapping[str, BlendModel], sources: SourceRegistry, tables: ItemTables
     ) -> None:
         self._learned, self._sources, self._tables = learned, sources, tables
         self._parts = (*sources.names, *SCORE_PARTS)
-        self._scorers: dict[tuple[tuple[str, ...], bool], Scorer] = {}
+        self._scorers: dict[Kind, Scorer] = {}
 
     def blend(self, queries: Sequence[Query], proposals: Sequence[Proposals]) -> list[Ranked]:
         """For each query, the best `depth` of what its sources proposed."""
-        alike: dict[tuple[tuple[str, ...], bool], list[int]] = {}
+        alike: dict[Kind, list[int]] = {}
         for index, query in enumerate(queries):
-            alike.setdefault((query.sources, self.suits_learned(query)), []).append(index)
+            name = query.intent.name
+            is_learned = name in self._learned and self.suits_learned(query)
+            alike.setdefault((name, query.sources, query.is_blended, is_learned), []).append(index)
         if len(alike) == 1:
             return self._blend_alike(queries, proposals, *alike)
         ranked: dict[int, Ranked] = {}
@@ -65,33 +84,38 @@ class Blender:
         return [ranked[index] for index in range(len(queries))]
 
     def suits_learned(self, query: Query) -> bool:
-        """It was fitted on the default sources, for a history that the tower had read."""
-        sources, default = query.sources, self._sources.default
+        """A blend is fitted on its intent's own sources, for a subject that the tower had read."""
+        intent, sources = query.intent, query.sources
+        default = self._sources.defaults[intent.name]
         return (
-            self._learned is not None
-            and (sources is default or {*DEFAULT_SOURCES} <= {*sources} <= {*default})
-            and query.vector is not None
+            (sources is default or {*intent.sources} <= {*sources} <= {*default})
+            and (query.vector is not None or "ann" not in sources)
             and query.request.vector is None
-            and len(query.user.history) > 0
+            and (len(query.user.history) > 0 or query.subject is not query.user)
         )
 
-    def describe(self, query: Query, proposals: Proposals) -> tuple[Rows, Matrix]:
-        """A query's candidates and their features, in the learned blend's order, for fitting it."""
-        assert self._learned
-        scorer = self._scorer(query.sources, True)
-        candidates = _merged([query], [proposals], scorer.source_bits)
-        order = [*map(scorer.model.features.index, self._learned.features)]
-        return candidates.rows, self._features(candidates, scorer)[order]
+    def describe(
+        self, queries: Sequence[Query], proposals: Sequence[Proposals], names: Sequence[str]
+    ) -> tuple[Candidates, Matrix]:
+        """The candidates of queries of one kind, and those features of them."""
+        model = BlendModel.linear_only(dict.fromkeys(names, 0))
+        scorer = self._scorer_of(model, queries[0].intent, queries[0].sources)
+        candidates = _merged(queries, proposals, scorer.source_bits)
+        order = [*map(scorer.model.features.index, names)]
+        return candidates, self._features(candidates, scorer)[order]
+
+    def fixed(self, intent: Intent, sources: Sequence[str]) -> BlendModel:
+        """Its features are scaled to each answer, so it suits any model. Scores are log-odds."""
+        own = {name: self._sources.by_name[name].fixed_weight for name in sources}
+        weights = {f"{name}.{feature}": weight for name, (feature, weight) in own.items()}
+        return BlendModel.linear_only(weights | _of_sources(intent.fixed_weights, sources))
 
     def _blend_alike(
-        self,
-        queries: Sequence[Query],
-        proposals: Sequence[Proposals],
-        kind: tuple[tuple[str, ...], bool],
+        self, queries: Sequence[Query], proposals: Sequence[Proposals], kind: Kind
     ) -> list[Ranked]:
-        if len(kind[0]) == 1:
+        if not queries[0].is_blended:
             return [*map(self._from_one_source, queries, proposals)]
-        scorer = self._scorer(*kind)
+        scorer = self._scorers.get(kind) or self._scorer(kind)
         candidates = _merged(queries, proposals, scorer.source_bits)
         features = self._features(candidates, scorer)
         scores, ranked = scorer.model.score(features), []
@@ -100,7 +124,8 @@ class Blender:
             parts = None
             if query.request.explain:
                 columns = start + best_positions(scores[start:end], query.depth)
-                parts = (scorer.part_of_feature @ scorer.model.shares(features[:, columns])).T
+                average = features[:, start:end].sum(axis=1) / max(end - start, 1)
+                parts = scorer.parts(features[:, columns], average)
                 parts[:, BASE] += scores[columns] - parts.sum(axis=1)
             ranked.append(Ranked(*best, "log_odds", _flags(query, proposed), parts))
         return ranked
@@ -120,33 +145,33 @@ class Blender:
         features = np.zeros((len(scorer.model.features), len(candidates.rows)), np.float32)
         for group, lines in scorer.groups:
             group.compute(candidates, self._tables, features[lines])
+        if scorer.of_new_items is not None:
+            features[scorer.of_new_items] *= 1 - features[scorer.model.features.index(HAD)]
         return features
 
-    def _scorer(self, sources: tuple[str, ...], is_learned: bool) -> Scorer:
-        if cached := self._scorers.get((sources, is_learned)):
-            return cached
-        model = self._learned if is_learned and self._learned else self.fixed(sources)
+    def _scorer(self, kind: Kind) -> Scorer:
+        name, sources, _, is_learned = kind
+        intent = INTENTS[name]
+        model = self._learned[name] if is_learned else self.fixed(intent, sources)
+        scorer = self._scorer_of(model.plus(_of_sources(intent.tilt, sources)), intent, sources)
+        if len(self._scorers) < _MAX_CACHED_SCORERS:
+            self._scorers[kind] = scorer
+        return scorer
+
+    def _scorer_of(self, model: BlendModel, intent: Intent, sources: tuple[str, ...]) -> Scorer:
         groups, features = [], list[str]()
         for group in (*GROUPS, *map(proposal_features, sources)):
             wanted = [count for count, name in enumerate(group.names, 1) if name in model.features]
             if wanted:
                 groups.append((group, slice(len(features), len(features) + wanted[-1])))
                 features += group.names[: wanted[-1]]
-        scorer = Scorer(
+        of_new_items = np.array([name.startswith(intent.only_for_new) for name in features])
+        return Scorer(
             model.for_features(features),
             groups,
             np.array([FIRST_SOURCE << self._parts.index(name) for name in sources], np.uint32),
             np.array([[name.startswith(f"{part}.") for name in features] for part in self._parts]),
-        )
-        if len(self._scorers) < _MAX_CACHED_SCORERS:
-            self._scorers[sources, is_learned] = scorer
-        return scorer
-
-    def fixed(self, sources: Sequence[str]) -> BlendModel:
-        """Its features are scaled to each answer, so it suits any model. Scores are log-odds."""
-        weights = {name: self._sources.by_name[name].fixed_weight for name in sources}
-        return BlendModel.linear_only(
-            {f"{name}.{feature}": weight for name, (feature, weight) in weights.items()}
+            of_new_items if of_new_items.any() and HAD in features else None,
         )
 
 
@@ -169,6 +194,10 @@ def backfill(
                 own = own.followed_by(own.placed(spare, own.scores.min(initial=0), FILLED))
         filled.append(own)
     return filled
+
+
+def _of_sources(weights: Mapping[str, float], sources: Sequence[str]) -> dict[str, float]:
+    return {name: weight for name, weight in weights.items() if name.split(".")[0] in sources}
 
 
 def _merged(queries: Sequence[Query], proposals: Sequence[Proposals], bits: Origins) -> Candidates:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shortlist.api.schema import MAX_ID_BYTES, Request
+from shortlist.api.schema import MAX_ID_BYTES, Flag, Request
 from shortlist.config import Config, ResolvedRequest
-from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Query
+from shortlist.retrieval.intents import INTENTS, intent_of
+from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.state.items import Items
@@ -50,44 +51,61 @@ class Decoder:
             request = self._config.resolve(request)
         user = NOBODY if request.user is None else self._users.find(as_id(request.user))
         events = self._users.standing(user if events is None else User(events=events))
-        history, blocked = self._users.past(events, request.exclude_seen)
-        seeds, sources = NO_ROWS, self._sources.default
+        seeds = NO_ROWS
+        if request.seed != []:
+            seeds = self._rows(request.seed if isinstance(request.seed, list) else [request.seed])
+        intent = intent_of(request, len(seeds) > 0)
+        exclude_seen = intent.exclude_seen if request.exclude_seen is None else request.exclude_seen
+        history, weights, times, blocked = self._users.past(events, exclude_seen)
+        sources = self._sources.defaults[intent.name]
         if request.sources:
             sources = self._sources.named(request)
+        if request.sources or request.intent:
             blocked = self._sources.without_repeatable(blocked, sources, events)
-        if request.history or request.exclude or request.seed != []:
+        if request.history or request.exclude or len(seeds):
             added = self._rows(request.history)
-            seeds = self._rows(request.seed if isinstance(request.seed, list) else [request.seed])
-            history = np.concatenate([history, added])
-            just_seen = added if request.exclude_seen is True else NO_ROWS
+            if len(added):  # They have no time or type, so each counts as the user's usual event.
+                usual = weights.mean() if len(weights) else 1
+                history = np.concatenate([history, added])
+                weights = np.concatenate([weights, np.full(len(added), usual, np.float32)])
+                times = np.concatenate([times, np.zeros(len(added), np.int64)])
+            just_seen = added if exclude_seen is True else NO_ROWS
             blocked = np.concatenate([blocked, just_seen, seeds, self._rows(request.exclude)])
-            if len(seeds) and not len(history) and not request.sources:
-                sources = self._sources.for_similar_items
 
         eligible = Eligible(self._items.filters.allowed(request.filter), blocked)
         vector = None if request.vector is None else as_vector(request.vector, self._items.width)
-        state = UserState(history, seeds, user.id, user.row, user.written, request.context)
+        state = UserState(history, seeds, user.id, user.row, user.written, request.context, weights)
+        subject = UserState(NO_ROWS, seeds) if intent.subject == "seed" else state
+        lacks_seed = request.intent and INTENTS[request.intent].subject != intent.subject
+        flags: tuple[Flag, ...] = ("cold_start",) if lacks_seed else ()
         rank_count = request.rank if self._ranker and len(sources) > 1 else 0
         self._check_names(request, state, rank_count)
 
         # A request that has waited loses ranking work, but never its filters or its count.
-        is_late, is_cut = budget_spent >= LATE_FROM, False
-        if is_late:
+        if is_late := budget_spent >= LATE_FROM:
             has_lead = len(history) > 0 or len(seeds) > 0 or vector is not None
-            kept = self._sources.within_budget(sources, budget_spent) if has_lead else sources
-            is_cut, sources, rank_count = rank_count > 0 or kept != sources, kept, 0
+            kept = (
+                self._sources.within_budget(intent, sources, budget_spent) if has_lead else sources
+            )
+            flags += ("degraded",) if rank_count or kept != sources else ()
+            sources, rank_count = kept, 0
         depth = _depth(request, rank_count) if request.has_later_stages else request.k
+        is_blended = len(sources) > 1 or (sources == intent.sources and not request.sources)
         return Query(
             request,
+            intent,
             state,
+            subject,
+            times,
             events,
             user.follows,
             eligible,
             sources,
             depth,
-            limit=depth if len(sources) == 1 else max(depth, CANDIDATES_PER_SOURCE),
+            limit=max(depth, intent.candidates_per_source) if is_blended else depth,
             vector=vector,
-            flags=("degraded",) if is_cut else (),
+            flags=flags,
+            is_blended=is_blended,
             rank_count=rank_count,
             is_late=is_late,
         )

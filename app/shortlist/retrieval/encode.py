@@ -10,6 +10,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from shortlist.api.schema import MAX_ANSWER_BYTES, PLACEMENTS, SCORE_PARTS, encode_json
+from shortlist.retrieval.because import because
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.ranked import Origins, Ranked
 from shortlist.retrieval.sources.registry import SourceRegistry
@@ -43,7 +44,7 @@ class Encoder:
     """Writes an answer's `items` as a JSON array."""
 
     def __init__(self, items: Items, sources: SourceRegistry) -> None:
-        self._ids, self._attributes = items.ids, items.attributes
+        self._ids, self._attributes, self._sources = items.ids, items.attributes, sources
         self.origin_names = (*PLACEMENTS, *sources.names)
         """What each bit of `Ranked.origins` stands for."""
         names = [encode_json(name) + b"," for name in self.origin_names]
@@ -54,7 +55,7 @@ class Encoder:
         """Raises InputError if it would be too large."""
         extras = _NO_EXTRAS
         if query.request.fields or query.request.explain or ranked.propensities:
-            extras = _end_to_end([*self._extras(query.request.fields, ranked)])
+            extras = _end_to_end([*self._extras(query, ranked)])
         ids = self._spellings(ranked.rows)
         text = _write_items(*ids, ranked.scores, ranked.origins, *self._origins, *extras)
         if len(text) > MAX_ANSWER_BYTES:
@@ -68,9 +69,9 @@ class Encoder:
         texts = [encode_json(item_id)[1:-1] for item_id in self._ids.ids(rows.tolist())]
         return *_end_to_end(texts), np.arange(len(rows), dtype=np.int32)
 
-    def _extras(self, fields: list[str], ranked: Ranked) -> Iterator[bytes]:
+    def _extras(self, query: Query, ranked: Ranked) -> Iterator[bytes]:
         """Each item's optional members, a slice at a time so that a huge answer stops early."""
-        names, size = [*dict.fromkeys(fields)], 0
+        names, size = [*dict.fromkeys(query.request.fields)], 0
         for start in range(0, len(ranked.rows), _ROWS_AT_ONCE):
             rows, columns = ranked.rows[start : start + _ROWS_AT_ONCE], []
             if names:
@@ -81,6 +82,8 @@ class Encoder:
                 columns.append(
                     _each_under(b',"parts":', [*map(dict, map(compress, named, shares))])
                 )
+                causes = because(query, ranked.take(slice(start, start + len(rows))), self._sources)
+                columns.append(_each_under(b',"because":', [*map(self._ids.ids, causes)]))
             if ranked.propensities:
                 own = {row: b',"propensity":%g' % p for row, p in ranked.propensities.items()}
                 columns.append([own.get(row, b"") for row in rows.tolist()])

@@ -13,16 +13,23 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE, Intent
 from shortlist.retrieval.neighbourhood import related_features
-from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Proposals, Query
+from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import Origins
+from shortlist.retrieval.repeats import REPEAT_FEATURES, repeat_features
 from shortlist.retrieval.sources.builtin import RelatedProposal
 from shortlist.state.ranked_items import RankedItems
 from shortlist.state.trends import Trends
 from shortlist.state.vectors import Vectors
-from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.arrays import Floats, Matrix, Rows, values_at
 from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_models.counts.content import ContentIndex
 from shortlist_models.onnx.item_tower import Contents, similarity
+
+HAD = "history.had"
+"""The feature that is 1 for an item of the user's history, and else 0."""
+_USERS_FOR_HALF_TRUST = 20
 
 
 class ItemTables(NamedTuple):
@@ -32,6 +39,8 @@ class ItemTables(NamedTuple):
     popular: RankedItems
     trends: Trends
     contents: Contents
+    content_index: ContentIndex
+    repeat_rates: Floats
 
 
 class Candidates(Struct, frozen=True):
@@ -64,10 +73,10 @@ def _search(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
             _search_features(searched, tables.vectors.scores(others, query.vector), out, start)
 
 
-def _related(candidates: Candidates, _: ItemTables, out: Matrix) -> None:
+def _related(candidates: Candidates, _: ItemTables, out: Matrix, source: str) -> None:
     """The root of the source's score as a share of the best, and then the root of each sum."""
     for _query, proposals, start, end in candidates.by_query:
-        related = proposals["related"]
+        related = proposals[source]
         assert isinstance(related, RelatedProposal)
         related_features(candidates.rows[start:end], *related.neighbourhood, out, start)
 
@@ -77,21 +86,60 @@ def _counts(candidates: Candidates, tables: ItemTables, out: Matrix, roots: int)
 
     After them come a quicker trend, a slower one, and how lately the item had its first event.
     """
-    _, popular, trends, _ = tables
+    popular, trends = tables.popular, tables.trends
     shares = popular.by_row, popular.top_score(), trends.by_row, trends.top_score()
     _count_features(candidates.rows, *shares, roots, trends.priors, out)
 
 
 def _history(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The dot product with the latest item's vector; the mean cosine with the latest few items,
-    by their attributes alone; and the log of the history's length.
+    by their attributes alone.
     """
     vectors = tables.vectors
     for query, _, start, end in candidates.by_query:
         rows, recent = candidates.rows[start:end], query.recent
         out[0, start:end] = vectors.scores(rows, vectors.take(recent[-1:])[0])
         out[1, start:end] = similarity(tables.contents, rows, recent)
-        out[2, start:end] = math.log1p(len(query.user.history))
+
+
+def _request(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """The logs of the numbers of history items and of seeds, and how well known the seeds are."""
+    for query, _, start, end in candidates.by_query:
+        out[0, start:end] = math.log1p(len(query.user.history))
+        if len(out) > 1:
+            out[1, start:end] = math.log1p(len(query.seeds))
+            out[2:, start:end] = _evidence(query, tables)
+
+
+def _evidence(query: Query, tables: ItemTables) -> float:
+    """From 0 for seeds with no users, towards 1."""
+    users = sum(values_at(tables.popular.by_row, query.recent[-10:]).tolist())
+    return users / (users + _USERS_FOR_HALF_TRUST)
+
+
+def _taste(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """The dot product with the user's own vector, and that as a z-score from -2 to 2."""
+    for query, _, start, end in candidates.by_query:
+        if query.taste is not None and end > start:
+            _taste_features(
+                tables.vectors.scores(candidates.rows[start:end], query.taste), out, start
+            )
+
+
+def _content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """The TF-IDF cosine with the seeds, and that again as far as the seeds lack events."""
+    for query, _, start, end in candidates.by_query:
+        out[0, start:end] = tables.content_index.cosines(candidates.rows[start:end], query.recent)
+        if len(out) > 1:
+            out[1, start:end] = out[0, start:end] * (1 - _evidence(query, tables))
+
+
+def _repeats(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    for query, _, start, end in candidates.by_query:
+        features = repeat_features(
+            candidates.rows[start:end], query.user, query.times, tables.repeat_rates
+        )
+        out[:, start:end] = features[: len(out)]
 
 
 def _proposed(candidates: Candidates, _: ItemTables, out: Matrix, source: str) -> None:
@@ -117,17 +165,27 @@ _PRIORS = "trending.quick", "trending.slow", "fresh.first_event"
 
 GROUPS = (
     FeatureGroup(("ann.lead", "ann.score", "ann.gap"), _search),
-    FeatureGroup(("related.lead", *_SUMS), _related),
+    FeatureGroup(("related.lead", *_SUMS), partial(_related, source="related")),
+    FeatureGroup(("basket.lead", "basket.mean", "basket.best"), partial(_related, source="basket")),
     FeatureGroup(("popular.share", "trending.share"), partial(_counts, roots=1)),
     FeatureGroup(
         ("popular.damped_share", "trending.damped_share", *_PRIORS), partial(_counts, roots=2)
     ),
-    FeatureGroup(("ann.like_latest", "ann.like_content", "base.history"), _history),
+    FeatureGroup(("ann.like_latest", "ann.like_content"), _history),
+    FeatureGroup(("base.history", "base.seeds", "base.evidence"), _request),
+    FeatureGroup(("ann.taste", "ann.relative_taste"), _taste),
+    FeatureGroup(("content.cosine", "content.when_unknown"), _content),
+    FeatureGroup(tuple(f"history.{name}" for name in REPEAT_FEATURES), _repeats),
 )
-LEARNED_FEATURES = tuple(
-    name for group in GROUPS for name in group.names if not name.endswith(".share")
-)
-"""What a blend is fitted on, beside `proposal_features` of each of the user's sources."""
+
+
+def learned_features(intent: Intent, sources: Sequence[str]) -> list[str]:
+    """What an intent's blend is fitted on, with those of any sources beyond its own."""
+    prefixes = tuple(name for name in intent.features if name.endswith("."))
+    known = (name for group in GROUPS for name in group.names)
+    own = [name for name in known if name in intent.features or name.startswith(prefixes)]
+    others = (source for source in sources if source not in intent.sources)
+    return own + [name for source in others for name in proposal_features(source).names]
 
 
 def proposal_features(source: str) -> FeatureGroup:
@@ -150,6 +208,14 @@ def _search_features(searched: Floats, others: Floats, out: Matrix, start: int) 
         values, origin = out[feature, start:], best if feature == 2 else np.float32(0)
         for column in range(len(scores)):
             values[column] = scores[column] - origin
+
+
+@kernel
+def _taste_features(scores: Floats, out: Matrix, start: int) -> None:
+    out[0, start : start + len(scores)] = scores
+    if len(out) > 1:
+        relative = (scores - scores.mean()) / max(scores.std(), 1e-20)
+        out[1, start : start + len(scores)] = np.minimum(np.maximum(relative, -2), 2)
 
 
 @kernel

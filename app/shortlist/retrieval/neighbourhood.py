@@ -12,6 +12,7 @@ from shortlist_models.counts.neighbours import AFTER, BEFORE, MAX_NEIGHBOURS, TO
 CHANNELS = 6
 """Each relation's sum twice: led by the last item or two, and over the longer past."""
 
+MOST_SEEDS = 200
 _DIRECTED_ITEMS = 10
 _EMPTY = -1
 
@@ -34,7 +35,7 @@ class Neighbourhood(NamedTuple):
     scores: Floats
     """The source's own: all the channels in one."""
     sums: Matrix
-    """[rows, CHANNELS]."""
+    """[rows, channels]."""
     slots: Rows
     """A hash table of positions in `rows`."""
 
@@ -48,12 +49,21 @@ def _empty_slots(capacity: int) -> Rows:
 
 
 @kernel
-def _slot(slots: Rows, rows: Rows, row: int) -> int:
-    """Where the row's position is, or else where it would go."""
+def slot_of(slots: Rows, rows: Rows, row: int) -> int:
+    """The slot where the row's position is, or else where it would go."""
     slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
     while slots[np.uint64(slot)] != _EMPTY and rows[np.uint64(slots[np.uint64(slot)])] != row:
         slot = (slot + 1) & (len(slots) - 1)
     return slot
+
+
+@kernel
+def hash_table(rows: Rows, capacity: int) -> Rows:
+    """The slots of the positions of some distinct rows, with room for `capacity` in all."""
+    slots = _empty_slots(capacity)
+    for position, row in enumerate(rows):
+        slots[slot_of(slots, rows, row)] = position
+    return slots
 
 
 @kernel
@@ -74,7 +84,7 @@ def distinct_rows(
         slots = _empty_slots(own_lengths.sum())
         for source, length in enumerate(own_lengths):
             for given in range(start, start + length):
-                slot = _slot(slots, distinct, rows[given])
+                slot = slot_of(slots, distinct, rows[given])
                 if slots[slot] == _EMPTY:
                     slots[slot], distinct[count] = count, rows[given]
                     count += 1
@@ -87,10 +97,18 @@ def distinct_rows(
 
 @kernel
 def sum_neighbours(
-    offsets: Offsets, rows: Rows, scores: Floats, history: Rows, seeds: Rows, items: int, each: int
+    offsets: Offsets,
+    rows: Rows,
+    scores: Floats,
+    history: Rows,
+    weights: Floats,
+    seeds: Rows,
+    items: int,
+    each: int,
 ) -> tuple[Rows, Floats, Matrix, Rows]:
-    """The fields of a Neighbourhood. Every seed counts as the latest item."""
-    count = min(len(seeds) + len(history), max(items, min(len(seeds), 200)))
+    """The fields of a Neighbourhood. Every seed counts as the latest item, of average weight."""
+    count = min(len(seeds) + len(history), max(items, min(len(seeds), MOST_SEEDS)))
+    mean_weight = weights[len(weights) - (count - len(seeds)) :].mean() if count > len(seeds) else 1
     starts, ends = np.zeros((count, 3), np.int64), np.zeros((count, 3), np.int64)
     capacity, last_seed = 0, max(len(seeds) - 1, 0)
     for index in range(count):
@@ -110,11 +128,12 @@ def sum_neighbours(
     sums = np.empty((capacity, CHANNELS), np.float32)
     found = 0
     for index in range(count):
-        age = max(index - last_seed, 0)
-        quick, slow = np.float32(1 / (1 + age) ** 2), np.float32(1 / (1 + age / 20))
+        age, latest = max(index - last_seed, 0), len(seeds) - 1 - index
+        weight = 1 if latest >= 0 else weights[latest] / mean_weight
+        quick, slow = np.float32(weight / (1 + age) ** 2), np.float32(weight / (1 + age / 20))
         for relation in range(3):
             for entry in range(starts[index, relation], ends[index, relation]):
-                slot = np.uint64(_slot(slots, met, rows[np.uint64(entry)]))
+                slot = np.uint64(slot_of(slots, met, rows[np.uint64(entry)]))
                 if slots[slot] == _EMPTY:
                     slots[slot], met[found] = found, rows[entry]
                     for channel in range(CHANNELS):
@@ -132,11 +151,36 @@ def sum_neighbours(
 
 
 @kernel
+def sum_lists(
+    offsets: Offsets, rows: Rows, scores: Floats, lists: Rows, weights: Floats
+) -> tuple[Rows, Floats, Matrix, Rows]:
+    """The Neighbourhood of some lists. Its channels are the weighted sum and the largest score."""
+    capacity = 0
+    for number in lists:
+        if number < len(offsets) - 1:  # Or else it is newer than the table.
+            capacity += offsets[number + 1] - offsets[number]
+    slots, met, found = _empty_slots(capacity), np.empty(capacity, np.int32), 0
+    sums = np.zeros((capacity, 2), np.float32)
+    for index, number in enumerate(lists):
+        if number < len(offsets) - 1:
+            for entry in range(offsets[number], offsets[number + 1]):
+                row, score = rows[np.uint64(entry)], scores[np.uint64(entry)]
+                slot = np.uint64(slot_of(slots, met, row))
+                if slots[slot] == _EMPTY:
+                    slots[slot], met[found] = found, row
+                    found += 1
+                position = np.uint64(slots[slot])
+                sums[position, 0] += weights[index] * score
+                sums[position, 1] = max(sums[position, 1], score)
+    return met[:found], sums[:found, 0].copy(), sums[:found], slots
+
+
+@kernel
 def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: Rows) -> Floats:
     """The score of each wanted row in a Neighbourhood, or zero."""
     found = np.zeros(len(wanted), np.float32)
     for column, row in enumerate(wanted):
-        position = slots[_slot(slots, rows, row)]
+        position = slots[slot_of(slots, rows, row)]
         if position != _EMPTY:
             found[column] = scores[position]
     return found
@@ -149,7 +193,7 @@ def related_features(
     """From column `start`: the roots of each score as a share of the highest, and of its sums."""
     highest = np.float32(0)
     for column, row in enumerate(wanted):
-        position = slots[_slot(slots, rows, row)]
+        position = slots[slot_of(slots, rows, row)]
         if position != _EMPTY:
             out[0, start + column], highest = scores[position], max(highest, scores[position])
             for channel in range(len(out) - 1):

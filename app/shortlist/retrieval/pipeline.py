@@ -23,7 +23,6 @@ from shortlist.retrieval.rerank import Reranker
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.retrieval.tower import TowerStage
 from shortlist.state.view import View
-from shortlist_models.blend.model import BlendModel
 
 STAGES = ("journal", "decode", "tower", "search", "sources", "blend", "ranker", "rules", "encode")
 """As `explain` and the metrics name them. The source `ann` is timed apart, as "search"."""
@@ -54,18 +53,25 @@ class Retrieval(NamedTuple):
 class Pipeline:
     """The stages for one View, and one thread. Each is given only the parts that it reads."""
 
-    def __init__(self, view: View, blend: BlendModel | None = None) -> None:
-        """`blend` takes the place of the release's own, while one is being fitted."""
+    def __init__(self, view: View, is_fitting: bool = False) -> None:
+        """While blends are being fitted, the sources work as they will once there are some."""
         release, items = view.release, view.items
-        blend = blend or release.metadata.blend
-        tables = ItemTables(items.vectors, items.popular, view.trends, release.contents)
+        blends = release.metadata.blends
+        tables = ItemTables(
+            items.vectors,
+            items.popular,
+            view.trends,
+            release.contents,
+            release.content_index,
+            release.repeat_rates,
+        )
         self.view = view
-        self.sources = SourceRegistry(view, blend)
+        self.sources = SourceRegistry(view, is_fitting or bool(blends))
         self.decoder = Decoder(
             view.config, items, view.users, self.sources, view.tower, view.ranker
         )
         self.tower = TowerStage(view.tower, view, self.sources, release.metadata.metric)
-        self.blender = Blender(blend, self.sources, tables)
+        self.blender = Blender(blends, self.sources, tables)
         self.ranker = RankStage(view.ranker, view, tables, view.users, release.impressions)
         self._reranker = Reranker(items)
         self._explorer = Explorer(view.impressions, self._reranker, self.sources)

@@ -8,14 +8,12 @@ from numpy.typing import ArrayLike
 
 from shortlist.api.schema import Flag
 from shortlist.config import ResolvedRequest
+from shortlist.retrieval.intents import Intent
 from shortlist.state.users import UserHistory
-from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
+from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows, Times
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
 from shortlist_models.onnx.feeds import UserState
-
-CANDIDATES_PER_SOURCE = 100
-"""What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
 
 
 class Proposal(Struct, frozen=True):
@@ -37,8 +35,13 @@ class Query(Struct, frozen=True):
     """What one request asks of the cascade."""
 
     request: ResolvedRequest
+    intent: Intent
     user: UserState
     """What a model may be told: the history, the seeds, the user's id and fields, the context."""
+    subject: UserState
+    """What the answer is about: `user`, or only its seeds if the intent is about those."""
+    times: Times
+    """Of the history's events, or 0 where there is none."""
     events: UserHistory | None
     """All of the user's stored events, of any type."""
     follows: Sequence[str]
@@ -49,7 +52,12 @@ class Query(Struct, frozen=True):
     limit: int
     """How many candidates each source should propose."""
     vector: Floats | None = None
+    """Of the subject."""
+    taste: Floats | None = None
+    """The user's own vector, if the subject is the seeds."""
     flags: tuple[Flag, ...] = ()
+    is_blended: bool = True
+    """If not, it has one source, whose own order and scores stand."""
     rank_count: int = 0
     """How many candidates the ranker scores."""
     is_late: bool = False

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from shortlist.retrieval.features import ItemTables
+from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE
 from shortlist.retrieval.neighbourhood import related_scores
-from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, NO_PROPOSAL, Proposals, Query
+from shortlist.retrieval.query import NO_PROPOSAL, Proposals, Query
 from shortlist.retrieval.ranked import RANKER, Ranked
 from shortlist.retrieval.sources.builtin import RelatedProposal
 from shortlist.state.users import Users
@@ -75,7 +76,7 @@ class RankStage:
         self, query: Query, proposals: Proposals, blended: Hits, best_score: float
     ) -> Features:
         """For rows with their scores from the blend. Training calls this too."""
-        rows, (vectors, popular, trends, _) = blended.rows, self._items
+        rows, (vectors, popular, trends, *_) = blended.rows, self._items
         vector = np.zeros(vectors.width, np.float32) if query.vector is None else query.vector
         tower = vectors.scores(rows, vector)
         searched = proposals.get("ann", NO_PROPOSAL).scores[:CANDIDATES_PER_SOURCE]

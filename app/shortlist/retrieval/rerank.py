@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, Query
+from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE
+from shortlist.retrieval.query import Query
 from shortlist.retrieval.ranked import BASE, BOOST, PINNED, Ranked
 from shortlist.retrieval.selection import NO_VECTORS, move_pins, select
 from shortlist.retrieval.sources.builtin import Ann

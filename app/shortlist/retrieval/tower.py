@@ -10,7 +10,7 @@ from shortlist.api.schema import Flag
 from shortlist.release import Metric
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.registry import SourceRegistry
-from shortlist_index.arrays import LARGEST_VALUE, Floats, Matrix, is_usable, unit_length
+from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Matrix, is_usable, unit_length
 from shortlist_index.kernels.compiler import kernel
 from shortlist_models.onnx.feeds import Tables, UserState
 from shortlist_models.onnx.session import ModelError
@@ -29,28 +29,32 @@ class TowerStage:
         self._is_cosine = metric == "cosine"
 
     def embed(self, queries: Sequence[Query]) -> list[Query]:
-        embedded, for_tower = [*queries], []
+        embedded, for_tower = [*queries], list[tuple[int, str, UserState]]()
         for index, query in enumerate(queries):
             if query.vector is not None:
-                embedded[index] = self._with_vector(query, query.vector)
-            elif self._tower.knows(query.user):
+                embedded[index] = self._with(query, "vector", query.vector)
+            elif self._tower.knows(query.subject):
                 if self._sources.need_vector(query.sources):
-                    for_tower.append(index)
+                    for_tower.append((index, "vector", query.subject))
             elif not len(query.seeds):
                 embedded[index] = _flagged(query, "cold_start")
             # The mean is zero while the seeds are still waiting for their vectors.
             elif (mean := self._tables.item_vectors(query.seeds).mean(axis=0)).any():
-                embedded[index] = self._with_vector(query, mean)
-        vectors = self._run([queries[index].user for index in for_tower]) if for_tower else ()
-        for index, vector in zip(for_tower, vectors, strict=True):
-            query = queries[index]
+                embedded[index] = self._with(query, "vector", mean)
+            if query.subject is not query.user and query.is_blended:
+                user = query.user._replace(seeds=NO_ROWS)
+                if self._tower.knows(user):
+                    for_tower.append((index, "taste", user))
+        vectors = self._run([user for _, _, user in for_tower]) if for_tower else ()
+        for (index, field, _), vector in zip(for_tower, vectors, strict=True):
+            query = embedded[index]
             embedded[index] = (
-                _flagged(query, "degraded") if vector is None else self._with_vector(query, vector)
+                _flagged(query, "degraded") if vector is None else self._with(query, field, vector)
             )
         return embedded
 
-    def _with_vector(self, query: Query, vector: Floats) -> Query:
-        return replace(query, vector=unit_length(vector) if self._is_cosine else vector)
+    def _with(self, query: Query, field: str, vector: Floats) -> Query:
+        return replace(query, **{field: unit_length(vector) if self._is_cosine else vector})
 
     def _run(self, users: Sequence[UserState]) -> list[Floats | None]:
         """None for each user that the model fails on."""

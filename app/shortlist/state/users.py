@@ -28,6 +28,7 @@ from shortlist_models.data.event_weights import (
     standing,
     type_weights,
 )
+from shortlist_models.onnx.feeds import damped
 
 _CACHE_BYTES = 32 << 20
 _MIN_CACHED_EVENTS = 20
@@ -181,11 +182,14 @@ class Past(NamedTuple):
 
     history: Rows
     """The items of positive events, oldest first."""
+    weights: Floats
+    times: Times
+    """0 for an event that has none."""
     seen: Rows
     """Those that `exclude_seen` names, and those that the user hid."""
 
 
-NO_PAST = Past(NO_ROWS, NO_ROWS)
+NO_PAST = Past(NO_ROWS, NO_EVENTS.weight, NO_EVENTS.time, NO_ROWS)
 
 
 class Users:
@@ -286,12 +290,12 @@ class Users:
         seen_since = self._seen_by_default if exclude_seen is True else self._cutoffs(exclude_seen)
         if not events:
             return NO_PAST
-        history, seen = _split(*events, self._type_weights, seen_since)
+        history, weights, times, seen = _split(*events, self._type_weights, seen_since)
         if len(seen) > len(self._items):  # A crawler's are mostly repeats, and slow to hash.
             is_seen = np.zeros(len(self._items), np.bool_)
             is_seen[seen] = True
             seen = np.flatnonzero(is_seen).astype(np.int32)
-        return Past(history, seen)
+        return Past(history, weights, times, seen)
 
     def bought(self, events: UserHistory | None) -> Rows:
         """The items of the events that count as buying, oldest first, less any that are hidden."""
@@ -357,11 +361,13 @@ def _start_of(name: str, span: bool | str) -> int:
 @kernel
 def _split(
     item: Rows, time: Times, type_: Types, weight: Floats, type_weights: Floats, seen_since: Times
-) -> tuple[Rows, Rows]:
+) -> tuple[Rows, Floats, Times, Rows]:
     history, seen = np.empty(len(item), np.int32), np.empty(len(item), np.int32)
-    history_count = seen_count = 0
+    weights, times = np.empty(len(item), np.float32), np.empty(len(item), np.int64)
+    count = seen_count = 0
     for event in range(len(item)):
-        history[history_count] = seen[seen_count] = item[event]
-        history_count += weight[event] > 0 and type_weights[type_[event]] > 0
+        history[count] = seen[seen_count] = item[event]
+        weights[count], times[count] = weight[event] * type_weights[type_[event]], time[event]
+        count += weight[event] > 0 and type_weights[type_[event]] > 0
         seen_count += time[event] >= seen_since[type_[event]]
-    return history[:history_count], seen[:seen_count]
+    return history[:count], damped(weights[:count]), times[:count], seen[:seen_count]

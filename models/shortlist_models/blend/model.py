@@ -45,15 +45,25 @@ class BlendModel(msgspec.Struct, frozen=True, dict=True):
         hidden = [*map(reordered, self.hidden)]
         return BlendModel(reordered(self.linear), hidden, self.bias, self.output, tuple(names))
 
+    def plus(self, weights: Mapping[str, float]) -> "BlendModel":
+        """The same model, with these added to its linear weights."""
+        model = self.for_features([*dict.fromkeys([*self.features, *weights])])
+        own = zip(model.features, model.linear, strict=True)
+        linear = [weight + weights.get(name, 0) for name, weight in own]
+        return msgspec.structs.replace(model, linear=linear)
+
     def score(self, features: Matrix) -> Floats:
         """One score for each column of [features, candidates], whatever the other columns."""
         return _score(features, *self._arrays)
 
-    def shares(self, features: Matrix) -> Matrix:
-        """What each feature adds to each score. The active units' biases make up the rest."""
+    def shares(self, features: Matrix, baseline: Floats) -> Matrix:
+        """How far each feature moves each score from the baseline's, by integrated gradients."""
         linear, hidden, bias, output = self._arrays
-        is_active = hidden @ features + bias[:, None] > 0
-        return features * (linear[:, None] + hidden.T @ (output[:, None] * is_active))
+        moves = features - baseline[:, None]
+        start, change = (hidden @ baseline + bias)[:, None], hidden @ moves
+        gain = np.maximum(start + change, 0) - np.maximum(start, 0)
+        active_share = np.divide(gain, change, out=np.zeros_like(gain), where=change != 0)
+        return moves * (linear[:, None] + hidden.T @ (output[:, None] * active_share.clip(0, 1)))
 
     @cached_property
     def _arrays(self) -> tuple[Floats, Matrix, Floats, Floats]:

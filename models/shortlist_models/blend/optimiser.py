@@ -98,6 +98,8 @@ class Example(NamedTuple):
     features: Matrix
     """[features, candidates]."""
     is_positive: Mask
+    log_q: Floats
+    """The log of each one's probability of being kept, if the negatives are a sample."""
 
 
 def fit_blend_model(
@@ -112,14 +114,17 @@ def fit_blend_model(
     def gradients_of_batch() -> list[Floats]:
         batch = [examples[index] for index in random.integers(len(examples), size=_LISTS_PER_STEP)]
         features = optimiser.scaled(np.hstack([example.features for example in batch]))
-        return gradients(optimiser.weights, features, [example.is_positive for example in batch])
+        log_q = np.concatenate([example.log_q for example in batch])
+        return gradients(
+            optimiser.weights, features, [example.is_positive for example in batch], log_q
+        )
 
     steps = min(_MAX_STEPS, _MAX_PASSES * len(examples) // _LISTS_PER_STEP + 100)
     return optimiser.run(gradients_of_batch, steps, len(examples))
 
 
 def gradients(
-    weights: Sequence[Floats], features: Matrix, is_positive: Sequence[Mask]
+    weights: Sequence[Floats], features: Matrix, is_positive: Sequence[Mask], log_q: Floats
 ) -> list[Floats]:
     """The gradients of the mean cross-entropy between each list's softmax and its positives."""
     lengths = np.array([len(labels) for labels in is_positive])
@@ -130,6 +135,7 @@ def gradients(
         return np.divide(values, totals.repeat(lengths))
 
     def error_of(scores: Floats) -> Floats:
+        scores = scores - log_q
         predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
         return (predicted - shares(np.concatenate(is_positive).astype(scores.dtype))) / len(
             is_positive

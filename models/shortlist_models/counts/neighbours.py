@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import Floats, Offsets, Rows
+from shortlist_index.arrays import NO_HITS, Floats, Offsets, Rows
 from shortlist_index.kernels.compiler import lazy_kernel
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.timeline import is_discovery, starts_instant
@@ -22,22 +22,25 @@ _SPARE = 14
 
 
 class Neighbours(NamedTuple):
-    """The neighbour lists, best first. List n = 3 * item + relation starts at offsets[n]."""
+    """Lists of rows, end to end, each with a score. List n starts at offsets[n]."""
 
     offsets: Offsets
     rows: Rows
     scores: Floats
 
 
+NO_NEIGHBOURS = Neighbours(np.zeros(1, np.int64), *NO_HITS)
+
+
 def item_neighbours(events: Events, item_count: int) -> Neighbours:
-    """Sum over users, then damp by popularity.
+    """List 3 * item + relation, best first: a sum over users, damped by popularity.
 
     A directed pair weighs 1 / (instants apart), and a basket's pairs count in both directions.
     For TOGETHER, which is a cosine, a user weighs less the more items they have.
     """
     events = events.where(is_discovery(events, item_count))
     instant = np.cumsum(starts_instant(events), dtype=np.int32)
-    item = _shuffle_within_instants(events.item, instant)
+    item = events.item[shuffle_within(events.item, instant)]
     counts = np.bincount(item, minlength=item_count)
     capacity = int(sum(np.minimum(counts * 2 * size, MAX_NEIGHBOURS).sum() for size in WINDOWS))
     # Memory that is reserved here but never written costs nothing.
@@ -57,17 +60,17 @@ def _scramble(first: int, second: int) -> np.uint64:
 
 
 @lazy_kernel
-def _shuffle_within_instants(item: Rows, instant: Rows) -> Rows:
-    """Make the window a fair sample of a large basket, however its lines were sorted."""
-    shuffled = item.copy()
+def shuffle_within(item: Rows, instant: Rows) -> Rows:
+    """An order that makes a window a fair sample of a large basket, however it was sorted."""
+    order = np.arange(len(item), dtype=np.int32)
     start = 0
     for end in range(1, len(item) + 1):
         if end == len(item) or instant[end] != instant[start]:
             if end - start > 1:
                 keys = np.array([_scramble(instant[start], row) for row in item[start:end]])
-                shuffled[start:end] = item[start:end][np.argsort(keys)]
+                order[start:end] = start + np.argsort(keys)
             start = end
-    return shuffled
+    return order
 
 
 @lazy_kernel
@@ -81,7 +84,7 @@ def _fill_table(
     scores: Floats,
 ) -> Offsets:
     """Sum one item's pairs at a time, so that the pairs of the whole log are never held."""
-    starts, by_item = _group_by_item(item, counts)
+    starts, by_item = group_by_item(item, counts)
     # An item's figures lie side by side, since each look-up of one is likely a cache miss.
     totals = np.zeros((len(counts), len(WINDOWS)), np.float32)
     damping = np.empty_like(totals)
@@ -124,7 +127,7 @@ def _fill_table(
 
 
 @lazy_kernel
-def _group_by_item(item: Rows, counts: NDArray[np.intp]) -> tuple[Offsets, Rows]:
+def group_by_item(item: Rows, counts: NDArray[np.intp]) -> tuple[Offsets, Rows]:
     """Where each item's events start, and the events, by a counting sort."""
     starts = np.append(np.cumsum(counts), len(item))
     by_item = np.empty(len(item), np.int32)

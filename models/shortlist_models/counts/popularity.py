@@ -14,6 +14,7 @@ from shortlist_models.data.timeline import is_discovery
 _LONGEST_HALF_LIFE = 7 * DAY
 _HALF_LIVES_IN_A_LOG = 20
 _MOST_USERS_A_HALF_LIFE = 100
+_HALF_LIVES_IN_A_SEASON = 8
 _OLDEST = 64
 """In half-lives. An older event counts for nothing, however much older it is."""
 _YEAR = 365 * DAY
@@ -124,6 +125,14 @@ class TrendCounts(NamedTuple):
         freshness = np.minimum((clock or TIMELESS).freshness(first_seen), 1)
         priors = np.stack([*shares, freshness], axis=1).astype(np.float32) ** 0.25
         return cls(clock, trends[0].astype(np.float32), first_seen, priors)
+
+
+def slow_fading(events: Events, clock: TrendClock | None) -> NDArray[np.float64]:
+    """Each event's weight by its age, for habits that change with the seasons. It never ends."""
+    if not clock or events.time is None:
+        return np.ones(len(events))
+    ages = clock.ages(events.time, last_visits(events.time, events.user))
+    return np.exp2(-ages / _HALF_LIVES_IN_A_SEASON).clip(0.05, 1)
 
 
 def last_visits(times: Times, users: NDArray[np.integer] | None) -> Times:

@@ -7,9 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from shortlist_index.arrays import Floats, Mask, Rows
+from shortlist_index.arrays import Floats, Mask, Offsets, Rows
 from shortlist_index.kernels.compiler import lazy_kernel
 from shortlist_models.data.dataset import Events
+
+LONGEST_PAUSE_IN_A_VISIT = 30 * 60 * 1_000_000
+"""In microseconds."""
 
 
 def starts_user(events: Events) -> Mask:
@@ -25,13 +28,28 @@ def starts_instant(events: Events) -> Mask:
     return starts
 
 
+def starts_visit(events: Events, user_count: int) -> Mask:
+    """A visit ends at a long pause. An anonymous session, or a user with no times, is one."""
+    starts = starts_user(events)
+    if events.time is not None:
+        is_paused = np.diff(events.time) > LONGEST_PAUSE_IN_A_VISIT
+        starts[1:] |= is_paused & (events.user[1:] < user_count)
+    return starts
+
+
+def latest_mark(marks: Mask) -> Offsets:
+    """For each place, the latest marked place up to it."""
+    return np.maximum.accumulate(np.where(marks, np.arange(len(marks)), 0))
+
+
 def is_discovery(events: Events, item_count: int) -> Mask:
     """Mark each user's first positive event for each item."""
-    return _mark_first(events.user, events.item, events.is_positive(), item_count)
+    return mark_first(events.user, events.item, events.is_positive(), item_count)
 
 
 @lazy_kernel
-def _mark_first(user: Rows, item: Rows, is_positive: Mask, item_count: int) -> Mask:
+def mark_first(user: Rows, item: Rows, is_positive: Mask, item_count: int) -> Mask:
+    """Mark the first positive event for each item in each run of one user, or of one visit."""
     latest_user = np.full(item_count, -1, np.int32)
     is_first = np.zeros(len(user), np.bool_)
     for event in range(len(user)):
@@ -73,13 +91,18 @@ def latest_share(events: Events, share: float = HELD_SHARE) -> Mask:
 
 
 def each_users_last(events: Events, item_count: int) -> Mask:
-    """Mark each user's events from the instant of their last new item, if they had one before."""
+    """Mark each user's events from the instant of their last new item, if they had one before.
+
+    If all that followed their first instant were repeats, the last of those is marked.
+    """
     if not len(events):
         return np.zeros(0, np.bool_)
     instant, is_new = np.cumsum(starts_instant(events)), is_discovery(events, item_count)
     starts = np.flatnonzero(starts_user(events))
     last = np.maximum.reduceat(np.where(is_new, instant, 0), starts)
     first = np.minimum.reduceat(np.where(is_new, instant, instant[-1] + 1), starts)
+    last_repeat = np.maximum.reduceat(np.where(events.is_positive(), instant, 0), starts)
+    last = np.where(first < last, last, last_repeat)
     cut = np.where(first < last, last, instant[-1] + 1)
     return instant >= np.repeat(cut, np.diff(starts, append=len(events)))
 

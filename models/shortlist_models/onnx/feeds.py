@@ -10,14 +10,21 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import NO_ROWS, Floats, Rows
+from shortlist_index.arrays import NO_HITS, NO_ROWS, Floats, Rows
+from shortlist_index.kernels.compiler import kernel
 
 Scalar = str | int | float | bool
 TOWER_FILE = "user_tower.onnx"
 
 PADDING = -1
 
-HISTORY_FEEDS = ("history_ids", "history_rows", "history_vectors", "history_mask")
+HISTORY_FEEDS = (
+    "history_ids",
+    "history_rows",
+    "history_vectors",
+    "history_mask",
+    "history_weights",
+)
 FEEDS = (*HISTORY_FEEDS, "seed_id", "seed_row", "seed_vector", "user_id", "user_row")
 NAMED_FEEDS = ("user.", "context.")
 ID_FEEDS = ("history_ids", "seed_id", "user_id")
@@ -44,6 +51,9 @@ class TowerSettings(msgspec.Struct, frozen=True):
     defaults: dict[str, Scalar] = {}
     """By feed: what stands for a missing value, and for padding among ids."""
 
+    def takes_seed(self) -> bool:
+        return any(feed.startswith("seed") for feed in self.feeds.values())
+
 
 class UserState(NamedTuple):
     """The user, history and context of one request, as a model may read them."""
@@ -57,6 +67,22 @@ class UserState(NamedTuple):
     written: Mapping[str, Any] = {}
     """The user's fields that are newer than the release."""
     context: Mapping[str, Scalar] = {}
+    weights: Floats = NO_HITS.scores
+    """How much each item of the history counts, as `damped` gives it."""
+
+    def weights_then_seeds(self, length: int) -> Floats:
+        """The latest weights, if the seeds follow the history. A seed gets the history's mean."""
+        own = self.weights[-length:]
+        if not len(self.seeds):
+            return own
+        usual = np.full(len(self.seeds), own.mean() if len(own) else 1, np.float32)
+        return np.concatenate([own, usual])[-length:]
+
+
+@kernel
+def damped(weights: Floats) -> Floats:
+    """Events' weights as a history counts them, so that one huge order does not drown the rest."""
+    return np.minimum(np.maximum(np.sqrt(weights), np.float32(0.1)), np.float32(10))
 
 
 class Tables(Protocol):
@@ -142,6 +168,8 @@ class Input:
         subject, _, form = self.feed.partition("_")
         tables, users = batch.tables, batch.users
         if subject in ("history", "seed"):
+            if form == "weights":
+                return self._weights(batch).ravel()
             rows = batch.history.ravel() if subject == "history" else batch.seed()
             if form.startswith("vector"):
                 vectors = tables.item_vectors(rows)
@@ -163,6 +191,16 @@ class Input:
         if subject == "user":
             return self._or_default(tables.user_values(users, name))
         return self._or_default([user.context.get(name) for user in users])
+
+    def _weights(self, batch: Batch) -> Floats:
+        """Laid out as the history is."""
+        weights, length = np.zeros(batch.history.shape, np.float32), batch.history.shape[1]
+        for index, user in enumerate(batch.users):
+            is_alone = not len(user.seeds) or self.settings.takes_seed()
+            own = user.weights[-length:] if is_alone else user.weights_then_seeds(length)
+            start = length - len(own) if self.settings.padding_side == "left" else 0
+            weights[index, start : start + len(own)] = own
+        return weights
 
     def _ids(self, ids: Sequence[str | None]) -> list[Scalar]:
         values = (None if id is None else self.cast_id(id) for id in ids)

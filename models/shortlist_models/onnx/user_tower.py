@@ -32,7 +32,7 @@ class UserTower(Protocol):
 
 
 class MeanTower:
-    """The tower for vectors that came without one: the history's mean, weighted by recency."""
+    """The tower for vectors that came without one: a weighted mean that favours the latest."""
 
     history_length = 50
     _HALF_LIFE_EVENTS = 10
@@ -51,7 +51,7 @@ class MeanTower:
         means = []
         for user in users:
             rows = _then_seeds(user)[-self.history_length :]
-            weights = self._weights[-len(rows) :]
+            weights = self._weights[-len(rows) :] * user.weights_then_seeds(self.history_length)
             means.append(weights @ tables.item_vectors(rows) / weights.sum())
         return np.array(means, np.float32)
 
@@ -68,7 +68,7 @@ class FedModel:
         self._lengths = load_array(lengths_file) if lengths_file.exists() else None
         self._inputs = self._inputs_for(settings)
         self._takes_batches = all(node.shape[0] != 1 for node in self._session.get_inputs())
-        self._takes_seed = any(feed.startswith("seed") for feed in settings.feeds.values())
+        self._takes_seed = settings.takes_seed()
         self._context = {
             input.feed.removeprefix("context."): input
             for input in self._inputs

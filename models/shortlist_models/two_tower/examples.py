@@ -4,16 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shortlist_index.arrays import Floats, Mask, Offsets, Rows
+from shortlist_index.arrays import Floats, Offsets, Rows
 from shortlist_index.errors import InputError
 from shortlist_models.counts.popularity import TrendClock
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.timeline import (
     is_discovery,
+    latest_mark,
     starts_instant,
     starts_user,
     strongest_weight,
 )
+from shortlist_models.onnx.feeds import damped
 
 PADDING = -1
 WEEK_US = 7 * 86_400 * 1_000_000
@@ -28,6 +30,8 @@ class Batch(NamedTuple):
 
     history: Rows
     """Item rows [batch, length], oldest first, with `PADDING` on the left."""
+    history_weights: Floats
+    """As a server gives them, and 0 for padding."""
     target: Rows
     weeks_ago: Rows
     weight: Floats
@@ -56,12 +60,13 @@ class Examples:
             raise InputError("The log has no positive events to learn from. Check --where.")
         events = events.where(events.is_positive())
         targets = np.flatnonzero(is_discovery(events, item_count))
-        start = _latest_mark(starts_user(events))[targets]
-        end = _latest_mark(starts_instant(events))[targets]
+        start = latest_mark(starts_user(events))[targets]
+        end = latest_mark(starts_instant(events))[targets]
         has_past = end > start
         if has_past.any() and not keeps_first:  # With none, popularity is all there is to learn.
             targets, start, end = targets[has_past], start[has_past], end[has_past]
         self._item, self._history_start, self._history_end = events.item, start, end
+        self._event_weights = damped(events.weight)
         self.target, self.event = events.item[targets], positives[targets]
         self.has_events = np.bincount(events.item, minlength=item_count) > 0
         weight = strongest_weight(events, item_count)[targets]
@@ -91,15 +96,11 @@ class Examples:
         start = self._history_start[chosen, None]
         places = self._history_end[chosen, None] + np.arange(-length, 0)
         history = np.where(places >= start, self._item[np.maximum(places, start)], PADDING)
+        weights = self._event_weights[np.maximum(places, start)] * (places >= start)
         target, event = self.target[chosen], self.event[chosen]
-        return Batch(history, target, self._weeks_ago[chosen], self._weight[chosen], event)
+        return Batch(history, weights, target, self._weeks_ago[chosen], self._weight[chosen], event)
 
 
 def in_batches(chosen: Offsets, size: int) -> list[Offsets]:
     """Of nearly equal sizes, and at most `size`."""
     return np.array_split(chosen, -(-len(chosen) // size)) if len(chosen) else []
-
-
-def _latest_mark(marks: Mask) -> Offsets:
-    """For each place, the latest marked place up to it."""
-    return np.maximum.accumulate(np.where(marks, np.arange(len(marks)), 0))

@@ -126,7 +126,8 @@ class TwoTowers:
         rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
         vectors = self.items.vectors(rows, self._hparams.id_dropout * self.users.training)
         places = places[shard]
-        encoded = self.users.encode(vectors, places[:, :-1], self._embed_context(batch, shard))
+        weights, context = batch.history_weights[shard], self._embed_context(batch, shard)
+        encoded = self.users.encode(vectors, places[:, :-1], weights, context)
         queries = as_query(encoded, self.trend(torch.as_tensor(batch.weeks_ago[shard])))
         logits = (queries / self._hparams.temperature) @ vectors[: len(candidates)].T
         return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))

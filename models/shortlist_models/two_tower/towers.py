@@ -78,7 +78,9 @@ class UserTower(nn.Module):
         """
         raise NotImplementedError
 
-    def encode(self, vectors: Tensor, history: Offsets, context: Tensor | None) -> Tensor:
+    def encode(
+        self, vectors: Tensor, history: Offsets, weights: Floats, context: Tensor | None
+    ) -> Tensor:
         """`forward` on a training batch, whose histories index into `vectors`, shortest first."""
         gathered, mask = gather(vectors, history)
         encoded: Tensor = self(gathered * mask[..., None], mask.float(), context)
@@ -86,7 +88,10 @@ class UserTower(nn.Module):
 
 
 class PoolingTower(UserTower):
-    """The built-in user tower: sums of the history at several decay rates, and a residual MLP."""
+    """The built-in user tower: sums of the history at several decay rates, and a residual MLP.
+
+    Its `mask` holds each item's weight in place of 1.
+    """
 
     def __init__(self, dim: int, layers: tuple[int, ...], hparams: Hyperparameters) -> None:
         super().__init__()
@@ -105,12 +110,15 @@ class PoolingTower(UserTower):
     def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
         return self._mix(self._pool(history, mask), context)
 
-    def encode(self, vectors: Tensor, history: Offsets, context: Tensor | None) -> Tensor:
-        """The same result, faster: each group of similar lengths skips most of its padding."""
+    def encode(
+        self, vectors: Tensor, history: Offsets, weights: Floats, context: Tensor | None
+    ) -> Tensor:
+        """Each group of similar lengths skips most of its padding."""
         pools = []
-        for group in np.array_split(history, min(LENGTH_GROUPS, len(history))):
-            width = max(int((group[-1] != PADDING).sum()), 1)
-            pools.append(self._pool(*gather(vectors, group[:, -width:])))
+        for group in np.array_split(np.arange(len(history)), min(LENGTH_GROUPS, len(history))):
+            width = max(int((history[group[-1]] != PADDING).sum()), 1)
+            gathered, _ = gather(vectors, history[group, -width:])
+            pools.append(self._pool(gathered, torch.as_tensor(weights[group, -width:])))
         return self._mix(torch.cat(pools), context)
 
     def _pool(self, history: Tensor, mask: Tensor) -> Tensor:

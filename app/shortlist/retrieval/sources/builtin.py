@@ -7,19 +7,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from shortlist.config import ResolvedRequest
-from shortlist.retrieval.neighbourhood import DEEP, QUICK, Neighbourhood, sum_neighbours
-from shortlist.retrieval.query import CANDIDATES_PER_SOURCE, NO_PROPOSAL, Proposal, Query
+from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE
+from shortlist.retrieval.neighbourhood import (
+    DEEP,
+    MOST_SEEDS,
+    QUICK,
+    Neighbourhood,
+    related_scores,
+    sum_lists,
+    sum_neighbours,
+)
+from shortlist.retrieval.query import NO_PROPOSAL, Proposal, Query
+from shortlist.retrieval.repeats import recency_weighted_counts
 from shortlist.retrieval.sources.protocol import ScoreScale, Source
 from shortlist.state.items import Items
 from shortlist.state.ranked_items import RankedItems
 from shortlist.state.trends import Trends
 from shortlist.state.users import UserHistory, Users
 from shortlist.state.vectors import Vectors
-from shortlist_index.arrays import Hits, Rows
+from shortlist_index.arrays import NO_ROWS, Hits, Matrix, Rows, unit_length
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
 from shortlist_index.search.planner import Search
+from shortlist_models.counts.content import ContentIndex
 from shortlist_models.counts.neighbours import Neighbours
+from shortlist_models.onnx.feeds import UserState
 
 _ASKED_FOR_BY_NAME = ("rank", 5.0)
 """A request names such a source to say what it is about, so its first rows lead a blend."""
@@ -58,26 +70,77 @@ class Ann(Source):
         )
         return [NO_PROPOSAL if query.vector is None else next(results) for query in queries]
 
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        own, others = (unit_length(self._vectors.take(some)) for some in (items, rows))
+        return (own @ others.T).clip(0) ** 4  # The nearest item stands out.
 
-class Related(Source):
-    """The item-to-item neighbours of the seeds and of the history, the latest counting most."""
+
+class ItemToItem(Source):
+    """The base of the sources that sum a stored list for each of some items."""
 
     score_scale: ScoreScale = "count"
-    fixed_weight, cut_at = ("lead", 1.5), 0.5
 
-    def __init__(self, neighbours: Neighbours, has_learned_blend: bool) -> None:
-        self._neighbours = neighbours
-        # Beside a search, fixed weights make little of the longer past. A learned blend does.
-        self._limits_beside_search = DEEP if has_learned_blend else QUICK
+    def neighbourhood(self, subject: UserState, is_quick: bool = False) -> Neighbourhood:
+        raise NotImplementedError
+
+    def is_quick(self, query: Query) -> bool:
+        return False
 
     def propose(self, queries: Sequence[Query]) -> list[Proposal]:
         return [*map(self._propose, queries)]
 
     def _propose(self, query: Query) -> Proposal:
-        user, limits = query.user, self._limits_beside_search if query.has_search else DEEP
-        near = Neighbourhood(*sum_neighbours(*self._neighbours, user.history, user.seeds, *limits))
+        near = self.neighbourhood(query.subject, self.is_quick(query))
         best = query.eligible.best(Hits(near.rows, near.scores), query.limit)
         return RelatedProposal(*best, neighbourhood=near)
+
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        alone = (self.neighbourhood(UserState(NO_ROWS, item)) for item in items[:, None])
+        return np.array([related_scores(rows, *near) for near in alone])
+
+
+class Related(ItemToItem):
+    """The item-to-item neighbours of the seeds and of the history, the latest counting most."""
+
+    fixed_weight, cut_at = ("lead", 1.5), 0.5
+
+    def __init__(self, neighbours: Neighbours, has_learned_blend: bool) -> None:
+        self._neighbours, self._has_learned_blend = neighbours, has_learned_blend
+
+    def is_quick(self, query: Query) -> bool:
+        """Beside a search, fixed weights make little of the longer past. A learned blend does."""
+        return not self._has_learned_blend and query.has_search and query.subject is query.user
+
+    def neighbourhood(self, subject: UserState, is_quick: bool = False) -> Neighbourhood:
+        past, limits = (subject.history, subject.weights), QUICK if is_quick else DEEP
+        return Neighbourhood(*sum_neighbours(*self._neighbours, *past, subject.seeds, *limits))
+
+
+class Basket(ItemToItem):
+    """The items that were bought in the same visit as the seeds, or else as the latest items."""
+
+    fixed_weight, cut_at = ("lead", 3.0), math.inf
+
+    def __init__(self, baskets: Neighbours) -> None:
+        self._baskets = baskets
+
+    def neighbourhood(self, subject: UserState, is_quick: bool = False) -> Neighbourhood:
+        items = subject.seeds[-MOST_SEEDS:] if len(subject.seeds) else subject.history[-10:]
+        shares = np.full(len(items), 1 / max(len(items), 1), np.float32)
+        return Neighbourhood(*sum_lists(*self._baskets, items, shares))
+
+
+class Content(ItemToItem):
+    """The items that share the rarest words and values with the seeds, or the latest items."""
+
+    fixed_weight = ("cosine", 2.0)
+
+    def __init__(self, index: ContentIndex) -> None:
+        self._index = index
+
+    def neighbourhood(self, subject: UserState, is_quick: bool = False) -> Neighbourhood:
+        mean = self._index.mean_vector(subject.seeds if len(subject.seeds) else subject.history)
+        return Neighbourhood(*sum_lists(*self._index.postings, *mean))
 
 
 class Popular(Source):
@@ -163,12 +226,30 @@ class Following(Fresh):
         return Proposal(*newest.first(eligible, query.limit, with_zeros=True))
 
 
-class Again(Source):
-    """What the user bought most often, with recent purchases counting more."""
+class History(Source):
+    """The items of the user's own history, the most frequent first, with recent ones ahead."""
 
     score_scale: ScoreScale = "count"
-    backfill, fixed_weight = False, _ASKED_FOR_BY_NAME
-    _HALF_LIFE_PURCHASES = 100
+    backfill, cut_at = False, math.inf
+
+    def items_of(self, query: Query) -> Rows:
+        return query.history
+
+    def propose(self, queries: Sequence[Query]) -> list[Proposal]:
+        counted = (Hits(*recency_weighted_counts(self.items_of(query))) for query in queries)
+        return [
+            Proposal(*query.eligible.best(hits, query.limit))
+            for query, hits in zip(queries, counted, strict=True)
+        ]
+
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        return np.equal.outer(items, rows).astype(np.float32)
+
+
+class Again(History):
+    """The same, of only what the user bought."""
+
+    fixed_weight = _ASKED_FOR_BY_NAME
 
     def __init__(self, users: Users) -> None:
         self._users = users
@@ -176,11 +257,5 @@ class Again(Source):
     def repeatable(self, events: UserHistory | None) -> Rows:
         return self._users.bought(events)
 
-    def propose(self, queries: Sequence[Query]) -> list[Proposal]:
-        return [*map(self._propose, queries)]
-
-    def _propose(self, query: Query) -> Proposal:
-        rows, purchases = np.unique(self._users.bought(query.events), return_inverse=True)
-        recency = np.exp2(-np.arange(len(purchases))[::-1] / self._HALF_LIFE_PURCHASES)
-        scores = np.bincount(purchases, recency, len(rows)).astype(np.float32)
-        return Proposal(*query.eligible.best(Hits(rows, scores), query.limit))
+    def items_of(self, query: Query) -> Rows:
+        return self._users.bought(query.events)

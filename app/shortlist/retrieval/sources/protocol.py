@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.query import Proposal, Query
 from shortlist.state.attributes import LiveIds
 from shortlist.state.users import UserHistory
-from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times
+from shortlist_index.arrays import NO_ROWS, Floats, Matrix, Rows, Times
 
 LATE_FROM = 0.35
 """The share of its budget that a request may wait before any of its work is cut."""
@@ -71,3 +72,7 @@ class Source:
     def repeatable(self, events: UserHistory | None) -> Rows:
         """The items that a request which names this source may get although its user saw them."""
         return NO_ROWS
+
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        """For `because`: how strongly each item alone leads this source to each row, from 0 up."""
+        return np.zeros((len(items), len(rows)), np.float32)

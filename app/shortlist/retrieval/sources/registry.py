@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shortlist.config import CONFIG_FILE, ResolvedRequest
+from shortlist.retrieval.intents import INTENTS, Intent
 from shortlist.retrieval.query import Proposal, Query
 from shortlist.retrieval.sources import builtin
 from shortlist.retrieval.sources.plugins import load_plugins
@@ -15,30 +16,33 @@ from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError
 from shortlist_models.blend.model import BlendModel
 
-DEFAULT_SOURCES = ("ann", "related", "popular", "trending")
-
 
 class SourceRegistry:
     """Any list of its names keeps their order here, so `ann` is first wherever it is asked."""
 
-    def __init__(self, view: View, blend: BlendModel | None) -> None:
+    def __init__(self, view: View, has_learned_blend: bool) -> None:
         release, items, configs = view.release, view.items, view.config.sources
         plugins = load_plugins(configs, release, items.ids)
         self.by_name: dict[str, Source] = {
             "ann": builtin.Ann(items.vectors),
-            "related": builtin.Related(release.neighbours, has_learned_blend=blend is not None),
+            "related": builtin.Related(release.neighbours, has_learned_blend),
             "popular": builtin.Popular(items.popular),
             "trending": builtin.Trending(view.trends),
             "fresh": builtin.Fresh(items),
             "following": builtin.Following(items),
             "again": builtin.Again(view.users),
+            "basket": builtin.Basket(release.baskets),
+            "content": builtin.Content(release.content_index),
+            "history": builtin.History(),
             **plugins,
         }
         self.names, self.plugins = tuple(self.by_name), tuple(plugins)
-        # A learned blend would give no weight to a source that it has never met.
-        joining = [name for name in plugins if not blend or f"{name}.rank" in blend.features]
-        self.default = (*DEFAULT_SOURCES, *(name for name in joining if configs[name].default))
-        self.for_similar_items = DEFAULT_SOURCES[:2]
+        joining = [name for name in plugins if configs[name].default]
+        self.defaults = {
+            name: _default_sources(intent, joining, release.metadata.blends.get(name))
+            for name, intent in INTENTS.items()
+        }
+        """By intent."""
         self._with_vector = {name for name in self.names if self.by_name[name].needs_vector}
         self._unfitted = configs.keys() - plugins.keys()
 
@@ -66,12 +70,14 @@ class SourceRegistry:
                 seen = seen[~np.isin(seen, repeatable)]
         return seen
 
-    def within_budget(self, names: tuple[str, ...], budget_spent: float) -> tuple[str, ...]:
+    def within_budget(
+        self, intent: Intent, names: tuple[str, ...], budget_spent: float
+    ) -> tuple[str, ...]:
         """Those that a request which has waited can still afford.
 
         A source beyond the default ones says what the answer is about, so then none is left out.
         """
-        if "ann" not in names or not {*names} <= {*self.default}:
+        if "ann" not in names or not {*names} <= {*self.defaults[intent.name]}:
             return names
         return tuple(name for name in names if budget_spent < self.by_name[name].cut_at)
 
@@ -95,3 +101,9 @@ class SourceRegistry:
                 found[name], stage = iter(source.propose(asking)), source.stage
         lap(stage or Source.stage)
         return [{name: next(found[name]) for name in query.sources} for query in queries]
+
+
+def _default_sources(intent: Intent, own: list[str], blend: BlendModel | None) -> tuple[str, ...]:
+    # A learned blend would give no weight to a source that it has never met.
+    met = [name for name in own if not blend or f"{name}.rank" in blend.features]
+    return (*intent.sources, *met) if intent.takes_own_sources else intent.sources
