@@ -270,6 +270,40 @@ def test_back_steps_through_requests_and_another_view_keeps_the_request(page, vi
     expect_answers(page, server, user="ana")
 
 
+def test_a_card_gives_its_cause_in_words_and_parts_that_make_up_its_score(page, visit, server):
+    request = {"history": ["i3"], "explain": True, "fields": ["title"]}
+    items = server.post("/v1/retrieve", json=request).json()["items"]
+    (parts,) = [item["parts"] for item in items if item["id"] == "i4"]
+    visit("try?user=&history=i3")
+    card = page.locator(".card[data-id=i4]")
+    expect(card.locator(".reasons li", has_text="Lamp 3")).to_have_text(
+        re.compile("^(Often chosen with|For those who like) Lamp 3$")
+    )
+    base, glossary = parts.pop("base"), page.get_by_role("region", name="What the scores mean")
+    expect(card.locator(".legend li")).to_contain_text(
+        [f"{abs(own):.2f}" for own in parts.values()]
+    )
+    expect(glossary).to_contain_text(f"{abs(base):.2f}, the score of an average candidate")
+    for name in parts:
+        expect(glossary).to_contain_text(re.compile(rf"\({name}\): How"))
+
+
+def test_each_intent_can_be_tried_and_a_click_follows_it(page, visit, server):
+    post_events(server, "di", ["i7"], "purchase")
+    visit("try?user=di")
+    page.get_by_label("Intent").select_option("again")
+    expect(page.locator(".card .title")).to_have_text(["Lamp 7"])
+    expect(page.locator(".reasons")).to_have_text("The user has had it before")
+    page.get_by_label("Intent").select_option("together")
+    expect(page.get_by_text("This intent needs an item.")).to_be_visible()
+    enter(page, "Item", "i20")
+    expect_answers(page, server, user="di", intent="together", seed="i20")
+    page.locator(".card .title").first.click()
+    seeds = ["i20", *server.ids(user="di", intent="together", seed="i20", k=1)]
+    expect_answers(page, server, user="di", intent="together", seed=seeds)
+    expect(page.get_by_label("Item", exact=True)).to_have_value(re.compile("^Lamp 20, ."))
+
+
 def test_a_double_click_adds_one_item_and_ranks_compare_within_one_user(page, visit, server):
     visit("try?user=ana")
     page.get_by_role("button", name="Lamp 9").hover()
@@ -433,7 +467,7 @@ def test_the_keyboard_is_enough(page, visit, server):
     page.get_by_role("button", name="Edit as JSON").focus()
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
-    expect_answers(page, server, seed="i20", history=server.ids(seed="i20", k=1))
+    expect_answers(page, server, seed=server.ids(seed="i20", k=1))
     expect(page.locator(".card button").first).to_be_focused()
 
 
@@ -617,7 +651,7 @@ def test_the_demo_has_labelled_figures_and_its_examples_work_in_any_order(browse
     with running("demo") as server, watched_page(browser, server.url, "data:") as page:
         page.goto(f"{server.url}/#insights")
         expect(page.get_by_text("Generated data")).to_be_visible()
-        expect(page.get_by_role("region", name="By scenario")).to_contain_text("small-gifts")
+        expect(page.get_by_role("region", name="By scenario")).to_contain_text("product-page")
         go_to(page, "Experiments")
         expect(page.get_by_role("region", name="generated-traffic")).to_contain_text("Value per")
 

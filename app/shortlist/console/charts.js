@@ -5,7 +5,7 @@ import * as format from "./format.js";
 
 // base.css colours these. The percentiles are in capitals, which no source's name can be.
 const BUILT_IN =
-  /^(P50|P99|ann|related|popular|trending|fresh|following|again|fill|pin|explore|ranker|base|boost)$/;
+  /^(P50|P99|ann|related|popular|trending|fresh|following|again|basket|content|history|query|fill|pin|explore|ranker|boost)$/;
 const GOLDEN_RATIO = 0.618;
 const hueOwners = [];
 

@@ -19,7 +19,7 @@ const INTENTS = {
 
 export const someUser = async () => (await get("v1/sample")).users[0] ?? "";
 
-/** `show` makes them match the address, and `learn` takes items' fields, to name the seed by. */
+/** `show` makes them match the address, and `learn` takes an answer's items and intent. */
 export function controls(catalogue) {
   const bound = (name) => ({ name, onchange: ({ target }) => choose({ [name]: target.value }) });
   const become = (user) => choose({ user, history: [] });
@@ -77,14 +77,15 @@ export function controls(catalogue) {
 function seedBox(catalogue) {
   const input = textBox({ type: "search", placeholder: "Title or id" });
   const known = new Map();
-  let isTyping = false;
+  let [isTyping, isBasket] = [false, false];
 
   function show() {
     const titles = chosen().seed.map((id) => titleOf(id, known.get(id), catalogue));
     if (!isTyping) input.value = titles.join(", ");
   }
 
-  function learn(items) {
+  function learn(items, intent) {
+    isBasket = intent === "together";
     for (const [id, fields] of Object.entries(items)) known.set(id, fields);
     show();
   }
@@ -100,10 +101,10 @@ function seedBox(catalogue) {
   }
 
   function onPick({ id, fields }) {
-    const { intent, seed } = chosen();
     isTyping = false;
-    choose({ seed: [...new Set([...(intent === "together" ? seed : []), id])] });
-    learn({ [id]: fields });
+    choose({ seed: [...new Set([...(isBasket ? chosen().seed : []), id])] });
+    known.set(id, fields);
+    show();
     input.select();
   }
 

@@ -2,39 +2,70 @@
 
 import { series } from "./charts.js";
 import { html } from "./dom.js";
+import * as format from "./format.js";
 import { note, panel } from "./parts.js";
 
-const NOTABLE = 0.05;
 const MAX_REASONS = 3;
+const MAX_CAUSES = 2;
+const HAD_BEFORE = "The user has had it before";
 
-/** For each part of a score: its label, its meaning, and what to say when it lifts an item. */
+/**
+ * Each part of a score has a label and a meaning. `reason` is said of an item that its source
+ * proposed. `link` says the same, of the items that led to it.
+ */
 const PARTS = {
-  ann: [
-    "Taste",
-    "How well the model thinks that it fits the history or the item.",
-    "A close match, by the model",
-  ],
-  related: [
-    "Related",
-    "How often other users chose it along with these items.",
-    "Often chosen with these items",
-  ],
-  popular: ["Popularity", "How many users it has had.", "Popular"],
-  trending: ["Trend", "How many users it has had lately.", "Trending"],
-  fresh: ["Newness", "How lately it was added.", "Newly added"],
-  following: [
-    "Followed",
-    "Whether it is by a brand or author that the user follows.",
-    "By someone the user follows",
-  ],
-  again: ["Repeat", "How often and how lately the user has had it.", "The user has had it before"],
-  ranker: [
-    "Click model",
-    "The score of your ranker, which re-scores the best candidates.",
-    "Likely to be clicked",
-  ],
-  boost: ["Boost", "What the scenario's boost rules added or took away.", null],
-  base: ["Base", "The starting score, which all items of this answer share.", null],
+  ann: {
+    label: "Model",
+    meaning: "How well the learned model thinks that it fits the user's history, or the item.",
+    reason: "A good fit, by the model",
+    link: "For those who like",
+  },
+  related: {
+    label: "Related",
+    meaning: "How often other users chose it soon before or after the same items.",
+    reason: "Other users chose it too",
+    link: "Often chosen with",
+  },
+  basket: {
+    label: "Basket",
+    meaning: "How often it shared a basket or a visit with the items.",
+    reason: "Often in the same basket",
+    link: "Often bought with",
+  },
+  content: {
+    label: "Content",
+    meaning: "How much its text and fields resemble the item's.",
+    reason: "Its details are alike",
+    link: "Resembles",
+  },
+  query: {
+    label: "Match",
+    meaning: "How well it matches the search.",
+    reason: "Matches the search",
+  },
+  popular: { label: "Popularity", meaning: "How many users it has had.", reason: "Popular" },
+  trending: { label: "Trend", meaning: "How many users it has had lately.", reason: "Trending" },
+  fresh: { label: "Age", meaning: "How long ago it appeared.", reason: "Among the newest" },
+  following: {
+    label: "Followed",
+    meaning: "Whether it is by a brand or an author that the user follows.",
+    reason: "By someone that the user follows",
+  },
+  history: {
+    label: "History",
+    meaning: "How often and how lately the user has had it, and how often its buyers return to it.",
+    reason: HAD_BEFORE,
+  },
+  again: {
+    label: "Bought",
+    meaning: "How often and how lately the user bought it.",
+    reason: HAD_BEFORE,
+  },
+  ranker: {
+    label: "Click model",
+    meaning: "The score of your ranker, which re-scores the best candidates.",
+  },
+  boost: { label: "Boost", meaning: "What the scenario's boost rules added or took away." },
 };
 const PLACEMENTS = {
   pin: "Pinned by the scenario",
@@ -43,37 +74,51 @@ const PLACEMENTS = {
 };
 
 const part = (name) =>
-  Object.hasOwn(PARTS, name) ? PARTS[name] : [name, "A source of your own.", `Proposed by ${name}`];
+  Object.hasOwn(PARTS, name)
+    ? PARTS[name]
+    : { label: name, meaning: "A source of your own.", reason: `Proposed by ${name}` };
 
-export const labelOf = (name) => part(name)[0];
+const placementsOf = ({ sources }) =>
+  Object.keys(PLACEMENTS).flatMap((name) => (sources.includes(name) ? PLACEMENTS[name] : []));
 
-/** `titles` are those of the items that did most for it. */
-export function reasonsFor({ sources, parts = {} }, titles) {
-  const placed = Object.keys(PLACEMENTS).filter((name) => sources.includes(name));
-  if (placed.length) return placed.map((name) => PLACEMENTS[name]);
-  const lifting = Object.keys(parts)
-    .filter((name) => parts[name] > NOTABLE && [...sources, "ranker"].includes(name))
-    .sort((one, other) => parts[other] - parts[one]);
-  return [
-    parts.boost && `${parts.boost > 0 ? "Boosted" : "Lowered"} by the scenario`,
-    ...(lifting.length ? lifting : sources).map((name) => part(name)[2]),
-  ]
-    .filter(Boolean)
-    .slice(0, MAX_REASONS);
+export const labelOf = (name) => part(name).label;
+
+/** The parts that tell an item from the others of its answer. */
+export function ownParts({ parts: { base, ...own } = {} }) {
+  return own;
 }
 
-const SCORES =
-  "A score is the sum of its parts, and compares only within one answer. " +
-  "On each bar, gains lie to the right of the mark, and losses to the left.";
+/** The strongest first. `titleOf` takes an item's id. */
+export function reasonsFor(item, titleOf) {
+  const { id, sources, parts = {}, because = [] } = item;
+  if (placementsOf(item).length) return placementsOf(item);
 
-/** What the parts with these names mean. */
-export function glossary(names) {
+  const weight = (name) => (name === "query" ? Infinity : (parts[name] ?? 0));
+  const ranked = sources.toSorted((one, other) => weight(other) - weight(one));
+  const named = ranked.filter((name, place) => !place || weight(name) > 0).map(part);
+  const causes = because.filter((cause) => cause !== id).slice(0, MAX_CAUSES);
+  const linked = causes.length > 0 && named.find((own) => own.link);
+  const titles = causes.map((cause, place) => [place > 0 && " and ", html("i", titleOf(cause))]);
+  const reasons = [
+    parts.boost && `${parts.boost > 0 ? "Boosted" : "Lowered"} by the scenario`,
+    ...named.map((own) => (own === linked ? [`${own.link} `, titles] : own.reason)),
+  ];
+  return [...new Set(reasons)].filter(Boolean).slice(0, MAX_REASONS);
+}
+
+/** What the parts of these items' scores mean. */
+export function glossary(items) {
+  const names = new Set(items.flatMap((item) => Object.keys(ownParts(item))));
+  const base = items.find((item) => !placementsOf(item).length)?.parts?.base;
   const entry = (name) =>
-    series(name, html("li", html("b", labelOf(name)), ` (${name}): ${part(name)[1]}`));
-  return panel(
-    "What the scores mean",
-    null,
-    note(SCORES),
-    html("ul.legend.glossary", names.map(entry)),
+    series(name, html("li", html("b", labelOf(name)), ` (${name}): ${part(name).meaning}`));
+  const about = note(
+    base
+      ? `Each item starts from ${format.fixed(base)}, the score of an average candidate (base). ` +
+          "Each part says how far one kind of evidence moved it up or down from there. "
+      : "A score is the sum of its parts. ",
+    "Scores compare only within one answer.",
   );
+  const list = html("ul.legend.glossary", [...names].map(entry));
+  return items.length > 0 && panel("What the scores mean", null, about, list);
 }

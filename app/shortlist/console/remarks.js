@@ -29,9 +29,12 @@ export const factsOf = ({ flags, experiment, variant, items, eligible, release }
 ];
 
 /** All that narrowed or re-ordered the answer, whether the user, a scenario or a variant set it. */
-export function rulesOf({ filter = {}, cap = {}, boost = [], diversity, sources }, kinds) {
+export function rulesOf({ request, intent }, kinds) {
+  const { filter = {}, cap = {}, boost = [], diversity, sources } = request;
+  const lacksSeed = /similar|together/.test(request.intent) && intent !== request.intent;
   const where = inWords(filter, kinds);
   const sentences = [
+    lacksSeed && "This intent needs an item. Until you pick one, the answer is what comes next.",
     where && `Only items where ${where}.`,
     sources && `Only from ${format.list(sources)}.`,
     ...Object.entries(cap).map(([field, most]) => `At most ${most} for each ${field}.`),
@@ -47,7 +50,9 @@ export function remarks({ items, fields, misses, request }) {
     .find((url) => url && !isAllowed(url));
   const cause = request.query
     ? "Try other words, or a looser filter."
-    : "Loosen the filter, or choose another scenario or user.";
+    : request.intent === "again"
+      ? "This intent offers only what the user has bought."
+      : "Loosen the filter, or choose another scenario or user.";
   return [
     !items.length &&
       html("div.panel", misses.length ? misses.map(miss) : empty("No item is eligible", cause)),

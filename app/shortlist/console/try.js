@@ -40,7 +40,7 @@ export function tryIt(signal) {
       if (!address.value.query) choose({ user }, { replaces: true });
     }
     const [asked, sent] = [chosen(), body()];
-    const { answer, request, items } = await post("v1/console/preview", sent);
+    const { answer, request, intent, items } = await post("v1/console/preview", sent);
     const misses = answer.items.length ? [] : await missesOf(sent.filter, catalogue.value.fields);
     // Its id and timings are left out, so that the same answer is not drawn twice.
     const { request_id, took_ms, explain, ...lasting } = answer;
@@ -49,31 +49,31 @@ export function tryIt(signal) {
       eligible: explain.search?.eligible,
       asked,
       request,
+      intent,
       fields: items,
       misses,
     };
   }
 
   function show(preview) {
-    const { asked, request, fields } = preview;
-    const [action, change] = CLICKS[request.intent] ?? CLICKS.other;
+    const { asked, request, intent, fields } = preview;
+    const [action, change] = CLICKS[request.intent ?? intent] ?? CLICKS.other;
     const items = preview.items.slice(0, MAX_CARDS);
-    const parts = [...new Set(items.flatMap((item) => Object.keys(item.parts ?? {})))];
     showCards(cards, {
       items,
       fields,
       decisive: decisiveFields(request),
       catalogue: catalogue.value,
-      subject: JSON.stringify([asked.user, asked.seed[0], asked.query, asked.intent]),
+      subject: JSON.stringify([asked.user, asked.seed[0], asked.query, request.intent]),
       onPick: (id) => choose(change(id, chosen())),
     });
     fill(advice, `Click an answer to ${action}. Nothing is saved.`);
     fill(facts, factsOf(preview));
-    fill(rules, rulesOf(request, catalogue.value.fields));
+    fill(rules, rulesOf(preview, catalogue.value.fields));
     fill(rest, remarks(preview));
-    fill(meanings, parts.length > 0 && glossary(parts));
+    fill(meanings, glossary(items));
     past.showTried((id) => titleOf(id, fields[id], catalogue.value));
-    form.learn(fields);
+    form.learn(fields, request.intent);
   }
 
   const answers = live(

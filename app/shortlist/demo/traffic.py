@@ -41,9 +41,9 @@ class Habits(NamedTuple):
 
 HABITS = {
     "home": Habits(0.6, 0.08, 0.3),
-    "small-gifts": Habits(0.12, 0.1, 0.3, highest_price=25),
-    "new-in": Habits(0.18, 0.05, 0.2),
-    "buy-again": Habits(0.1, 0.15, 0.5),
+    "product-page": Habits(0.2, 0.1, 0.25),
+    "cart": Habits(0.1, 0.12, 0.5, highest_price=60),
+    "buy-again": Habits(0.1, 0.15, 0.5, highest_price=25),
 }
 
 

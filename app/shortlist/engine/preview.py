@@ -36,6 +36,8 @@ class Preview(Struct):
     answer: Answer
     request: dict[str, Any]
     """With what its scenario, its variant and the defaults added."""
+    intent: str
+    """The one that answered, which is not the one asked for if that lacks its seed."""
     items: FieldsById
     """The items that the request or the start of the answer names."""
 
@@ -72,14 +74,15 @@ def preview(engine: Engine, request: Request) -> Preview:
     job = Job(msgspec.structs.replace(request, explain=True), perf_counter(), is_preview=True)
     answered = engine.answer_slowly(job, Stopwatch())
     answer = msgspec.json.decode(answered.body, type=Answer)
-    resolved = answered.retrieval.query.request
+    query = answered.retrieval.query
+    resolved = query.request
     seeds = resolved.seed if isinstance(resolved.seed, list) else [resolved.seed]
     named = [*seeds, *resolved.history][-MAX_DESCRIBED:]
     for item in answer.items[:MAX_DESCRIBED]:
-        named.append(item.id)
+        named += [item.id, *(item.because or [])]
     with engine.current() as view:
         items = _fields_of(view, map(str, named), view.items.attributes.readable())
-    return Preview(answer, msgspec.to_builtins(resolved), items)
+    return Preview(answer, msgspec.to_builtins(resolved), query.intent.name, items)
 
 
 def history(engine: Engine, user_id: str, count: int, with_others: bool) -> History | None:
