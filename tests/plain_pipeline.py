@@ -14,10 +14,12 @@ import numpy as np
 import onnxruntime
 
 from shortlist.retrieval.intents import INTENTS
+from shortlist_index.text.fields import text_fields
 from shortlist_models.counts.popularity import SortedScores, TrendCounts
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.event_weights import weighed
 from tests.oracle import matches
+from tests.plain_search import plain_match
 
 DEFAULT_SOURCES = ["ann", "related", "popular", "trending"]
 SOURCES = [*DEFAULT_SOURCES, "fresh", "again", "basket", "content", "history"]
@@ -27,6 +29,7 @@ SOURCES_OF = {
     "similar": ["ann", "related", "basket", "content"],
     "together": ["ann", "related", "trending", "basket", "history"],
     "again": ["again"],
+    "search": ["query"],
 }
 FIXED_WEIGHTS = {
     "ann.lead": 3.0,
@@ -38,6 +41,7 @@ FIXED_WEIGHTS = {
     "basket.lead": 3.0,
     "content.cosine": 2.0,
     "history.rank": 2.0,
+    "query.coverage": 1.0,
 }
 REPEAT_FEATURES = """
     had latest days_since heaviest events quick_count slow_count visits recent_visits recent_months
@@ -68,6 +72,8 @@ class Query:
     depth: int
     rank_count: int
     vector: np.ndarray | None = None
+    match: tuple = ({}, ())
+    """As `plain_match` gives it."""
 
     @property
     def k(self):
@@ -129,6 +135,11 @@ def entries(lists, number):
     return [*zip(keys[span].tolist(), values[span].tolist(), strict=True)]
 
 
+def tiers_of(query, rows):
+    ranks = [query.match[0].get(row, ()) for row in rows]
+    return np.array([sorted({*ranks}).index(rank) for rank in ranks])
+
+
 def share_of_top(values):
     return values / (values.max(initial=0) or 1)
 
@@ -143,6 +154,7 @@ class PlainPipeline:
     def __init__(self, release):
         self.release, self.metadata = release, release.metadata
         self.items = release.items.table().to_pylist()
+        self.text_fields = text_fields(release.items.fields)
         self.item_rows = {item["id"]: row for row, item in enumerate(self.items)}
         user_ids = release.users.table()["id"].to_pylist()
         self.user_rows = {user_id: row for row, user_id in enumerate(user_ids)}
@@ -171,6 +183,7 @@ class PlainPipeline:
             candidates, scale = self.rank(query, candidates), "probability"
         flags = []
         lacks_seed = request.get("intent") in ("similar", "together") and not query.seeds
+        lacks_seed &= query.intent != "search"
         if lacks_seed or (query.vector is None and not query.recent):
             flags.append("cold_start")
         if len(query.eligible) < query.k:
@@ -193,10 +206,12 @@ class PlainPipeline:
 
         intent = request.get("intent", "similar" if "sources" not in request else "next")
         intent = "next" if intent in ("similar", "together") and not seeds else intent
+        intent = "search" if "query" in request else intent
         exclude_seen = request.get("exclude_seen", intent in ("next", "similar"))
         if intent == "next" and exclude_seen is not True and "sources" not in request:
             intent = "repeats"
         sources = [name for name in SOURCES if name in request.get("sources", SOURCES_OF[intent])]
+        sources += ["query"] if intent == "search" else []
 
         seen_types = POSITIVE_TYPES if exclude_seen is True else exclude_seen or []
         blocked = hidden | {event.row for event in events if event.type in seen_types}
@@ -205,16 +220,23 @@ class PlainPipeline:
         if exclude_seen is True:
             blocked |= {*added}
         blocked |= {*seeds, *self.rows(request.get("exclude", []))}
-        matching = self.matching(request.get("filter", {}))
+        matching, match = self.matching(request.get("filter", {})), Query.match
+        if intent == "search":
+            words = request["query"].split()
+            match = plain_match(dict(enumerate(self.items)), self.text_fields, words)
+            matching &= match[0].keys()
 
         k = request.get("k", 10)
         rank_count = request.get("rank", 0) if self.ranker and len(sources) > 1 else 0
+        rank_count *= intent != "search"
         depth = max(k, rank_count)
         if request.keys() & {"boost", "cap", "diversity"}:
             depth = max(depth, 2 * k, 100)
         eligible = matching - blocked
         past = history, weights, times, seeds, bought, shown
-        return Query(request, intent, *past, matching, eligible, sources, depth, rank_count)
+        return Query(
+            request, intent, *past, matching, eligible, sources, depth, rank_count, None, match
+        )
 
     def rows(self, item_ids):
         return [self.item_rows[item_id] for item_id in item_ids if item_id in self.item_rows]
@@ -243,7 +265,7 @@ class PlainPipeline:
     def query_vector(self, query):
         if "vector" in query.request:
             vector = np.array(query.request["vector"])
-        elif query.followed and "ann" in query.sources:
+        elif query.followed and {"ann", "query"} & {*query.sources}:
             vector = self.embed(query.history, query.weights, query.seeds)
         elif query.seeds and not query.followed:
             vector = self.vectors[query.seeds].mean(axis=0)
@@ -304,6 +326,23 @@ class PlainPipeline:
             for row, own in entries(self.release.content_index.postings, token):
                 scores[row] += weight * own
         return best(scores, query.eligible, limit)
+
+    def from_query(self, query, limit):
+        """Whole tiers, until there are enough. A large last one gives only its likeliest."""
+        ranks, rows = query.match[0], sorted(query.eligible)
+        last = max(sorted(map(ranks.get, rows))[:limit], default=())
+        tier = {row for row in rows if ranks[row] == last}
+        if len(tier) > max(limit, 300):
+            within = replace(query, matching=tier, eligible=tier)
+            popular = [*self.head(self.release.popular, within, 1000, with_zeros=True)]
+            tier &= {*query.history}
+            tier |= {*popular[:limit], *self.head(self.trending, within, 100)}
+            if query.vector is not None:
+                tastes = dict(zip(popular, self.vectors[popular] @ query.vector, strict=True))
+                tier |= {*best(tastes, tastes, 100)}
+        rows = [row for row in rows if ranks[row] < last or row in tier]
+        scores = np.log1p(self.release.popular.by_row[rows]) - 128 * tiers_of(query, rows)
+        return best(dict(zip(rows, scores, strict=True)), query.eligible, len(rows))
 
     def most_frequent(self, rows, query, limit):
         scores = defaultdict(float)
@@ -373,6 +412,8 @@ class PlainPipeline:
         else:
             rows = [*dict.fromkeys(row for proposal in proposals.values() for row in proposal)]
             blended = self.blend(query, self.blend_features(query, proposals, rows))
+            if query.intent == "search":
+                blended = np.clip(blended, -32, 32) - 128 * tiers_of(query, rows)
             scores, scale = dict(zip(rows, blended, strict=True)), "log_odds"
         candidates = [
             Candidate(row, score, [name for name in proposals if row in proposals[name]])
@@ -416,8 +457,11 @@ class PlainPipeline:
         features["base.evidence"] = zeros + users / (users + 20)
 
         features["ann.taste"] = features["ann.relative_taste"] = zeros
-        if query.is_about_seeds and query.history and rows:
-            taste = self.vectors[rows] @ self.embed(query.history, query.weights)
+        vector = query.vector
+        if query.is_about_seeds:
+            vector = self.embed(query.history, query.weights) if query.history else None
+        if vector is not None and rows:
+            taste = self.vectors[rows] @ vector
             relative = (taste - taste.mean()) / (taste.std() or 1)
             features["ann.taste"], features["ann.relative_taste"] = taste, relative.clip(-2, 2)
 
@@ -434,6 +478,12 @@ class PlainPipeline:
         repeats = self.repeat_features(query)
         for name in REPEAT_FEATURES:
             features[f"history.{name}"] = np.array([repeats[row][name] for row in rows])
+
+        typed, titles = query.request.get("query", " "), (self.items[row] for row in rows)
+        lengths = [len((item[self.text_fields[0]] or "").encode()) for item in titles]
+        features["query.coverage"] = np.log(len(typed) / np.maximum(lengths, len(typed)))
+        features["query.as_typed"] = np.array([row in query.match[1] for row in rows])
+        features["query.tier"] = tiers_of(query, rows)
 
         for name, proposal in proposals.items():
             earliness = {row: 1 / (1 + position / 10) for position, row in enumerate(proposal)}
@@ -493,13 +543,17 @@ class PlainPipeline:
 
     def blend(self, query, features):
         def weighted_sum(weights):
-            used = [name for name in weights if name.split(".")[0] in query.sources]
-            return sum(weights[name] * features[name] for name in used)
+            return sum(weights[name] * features[name] for name in weights)
+
+        def of_parts(weights, parts):
+            return {name: weights[name] for name in weights if name.split(".")[0] in parts}
 
         intent = INTENTS[query.intent]
-        tilt = weighted_sum(intent.tilt)
+        parts = {*SOURCES, "query"} - {*intent.sources} | {*query.sources}
+        tilt = weighted_sum(of_parts(intent.tilt, parts))
         if not (model := self.learned_blend(query)):
-            return weighted_sum(FIXED_WEIGHTS | intent.fixed_weights) + tilt
+            fixed = of_parts(FIXED_WEIGHTS, query.sources) | of_parts(intent.fixed_weights, parts)
+            return weighted_sum(fixed) + tilt
         inputs = np.stack([features[name] for name in model.features], axis=1)
         if query.intent == "repeats":
             is_overrated = [name.startswith(("ann.", "related.")) for name in model.features]
@@ -510,7 +564,7 @@ class PlainPipeline:
 
     def backfill(self, query, candidates):
         """Popular items follow, at a score that keeps the order."""
-        if query.sources in (["again"], ["history"]):
+        if query.sources in (["again"], ["history"], ["query"]):
             return candidates
         count = min(query.depth, len(query.eligible))
         score = min([0, *(candidate.score for candidate in candidates)])

@@ -20,7 +20,7 @@ class Array(Protocol):
 
 Ids = Sequence[Id] | Array
 Vector = Sequence[float] | Array
-Fields = Mapping[str, Scalar | datetime | Sequence[str] | None]
+Fields = Mapping[str, Scalar | datetime | Sequence[str] | Vector | None]
 
 
 class Request(TypedDict, total=False):
@@ -30,6 +30,7 @@ class Request(TypedDict, total=False):
     history: Ids | None
     seed: Id | Ids | None
     intent: IntentName | None
+    query: str | None
     vector: Vector | None
     context: Mapping[str, Scalar] | None
     k: int | None

@@ -52,6 +52,7 @@ class Pin(Struct, frozen=True, forbid_unknown_fields=True):
 class Scenario(Request, kw_only=True, forbid_unknown_fields=True):
     """A table of shortlist.toml: any field of a request, and these."""
 
+    search_fields: Annotated[list[str], Meta(min_length=1, max_length=100)] | None = None
     fresh: str | None = None
     following: str | None = None
     cap: dict[str, _Count] | None = None
@@ -69,6 +70,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     history: list[Id] = []
     seed: Id | list[Id] = []
     intent: IntentName | None = None
+    query: str = ""
     vector: list[float] | None = None
     context: dict[str, Scalar] = {}
     k: int = 10
@@ -81,6 +83,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     budget_ms: float | None = None
     explain: bool = False
     scenario: str | None = None
+    search_fields: list[str] | None = None
     fresh: str | None = None
     following: str = "author"
     cap: dict[str, int] = {}

@@ -21,6 +21,7 @@ from shortlist_index.store.disk import Hold
 from shortlist_index.store.files import load_array, load_arrays, load_json, load_table
 from shortlist_index.store.manifest import FORMAT, MANIFEST, Manifest, read_manifest, verify
 from shortlist_index.store.releases import ReleaseStore
+from shortlist_index.text.inverted import InvertedIndex
 from shortlist_models.blend.model import BlendModel
 from shortlist_models.counts.content import ContentIndex
 from shortlist_models.counts.neighbours import NO_NEIGHBOURS, Neighbours
@@ -29,6 +30,7 @@ from shortlist_models.data.dataset import IMPRESSION, Dataset, Events
 from shortlist_models.data.options import RatingScale
 from shortlist_models.onnx.feeds import TowerSettings
 from shortlist_models.onnx.item_tower import Contents
+from shortlist_models.onnx.text_model import Hashes, TextModel
 from shortlist_models.ranker.impressions import NO_IMPRESSIONS, ImpressionCounts
 from shortlist_models.ranker.model import RankerReport, RankerSettings
 from shortlist_models.tokens import Bags
@@ -37,6 +39,7 @@ from shortlist_models.two_tower.options import TrainOptions
 CONTEXT_FILE, EXPOSURE_FILE = "context.arrow", "exposure.arrow"
 RATING_FILE, VALUE_FILE = "histories.rating.npy", "histories.value.npy"
 IMPRESSIONS_STEM = "showings"
+WORDS_STEM, TEXT_FOLDER = "words", "text"
 
 Arrays = TypeVar("Arrays", Neighbours, Bags, ImpressionCounts)
 Metric = Literal["dot", "cosine"]
@@ -134,6 +137,39 @@ class Histories(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class TextVectors:
+    """A release's text model and its vectors of the items. Their index gives each a *position*."""
+
+    model: TextModel
+    fields: list[str]
+    """Those that make up an item's text."""
+    folder: Path
+    vectors: Matrix
+    vectorless: Rows
+    hashes: Hashes
+    """Of each position's text."""
+    rows: Rows
+    """By position."""
+    positions: Rows
+    """By row."""
+
+    @classmethod
+    def load(cls, release: Path) -> Self | None:
+        if not (model := TextModel.of(release)):
+            return None
+        folder, arrays = (
+            release / TEXT_FOLDER,
+            ("vectors", "vectorless", "hashes", "rows", "positions"),
+        )
+        return cls(
+            model,
+            load_json(folder / "fields.json", list[str]),
+            folder,
+            *(load_array(folder / f"{name}.npy") for name in arrays),
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Release:
     """The files of one release, mapped into memory. Many Views and threads may share it."""
 
@@ -165,6 +201,9 @@ class Release:
     """What the blend knows of each item, whoever asks: [items, priors]."""
     contents: Contents
     impressions: ImpressionCounts
+    words: InvertedIndex | None
+    """None in a release that is older than text search."""
+    texts: TextVectors | None
     hold: Hold | None
 
     @property
@@ -218,6 +257,8 @@ class Release:
             priors=load_array(folder / "priors.npy"),
             contents=load_array(folder / "contents.npy"),
             impressions=_optional(folder / IMPRESSIONS_STEM, NO_IMPRESSIONS),
+            words=InvertedIndex.load(folder / WORDS_STEM),
+            texts=TextVectors.load(folder),
             hold=hold,
         )
 

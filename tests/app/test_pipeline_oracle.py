@@ -11,12 +11,13 @@ from shortlist import Engine
 from shortlist.retrieval.features import GROUPS, proposal_features
 from shortlist.retrieval.intents import INTENTS
 from shortlist.retrieval.rank import CANDIDATE_FEATURES, USER_FEATURES
+from shortlist_index.text.words import query_words
 from tests.plain_pipeline import DEFAULT_SOURCES, SOURCES, PlainPipeline
 from tests.servers import demo_home
 from tests.shops import ids, import_release, to_toml
 from tests.towers import node, save_tower
 
-REQUEST_COUNT, SCENARIO_COUNT = 200, 40
+REQUEST_COUNT, SEARCH_COUNT, SCENARIO_COUNT = 200, 40, 40
 START = datetime(2024, 1, 1, tzinfo=UTC)
 EVENT_TYPES = {"view": 10, "impression": 6, "click": 3, "purchase": 4, "return": 1, "dislike": 1}
 
@@ -97,6 +98,12 @@ def random_rules(rng, items):
     return some_of(rng, choices)
 
 
+def random_words(rng, plain):
+    texts = (rng.choice(plain.items)[name] for name in ("category", plain.text_fields[0]))
+    words = sorted({word for text in texts for word in query_words(text or "")})
+    return rng.sample(words, min(len(words), rng.randint(1, 3)))
+
+
 def random_request(rng, plain):
     item_ids = [*plain.item_rows, "unknown"]
     choices = {
@@ -133,6 +140,8 @@ def shop(request, tmp_path_factory):
         (home / "shortlist.toml").write_text(f"scenarios = {to_toml(scenarios)}")
         engine.refresh()
         requests = [random_request(rng, plain) for _ in range(REQUEST_COUNT)]
+        for asked in requests[: SEARCH_COUNT * bool(plain.release.words)]:
+            requests.append(asked | {"query": " ".join(random_words(rng, plain))})
         expected = [plain.retrieve(scenarios.get(r.get("scenario"), {}) | r) for r in requests]
         yield Shop(engine, plain, requests, expected)
 
@@ -168,8 +177,10 @@ def test_the_requests_reach_every_source_placement_and_flag(shop):
     pages, flags = zip(*shop.expected, strict=True)
     origins = {name for page in pages for candidate in page for name in candidate.sources}
     queries = [shop.plain.decode(request) for request in shop.requests]
-    assert {query.intent for query in queries if "sources" not in query.request} == {*INTENTS}
-    assert origins == {*SOURCES, "fill", "pin"}
+    assert {query.intent for query in queries if "sources" not in query.request} | {"search"} == {
+        *INTENTS
+    }
+    assert origins | {"query"} == {*SOURCES, "query", "fill", "pin"}
     assert {flag for some in flags for flag in some} == {"cold_start", "exhausted"}
 
 

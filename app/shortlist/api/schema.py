@@ -16,6 +16,7 @@ MAX_BODY_BYTES = 8 << 20
 MAX_ANSWER_BYTES = 64 << 20
 MAX_ID_BYTES = 512
 MAX_LIST = 10_000
+MAX_QUERY_CHARACTERS = 256
 DEFAULT_BUDGET_MS = 20.0
 GENERATED_ID_PREFIX = "generated-"
 """Starts the id that a client gave an event only to retry it safely. No export holds such ids."""
@@ -28,7 +29,7 @@ Ids = Annotated[list[Id], Meta(max_length=MAX_LIST)]
 Scalar = str | int | float | bool
 BUILT_IN_SOURCES = (
     *("ann", "related", "popular", "trending", "fresh", "following", "again"),
-    *("basket", "content", "history"),
+    *("basket", "content", "history", "query"),
 )
 PLACEMENTS = ("fill", "pin", "explore")
 """What an item's `sources` says when no source proposed it."""
@@ -53,6 +54,10 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
     seed: Annotated[Id | Ids | None, described("The item on screen, or a cart.")] = None
     intent: Annotated[
         IntentName | None, described("The question asked: `similar` with a seed, else `next`.")
+    ] = None
+    query: Annotated[
+        Annotated[str, Meta(max_length=MAX_QUERY_CHARACTERS)] | None,
+        described("What a shopper typed. Only items that match it are returned."),
     ] = None
     vector: Annotated[list[float] | None, described("A query vector, in place of the tower's.")] = (
         None

@@ -137,10 +137,14 @@ def _describe(
         if suited := [pair for pair in embedded if pair[1].intent is intent]:
             kept, queries = zip(*suited, strict=True)
             proposals = pipeline.sources.propose(queries)
-            candidates, features = pipeline.blender.describe(queries, proposals, names)
+            tiers = [intent.tier] if intent.tier else []
+            candidates, features = pipeline.blender.describe(queries, proposals, [*names, *tiers])
             for case, (_, proposed, start, end) in zip(kept, candidates.by_query, strict=True):
                 lists = {name: proposal.rows for name, proposal in proposed.items()}
-                yield _Described(case, candidates.rows[start:end], features[:, start:end], lists)
+                rows, own = candidates.rows[start:end], features[:, start:end]
+                if tiers:  # The blend never compares two tiers, so it learns from the best alone.
+                    rows, own = rows[own[-1] == 0], own[:-1].compress(own[-1] == 0, axis=1)
+                yield _Described(case, rows, own, lists)
 
 
 def _thinned(

@@ -15,6 +15,7 @@ from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.event_weights import weighed
 from shortlist_models.data.report import ReadReport
 from shortlist_models.onnx.feeds import TowerSettings
+from shortlist_models.onnx.text_cache import TextCache
 from shortlist_models.ranker.model import RankerReport, RankerSettings
 from shortlist_models.two_tower.options import TrainOptions
 
@@ -42,6 +43,12 @@ class BuildContext:
     model_folder: Path
     """A scratch folder that holds the towers' and the ranker's files, and nothing else."""
     progress: Progress = SILENT
+    encoded: TextCache = field(default_factory=TextCache)
+
+    def reuse_texts_of(self, live: Release | None) -> None:
+        """Spare the text model those texts that it encoded for an earlier build."""
+        if live and (texts := live.texts):
+            self.encoded.add(texts.model.settings.digest, texts.hashes, texts.vectors)
 
     def weighted(self, dataset: Dataset) -> Dataset:
         """The dataset with the event weights of shortlist.toml applied."""

@@ -13,6 +13,7 @@ from shortlist.build.context import BuildContext, Progress
 from shortlist.build.holdout import choose_holdout, new_to, without
 from shortlist.build.ranker import RankerEvaluation, evaluate_ranker
 from shortlist.build.replay import Replay, Replayed
+from shortlist.build.text_model import choose_text_model
 from shortlist.build.train import train_from_scratch, train_incrementally, with_tower
 from shortlist.build.writer import trial_release
 from shortlist.release import Release
@@ -83,6 +84,7 @@ def evaluate_split(
     held = hold_out(log.events, len(dataset.items), split)
     cases = _some(_cases(intent, log, Sampling(held, split)), intent)
     past, options = without(dataset, held), with_tower(options, context.config)
+    choose_text_model(options.text_model, None, context)
     holdout = choose_holdout(context.log(past), split)
     model = train_from_scratch(past, holdout, options, context, final_pass=split == "time")
     counted = without(past, holdout.held) if holdout and split == "last" else past
@@ -100,6 +102,7 @@ def evaluate_daily(
     if not tested:
         raise InputError("--split daily needs events on two days at least. Try --split time.")
     past, options = without(dataset, day >= tested[0]), with_tower(options, context.config)
+    choose_text_model(options.text_model, None, context)
     model = train_from_scratch(past, choose_holdout(context.log(past)), options, context)
     results = []
     for today in tested:

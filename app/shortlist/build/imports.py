@@ -15,6 +15,7 @@ from shortlist.build.context import BuildContext, Model
 from shortlist.build.holdout import holdout_after
 from shortlist.build.merge import Merged
 from shortlist.build.ranker import fit_ranker
+from shortlist.build.text import for_item_tower
 from shortlist.build.towers import (
     TowerOptions,
     check_width,
@@ -52,6 +53,7 @@ class ImportTask:
     feeding: TowerOptions
     check: Path | None
     trained_until: datetime | None
+    text_model: str | None
 
 
 def import_model(task: ImportTask, given: Dataset, merged: Merged, context: BuildContext) -> Model:
@@ -108,7 +110,8 @@ def _with_written_vectors(model: Model, merged: Merged, context: BuildContext) -
         return model
     vectors = np.empty((count, width), np.float32)
     vectors[:given] = model.vectors
-    vectors[unplaced] = embedder(context.model_folder, width)(dataset.items.take(unplaced))
+    items = for_item_tower(dataset.items.take(unplaced), context)
+    vectors[unplaced] = embedder(context.model_folder, width)(items)
     vectors[np.intersect1d(unplaced, dataset.absent)] = 0  # Their fields come when they are put.
     if written:
         lines = pc.index_in(pa.array([*written]), dataset.items["id"].combine_chunks()).to_numpy()

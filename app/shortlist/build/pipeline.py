@@ -22,6 +22,7 @@ from shortlist.build.context import SILENT, BuildContext, Model, Progress
 from shortlist.build.imports import ImportTask, empty_model, import_model, reuse_model
 from shortlist.build.inputs import NO_DATA, Log, Place, Table, Tables
 from shortlist.build.merge import RECORD_FILE, Merged, merge
+from shortlist.build.text_model import choose_text_model
 from shortlist.build.towers import TowerOptions
 from shortlist.build.train import TrainTask, train_model
 from shortlist.build.writer import tuning_queries, write_release
@@ -104,6 +105,7 @@ def build(
     with store.building(release_id) as folder, TemporaryDirectory(dir=folder) as model_folder:
         context = BuildContext(config, Path(model_folder), progress)
         live = live_release(store, is_needed=given is None)
+        context.reuse_texts_of(live)
 
         # 2. Merge them with the journal, which holds what the API was sent.
         reading = tables.options if tables else ReadOptions()
@@ -116,6 +118,7 @@ def build(
                 model = train_model(task, given, merged.dataset, live, context)
             case ImportTask():
                 assert given
+                choose_text_model(task.text_model, live, context)
                 model = import_model(task, given, merged, context)
             case "reindex":
                 assert live
@@ -192,6 +195,7 @@ def import_vectors(
     metric: Metric = "dot",
     check: Place | None = None,
     trained_until: datetime | None = None,
+    text_model: str | None = None,
     reading: ReadOptions = ReadOptions(),
     feeding: TowerOptions = TowerOptions(),
     release: ReleaseOptions = ReleaseOptions(),
@@ -205,7 +209,14 @@ def import_vectors(
         else:
             np.save(saved := Path(scratch, "vectors.npy"), vectors)
         task = ImportTask(
-            saved, metric, _path(tower), _path(ranker), feeding, _path(check), trained_until
+            saved,
+            metric,
+            _path(tower),
+            _path(ranker),
+            feeding,
+            _path(check),
+            trained_until,
+            text_model,
         )
         return build(Path(home), Tables(events, items, users, reading), task, release, progress)
 

@@ -8,6 +8,8 @@ from shortlist.build.blend import fit_blends
 from shortlist.build.context import BuildContext, Model
 from shortlist.build.holdout import Holdout, choose_holdout, new_to
 from shortlist.build.ranker import fit_ranker
+from shortlist.build.text import for_item_tower
+from shortlist.build.text_model import choose_text_model
 from shortlist.build.towers import TowerOptions, copy_onnx, describe_ranker, describe_tower
 from shortlist.config import CONFIG_FILE, Config, absolute_class_path
 from shortlist.release import Release
@@ -54,15 +56,16 @@ def train_model(
     """Train on `dataset`, which is the `given` tables merged with the journal."""
     if not len(dataset.events):
         raise InputError("There are no events to learn from. Name a log, or post some to a server.")
-    # Both choices can be refused, so they come before the slow part.
+    # These choices can be refused, so they come before the slow part.
     options = with_tower(task.options, context.config)
     _check_tower_is_named(task.options, context.config, live)
     ranker_file, ranker = _choose_ranker(task, given, dataset, live)
+    choose_text_model(options.text_model, live, context, task.incremental)
 
     if not task.incremental:
         holdout = choose_holdout(context.log(dataset))
         model = train_from_scratch(dataset, holdout, options, context, fits_ranker=not ranker)
-        model = replace(model, training=replace(options, tower=None))
+        model = replace(model, training=replace(options, tower=None, text_model=None))
     elif live:
         model = train_incrementally(dataset, live, new_to(live, dataset), options, context)
     else:
@@ -85,8 +88,8 @@ def train_from_scratch(
     final_pass: bool = True,
 ) -> Model:
     """Train without the holdout, fit the blend and the ranker on it, and then learn from it too."""
+    weighted = _for_towers(dataset, context)
     context.progress.announce("Training")
-    weighted = context.weighted(dataset)
     model = _train_towers(
         TrainingJob(weighted, options, holdout.held if holdout else None), context
     )
@@ -111,9 +114,10 @@ def train_incrementally(
             f"--incremental goes on from the live release, but {live.id} was not trained by "
             "Shortlist and has no checkpoint. Train once without --incremental."
         )
+    weighted = _for_towers(dataset, context)
     context.progress.announce("Learning from the new events")
     warm_start = WarmStart(live.folder, new, in_time_order=True)
-    job = TrainingJob(context.weighted(dataset), options, warm_start=warm_start)
+    job = TrainingJob(weighted, options, warm_start=warm_start)
     kept = live.metadata
     model = replace(_train_towers(job, context), training=kept.training, blends=kept.blends)
     if kept.ranker and not kept.own_ranker:
@@ -161,6 +165,10 @@ def _choose_ranker(
         f"The live release has your own ranker, and it cannot be kept: it is fed {cause}. "
         f"Pass one with --ranker FILE.onnx, or pass --ranker {BUILT_IN} to drop it."
     )
+
+
+def _for_towers(dataset: Dataset, context: BuildContext) -> Dataset:
+    return replace(context.weighted(dataset), items=for_item_tower(dataset.items, context))
 
 
 def _train_towers(job: TrainingJob, context: BuildContext) -> Model:

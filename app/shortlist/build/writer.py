@@ -13,6 +13,7 @@ import xxhash
 
 from shortlist.api.schema import Request
 from shortlist.build.context import SILENT, BuildContext, Model
+from shortlist.build.text import write_text
 from shortlist.release import (
     CONTEXT_FILE,
     EXPOSURE_FILE,
@@ -85,8 +86,9 @@ def write_release(
     items = dataset.items.take(lines)
     Catalogue.save(folder / "items", items)
     Catalogue.save(folder / "users", dataset.users)
+    described = write_text(folder, items, context)
     has_tower = (folder / ITEM_TOWER_FILE).exists()
-    contents = contents_of(items, ItemTower(folder).embed) if has_tower else NO_CONTENTS
+    contents = contents_of(described, ItemTower(folder).embed) if has_tower else NO_CONTENTS
     np.save(folder / "contents.npy", contents)
 
     context.progress.announce("Counting neighbours and trends")

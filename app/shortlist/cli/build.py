@@ -110,6 +110,9 @@ def import_(
     trained_until: Annotated[
         str | None, Option(metavar="TIME", help="Fit the blend on the events after this.")
     ] = None,
+    text_model: Annotated[
+        str | None, Option(metavar="NAME", help="A sentence encoder, to search by meaning.")
+    ] = None,
     home: Home = DEFAULT_HOME,
     json: Json = False,
 ) -> None:
@@ -127,6 +130,7 @@ def import_(
             users=reading.users,
             metric=metric,
             check=check,
+            text_model=text_model,
             trained_until=time_option("--trained-until", trained_until),
             reading=reading.options(),
             feeding=feeding.options(),

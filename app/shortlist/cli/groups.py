@@ -143,6 +143,10 @@ class Learning:
         str | None,
         _in("The model", "Your own user tower: file.py:Class, module:Class or builtin.", "CLASS"),
     ] = None
+    text_model: Annotated[
+        str | None,
+        _in("The model", "A sentence encoder on Hugging Face or in a folder, or none.", "NAME"),
+    ] = None
 
     def options(self) -> TrainOptions:
         sizes = [size.strip() for size in self.layers.split(",")]

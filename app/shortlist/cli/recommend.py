@@ -18,6 +18,7 @@ from shortlist_index.errors import InputError
 
 def recommend(
     user: Annotated[str | None, Option(metavar="ID", help="Answer for this user.")] = None,
+    query: Annotated[str | None, Option(metavar="TEXT", help="Search for this.")] = None,
     everyone: Annotated[bool, Option("--all", help="Answer for every user.")] = False,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="With --all: a .parquet or .csv file.")
@@ -35,8 +36,9 @@ def recommend(
     json: Json = False,
 ) -> None:
     """Print one user's items, or write everyone's to a file."""
-    if everyone == (user is not None) or everyone != (output is not None):
-        raise InputError("Pass either --user ID, or --all with --output FILE.")
+    is_single = user is not None or (query is not None and not everyone)
+    if everyone == is_single or everyone != (output is not None):
+        raise InputError("Pass either --user ID or --query TEXT, or --all with --output FILE.")
     from shortlist.engine import Engine, Job
     from shortlist.retrieval.pipeline import Stopwatch
 
@@ -48,7 +50,9 @@ def recommend(
 
         with steps() as progress:
             progress.announce("Recommending")
-            request = Request(k=k, scenario=scenario, filter=wanted, fields=names or None)
+            request = Request(
+                query=query, k=k, scenario=scenario, filter=wanted, fields=names or None
+            )
             rows = export_all(engine, request, output, progress.advance)
         if json:
             print_json({"output": str(output), "rows": rows})
@@ -57,7 +61,7 @@ def recommend(
         return
     # With nothing asked for, show enough to tell what the items are.
     shown = names or engine.view.items.attributes.readable()[1 : 1 if json else 4]
-    request = Request(user=user, k=k, scenario=scenario, filter=wanted, fields=shown)
+    request = Request(user=user, query=query, k=k, scenario=scenario, filter=wanted, fields=shown)
     job = Job(parse(to_json(request), Request), perf_counter(), is_preview=True)
     answer = parse(engine.answer_slowly(job, Stopwatch()).body, Answer)
     if json:

@@ -147,6 +147,7 @@ def _warm_up(pipeline: Pipeline, journal: Journal) -> None:
     requests = [
         Request(user=users[0] if users else "-", history=[*items], fields=fields, explain=True),
         Request(seed=[*items], filter=has_fields | {"id": {"$nin": items}}),
+        Request(query="warming up", history=[*items]),
         Request(sources=["related"], filter={"id": {"$in": items}}),
     ]
     jobs = [Job(request, arrived=0) for request in requests]

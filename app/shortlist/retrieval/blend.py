@@ -17,7 +17,7 @@ from shortlist.retrieval.features import (
     ItemTables,
     proposal_features,
 )
-from shortlist.retrieval.intents import INTENTS, Intent
+from shortlist.retrieval.intents import INTENTS, TIER_GAP, Intent
 from shortlist.retrieval.neighbourhood import distinct_rows
 from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import BASE, FILLED, FIRST_SOURCE, Origins, Ranked
@@ -43,6 +43,16 @@ class Scorer(NamedTuple):
     """[parts, features]: 1 where the feature counts towards that part of a score."""
     of_new_items: Mask | None
     """Marks any features that are set to zero for the items that the user has had."""
+    tier: int | None = None
+    """The place of the feature that numbers the tiers, if the intent has one."""
+
+    def score(self, features: Matrix) -> Floats:
+        """The blend's part is bounded, so that nothing it has learned can cross a tier."""
+        scores = self.model.score(features)
+        if self.tier is None:
+            return scores
+        steps = np.float32(TIER_GAP) * features[self.tier]
+        return scores.clip(-TIER_GAP / 4, TIER_GAP / 4) - steps
 
     def parts(self, features: Matrix, average: Floats) -> Matrix:
         """[candidates, parts]: how far each part moves a score from the average candidate's."""
@@ -51,6 +61,8 @@ class Scorer(NamedTuple):
             had = self.model.features.index(HAD)
             shares[had] += shares[self.of_new_items].sum(axis=0) * features[had]
             shares[self.of_new_items] *= 1 - features[had]
+        if self.tier is not None:
+            shares[self.tier] -= TIER_GAP * features[self.tier]
         return (self.part_of_feature @ shares).T
 
 
@@ -108,7 +120,7 @@ class Blender:
         """Its features are scaled to each answer, so it suits any model. Scores are log-odds."""
         own = {name: self._sources.by_name[name].fixed_weight for name in sources}
         weights = {f"{name}.{feature}": weight for name, (feature, weight) in own.items()}
-        return BlendModel.linear_only(weights | _of_sources(intent.fixed_weights, sources))
+        return BlendModel.linear_only(weights | _applicable(intent.fixed_weights, intent, sources))
 
     def _blend_alike(
         self, queries: Sequence[Query], proposals: Sequence[Proposals], kind: Kind
@@ -118,7 +130,7 @@ class Blender:
         scorer = self._scorers.get(kind) or self._scorer(kind)
         candidates = _merged(queries, proposals, scorer.source_bits)
         features = self._features(candidates, scorer)
-        scores, ranked = scorer.model.score(features), []
+        scores, ranked = scorer.score(features), []
         for query, proposed, start, end in candidates.by_query:
             best = _best_of(candidates.rows, scores, candidates.origins, start, end, query.depth)
             parts = None
@@ -153,7 +165,12 @@ class Blender:
         name, sources, _, is_learned = kind
         intent = INTENTS[name]
         model = self._learned[name] if is_learned else self.fixed(intent, sources)
-        scorer = self._scorer_of(model.plus(_of_sources(intent.tilt, sources)), intent, sources)
+        added = _applicable(intent.tilt, intent, sources) | (
+            {intent.tier: 0} if intent.tier else {}
+        )
+        scorer = self._scorer_of(model.plus(added), intent, sources)
+        if intent.tier:
+            scorer = scorer._replace(tier=scorer.model.features.index(intent.tier))
         if len(self._scorers) < _MAX_CACHED_SCORERS:
             self._scorers[kind] = scorer
         return scorer
@@ -196,8 +213,12 @@ def backfill(
     return filled
 
 
-def _of_sources(weights: Mapping[str, float], sources: Sequence[str]) -> dict[str, float]:
-    return {name: weight for name, weight in weights.items() if name.split(".")[0] in sources}
+def _applicable(
+    weights: Mapping[str, float], intent: Intent, sources: Sequence[str]
+) -> dict[str, float]:
+    """Without the weights of those of the intent's sources that are not asked."""
+    unasked = {*intent.sources} - {*sources}
+    return {name: weight for name, weight in weights.items() if name.split(".")[0] not in unasked}
 
 
 def _merged(queries: Sequence[Query], proposals: Sequence[Proposals], bits: Origins) -> Candidates:

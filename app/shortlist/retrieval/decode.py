@@ -6,7 +6,7 @@ import numpy as np
 
 from shortlist.api.schema import MAX_ID_BYTES, Flag, Request
 from shortlist.config import Config, ResolvedRequest
-from shortlist.retrieval.intents import INTENTS, intent_of
+from shortlist.retrieval.intents import INTENTS, SEARCH, intent_of
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
@@ -15,6 +15,7 @@ from shortlist.state.users import NOBODY, User, UserHistory, Users
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
+from shortlist_index.text.fields import check_searchable
 from shortlist_models.onnx.feeds import UserState
 from shortlist_models.onnx.user_tower import UserTower
 from shortlist_models.ranker.model import Ranker
@@ -73,12 +74,20 @@ class Decoder:
             blocked = np.concatenate([blocked, just_seen, seeds, self._rows(request.exclude)])
 
         eligible = Eligible(self._items.filters.allowed(request.filter), blocked)
+        match = None
+        if intent is SEARCH:
+            match = self._items.text.match(
+                request.query, request.search_fields, eligible, request.k
+            )
+            eligible = Eligible(match.rows, blocked)
         vector = None if request.vector is None else as_vector(request.vector, self._items.width)
         state = UserState(history, seeds, user.id, user.row, user.written, request.context, weights)
         subject = UserState(NO_ROWS, seeds) if intent.subject == "seed" else state
-        lacks_seed = request.intent and INTENTS[request.intent].subject != intent.subject
+        lacks_seed = (
+            request.intent and not match and INTENTS[request.intent].subject != intent.subject
+        )
         flags: tuple[Flag, ...] = ("cold_start",) if lacks_seed else ()
-        rank_count = request.rank if self._ranker and len(sources) > 1 else 0
+        rank_count = request.rank if self._ranker and len(sources) > 1 and not intent.tier else 0
         self._check_names(request, state, rank_count)
 
         # A request that has waited loses ranking work, but never its filters or its count.
@@ -104,6 +113,7 @@ class Decoder:
             depth,
             limit=max(depth, intent.candidates_per_source) if is_blended else depth,
             vector=vector,
+            match=match,
             flags=flags,
             is_blended=is_blended,
             rank_count=rank_count,
@@ -119,6 +129,8 @@ class Decoder:
     def _check_names(self, request: ResolvedRequest, user: UserState, rank_count: int) -> None:
         for name in request.fields:
             self._items.attributes.check(name)
+        if request.search_fields:
+            check_searchable(request.search_fields, self._items.attributes.fields)
         if request.has_later_stages:
             self._check_rules(request)
         if request.context:

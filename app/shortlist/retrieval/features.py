@@ -20,6 +20,7 @@ from shortlist.retrieval.ranked import Origins
 from shortlist.retrieval.repeats import REPEAT_FEATURES, repeat_features
 from shortlist.retrieval.sources.builtin import RelatedProposal
 from shortlist.state.ranked_items import RankedItems
+from shortlist.state.text import TextSearch
 from shortlist.state.trends import Trends
 from shortlist.state.vectors import Vectors
 from shortlist_index.arrays import Floats, Matrix, Rows, values_at
@@ -41,6 +42,7 @@ class ItemTables(NamedTuple):
     contents: Contents
     content_index: ContentIndex
     repeat_rates: Floats
+    text: TextSearch
 
 
 class Candidates(Struct, frozen=True):
@@ -98,8 +100,9 @@ def _history(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     vectors = tables.vectors
     for query, _, start, end in candidates.by_query:
         rows, recent = candidates.rows[start:end], query.recent
-        out[0, start:end] = vectors.scores(rows, vectors.take(recent[-1:])[0])
-        out[1, start:end] = similarity(tables.contents, rows, recent)
+        if len(recent):
+            out[0, start:end] = vectors.scores(rows, vectors.take(recent[-1:])[0])
+            out[1, start:end] = similarity(tables.contents, rows, recent)
 
 
 def _request(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
@@ -120,10 +123,9 @@ def _evidence(query: Query, tables: ItemTables) -> float:
 def _taste(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The dot product with the user's own vector, and that as a z-score from -2 to 2."""
     for query, _, start, end in candidates.by_query:
-        if query.taste is not None and end > start:
-            _taste_features(
-                tables.vectors.scores(candidates.rows[start:end], query.taste), out, start
-            )
+        taste = query.vector if query.subject is query.user else query.taste
+        if taste is not None and end > start:
+            _taste_features(tables.vectors.scores(candidates.rows[start:end], taste), out, start)
 
 
 def _content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
@@ -140,6 +142,19 @@ def _repeats(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
             candidates.rows[start:end], query.user, query.times, tables.repeat_rates
         )
         out[:, start:end] = features[: len(out)]
+
+
+def _match(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """The log of the query's length as a share of the title's; whether the words are there as
+    they were typed; and the tier of the match.
+    """
+    for query, _, start, end in candidates.by_query:
+        assert query.match
+        rows, request = candidates.rows[start:end], query.request
+        lengths = tables.text.title_lengths(rows, request.search_fields)
+        out[0, start:end] = np.log(len(request.query) / np.maximum(lengths, len(request.query)))
+        out[1:2, start:end] = query.match.as_typed.holds(rows)
+        out[2:, start:end] = query.match.tiers(rows)
 
 
 def _proposed(candidates: Candidates, _: ItemTables, out: Matrix, source: str) -> None:
@@ -176,6 +191,7 @@ GROUPS = (
     FeatureGroup(("ann.taste", "ann.relative_taste"), _taste),
     FeatureGroup(("content.cosine", "content.when_unknown"), _content),
     FeatureGroup(tuple(f"history.{name}" for name in REPEAT_FEATURES), _repeats),
+    FeatureGroup(("query.coverage", "query.as_typed", "query.tier"), _match),
 )
 
 

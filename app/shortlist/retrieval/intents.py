@@ -13,6 +13,8 @@ from shortlist.config import ResolvedRequest
 
 CANDIDATES_PER_SOURCE = 100
 """What each source brings to a blend at least, so that k = 10 gives the start of k = 100."""
+TIER_GAP = 128
+"""Between the scores of two tiers. A blend moves a score by 32 at most, and boosts by 30."""
 
 
 class Intent(Struct, frozen=True):
@@ -40,6 +42,8 @@ class Intent(Struct, frozen=True):
     those if they learned from that history, and a blend must also suit histories that are new."""
     tilt: Mapping[str, float] = {}
     """Weights that are added to any blend. They state what a log cannot teach."""
+    tier: str | None = None
+    """A feature that numbers the candidates' tiers from 0. The blend orders only within a tier."""
 
 
 _SEARCH = ("ann.lead", "ann.score", "ann.gap", "ann.like_latest", "ann.like_content")
@@ -98,12 +102,34 @@ AGAIN = Intent(
     exclude_seen=False,
     candidates_per_source=200,
 )
+SEARCH = Intent(
+    "search",
+    ("query",),
+    (
+        *("query.coverage", "ann.taste", "ann.like_latest", "ann.like_content", "history."),
+        *(*_COUNTS, "base.history"),
+    ),
+    baseline="query",
+    case="an event on an item with a title",
+    exclude_seen=False,
+    fixed_weights={
+        "ann.relative_taste": 0.5,
+        "history.had": 1.5,
+        "popular.damped_share": 2,
+        "trending.damped_share": 4,
+    },
+    tilt={"query.as_typed": 2.5},
+    tier="query.tier",
+)
+"""That of any request with a `query`."""
 
-INTENTS = {intent.name: intent for intent in (NEXT, REPEATS, SIMILAR, TOGETHER, AGAIN)}
+INTENTS = {intent.name: intent for intent in (NEXT, REPEATS, SIMILAR, TOGETHER, AGAIN, SEARCH)}
 
 
 def intent_of(request: ResolvedRequest, has_seeds: bool) -> Intent:
     """The one that is named, or else the default. With no known seed, `next` answers for all."""
+    if request.query.strip():
+        return SEARCH
     name = request.intent or ("similar" if has_seeds and not request.sources else "next")
     intent = INTENTS[name]
     if intent.subject == "seed" and not has_seeds:

@@ -64,6 +64,7 @@ class Pipeline:
             release.contents,
             release.content_index,
             release.repeat_rates,
+            items.text,
         )
         self.view = view
         self.sources = SourceRegistry(view, is_fitting or bool(blends))

@@ -13,6 +13,7 @@ from shortlist.state.users import UserHistory
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows, Times
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
+from shortlist_index.text.match import Match
 from shortlist_models.onnx.feeds import UserState
 
 
@@ -55,6 +56,8 @@ class Query(Struct, frozen=True):
     """Of the subject."""
     taste: Floats | None = None
     """The user's own vector, if the subject is the seeds."""
+    match: Match | None = None
+    """What the request's `query` finds. No other item is eligible."""
     flags: tuple[Flag, ...] = ()
     is_blended: bool = True
     """If not, it has one source, whose own order and scores stand."""

@@ -1,18 +1,23 @@
 """Items' vectors: the release's and its index, and a small exact index of newer ones beside it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from shortlist.release import Release
 from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Rows, grown
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.kernels.dot import dot_rows, take_rows
 from shortlist_index.kernels.top_k import best
-from shortlist_index.search.accelerated import Accelerator, searcher_for
 from shortlist_index.search.planner import Search, SearchResult
+
+
+class Searcher(Protocol):
+    """The search of a release's vectors."""
+
+    def search(self, searches: Sequence[Search]) -> list[SearchResult]: ...
 
 
 class Vectors:
@@ -22,13 +27,12 @@ class Vectors:
     exactly. Its row is then masked out of the release's index.
     """
 
-    def __init__(self, release: Release, accelerator: Accelerator | None) -> None:
-        self._released = release.vectors
-        self._count, self.width = release.vectors.shape
-        self._searcher = searcher_for(release.folder, release.vectors, release.index, accelerator)
-        self._indexed = ~Bitmap.of_rows(release.vectorless, self._count)
+    def __init__(self, released: Matrix, vectorless: Rows, searcher: Searcher) -> None:
+        self._released, self._searcher = released, searcher
+        self._count, self.width = released.shape
+        self._indexed = ~Bitmap.of_rows(vectorless, self._count)
         self._searchable: WeakKeyDictionary[Bitmap, Bitmap] = WeakKeyDictionary()
-        self.waiting = set(release.vectorless.tolist())
+        self.waiting = set(vectorless.tolist())
         """The rows with no usable vector."""
         # Slot 0 stands for none, and holds zeros.
         self._delta: Matrix = np.zeros((1, self.width), np.float32)

@@ -81,6 +81,7 @@ class View:
         Returns the users who need another call, since a long history comes in slices.
         """
         self.users.recent_events.begin_batch()
+        self.items.collect_encoded()
         applied_for = self.users.recent_events.applied_for
         position = JournalPosition(self.absorbed, self.position, user_ids, applied_for)
         return self._apply(journal.changes_since(position))

@@ -8,6 +8,7 @@ from shortlist_index.catalogue.filters import FieldKind, field_kind
 from shortlist_index.errors import InputError
 
 _TITLE_WORDS = ("title", "headline", "name", "description")
+_SEARCHABLE = ("text", "list", "number")
 
 
 def kinds_of(table: pa.Table) -> dict[str, FieldKind]:
@@ -26,12 +27,15 @@ def text_fields(fields: Mapping[str, FieldKind]) -> list[str]:
     return sorted(names, key=title_field(fields).__ne__)
 
 
+def searchable(names: Iterable[str], fields: Mapping[str, FieldKind]) -> list[str]:
+    """Those of the names that a search can read. A number may be a code, such as a barcode."""
+    return [name for name in dict.fromkeys(names) if fields.get(name) in _SEARCHABLE]
+
+
 def check_searchable(names: Iterable[str], fields: Mapping[str, FieldKind]) -> None:
-    """Numbers may be codes, such as barcodes, so they can be searched too."""
-    searchable = [name for name, kind in fields.items() if kind in ("text", "list", "number")]
     for name in names:
-        if name not in searchable:
+        if fields.get(name) not in _SEARCHABLE:
             raise InputError(
                 f"`search_fields` names {name!r:.80}, but the text, list and number attributes "
-                f"are: {', '.join(searchable)}."
+                f"are: {', '.join(searchable(fields, fields))}."
             )

@@ -67,7 +67,7 @@ class Lookup:
         as_typed = self._present
         for word, forms in spellings.items():
             exact = self._holding([word])
-            as_typed = as_typed & exact.anywhere if exact.anywhere.any() else as_typed
+            as_typed = as_typed & exact.anywhere if _has_any(exact.anywhere) else as_typed
             own = exact.union(self._holding(forms[1:]))
             if word == typed[-1]:
                 whole_last, completed = (
@@ -75,12 +75,12 @@ class Lookup:
                     self._marked(methodcaller("completions", word)),
                 )
                 own = own.union(completed)
-            if own.anywhere.any() or len(corrected) == _MOST_CORRECTED:
+            if _has_any(own.anywhere) or len(corrected) == _MOST_CORRECTED:
                 found.append(own)
             else:
                 corrected.append(word)
                 guesses = self._guesses(word, is_last=word == typed[-1])
-                found.append(next((guess for guess in guesses if guess.anywhere.any()), own))
+                found.append(next((guess for guess in guesses if _has_any(guess.anywhere)), own))
 
         at_least = _by_count([own.anywhere for own in found])
         if not at_least:
@@ -145,6 +145,10 @@ def _spellings(words: Sequence[str]) -> dict[str, list[str]]:
     return spellings
 
 
+def _has_any(bits: Bits) -> bool:
+    return bool(bits.max(initial=0))  # `any` would first convert each word to a boolean.
+
+
 def _count(bits: Bits) -> int:
     return int(np.bitwise_count(bits).sum())
 
@@ -155,6 +159,6 @@ def _by_count(bitmaps: Sequence[Bits]) -> list[Bits]:
     for bits in bitmaps:
         raised = [bits, *(rows & bits for rows in at_least)]
         at_least = [*map(np.bitwise_or, at_least, raised)]
-        if raised[-1].any():
+        if _has_any(raised[-1]):
             at_least.append(raised[-1])
     return at_least

@@ -27,6 +27,9 @@ class TrainOptions:
 
     It names code to run, so a release must not store it.
     """
+    text_model: str | None = None
+    """A sentence encoder in ONNX: a name on Hugging Face, or a folder. By default the live
+    release's is kept, and "none" drops it."""
 
     def __post_init__(self) -> None:
         if self.dim < 2 or min(self.layers, default=0) < 1:

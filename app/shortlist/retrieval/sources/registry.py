@@ -10,6 +10,7 @@ from shortlist.retrieval.query import Proposal, Query
 from shortlist.retrieval.sources import builtin
 from shortlist.retrieval.sources.plugins import load_plugins
 from shortlist.retrieval.sources.protocol import Source
+from shortlist.retrieval.sources.search import TextQuery
 from shortlist.state.users import UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import Rows
@@ -34,6 +35,7 @@ class SourceRegistry:
             "basket": builtin.Basket(release.baskets),
             "content": builtin.Content(release.content_index),
             "history": builtin.History(),
+            "query": TextQuery(items, view.trends),
             **plugins,
         }
         self.names, self.plugins = tuple(self.by_name), tuple(plugins)
@@ -48,7 +50,7 @@ class SourceRegistry:
 
     def named(self, request: ResolvedRequest) -> tuple[str, ...]:
         """The sources that a request names. Raises InputError if one of them cannot answer it."""
-        asked = request.sources or ()
+        asked = [*(request.sources or ()), *["query"] * bool(request.query.strip())]
         for name in asked:
             if name in self._unfitted:
                 raise InputError(
