@@ -245,7 +245,7 @@ class PlainPipeline:
         return {row for row, item in enumerate(self.items) if matches(item, filter)}
 
     def events_of(self, user_id):
-        """A return takes back the user's latest positive event on its item."""
+        """A return takes back the user's latest purchase of its item, or else any positive."""
         if user_id not in self.user_rows:
             return []
         histories, user, events = self.release.histories, self.user_rows[user_id], []
@@ -254,10 +254,13 @@ class PlainPipeline:
             if kind != "return":
                 events.append(Event(row, kind, histories.time[event], histories.weight[event]))
                 continue
-            for position, (earlier_row, earlier_kind, *_) in reversed([*enumerate(events)]):
-                if earlier_row == row and earlier_kind in POSITIVE_TYPES:
-                    del events[position]
-                    break
+            positives = [
+                (earlier_kind == "purchase", position)
+                for position, (earlier_row, earlier_kind, *_) in enumerate(events)
+                if earlier_row == row and earlier_kind in POSITIVE_TYPES
+            ]
+            if positives:
+                del events[max(positives)[1]]
         return events
 
     # The user tower

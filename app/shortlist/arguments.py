@@ -20,7 +20,7 @@ class Array(Protocol):
 
 Ids = Sequence[Id] | Array
 Vector = Sequence[float] | Array
-Fields = Mapping[str, Scalar | datetime | Sequence[str] | Vector | None]
+Fields = Mapping[str, Scalar | datetime | Sequence[str | float] | Vector | None]
 
 
 class Request(TypedDict, total=False):

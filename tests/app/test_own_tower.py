@@ -228,3 +228,20 @@ def test_request_that_breaks_the_tower_is_degraded_alone(tmp_path, slot):
     assert [len(answer["items"]) for answer in answers] == [10, 10, 10]
     for row in (0, 2):
         assert answers[row]["items"][0]["id"] == IDS[(VECTORS @ table[row]).argmax()]
+
+
+def test_a_tower_may_be_told_the_length_of_its_history(tmp_path):
+    """As RecBole's sequential models are, which read their state at the last real entry."""
+    inputs = {"item_seq": (np.int64, 3), "item_seq_len": (np.int64,)}
+    nodes = [
+        node("Sub", "item_seq_len one", "last"),
+        node("Unsqueeze", "last one", "place"),
+        node("GatherElements", "item_seq place", "row", axis=1),
+        node("Gather", "table row", "found"),
+        node("Squeeze", "found one", "query"),
+    ]
+    table = random(1, 1 + len(IDS), WIDTH)
+    tower = save_tower(tmp_path / "tower.onnx", inputs, nodes, table=table, one=[1])
+    feeds = "--feed", "item_seq=history_rows", "--feed", "item_seq_len=history_length"
+    truths = [({"history": IDS[:length]}, scores(table[length])) for length in (1, 2, 3, 5)]
+    assert_serves(serve(tmp_path, "--tower", tower, *feeds, "--row-offset", 1), truths)

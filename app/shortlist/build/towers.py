@@ -107,7 +107,8 @@ def _describe_inputs(inputs: list[Any], options: TowerOptions, dataset: Dataset)
     settings = TowerSettings(
         feeds,
         _history_length(histories, options.history_length),
-        options.padding_side or "left",
+        # A model that is told the length reads that many entries from the start.
+        options.padding_side or ("right" if "history_length" in feeds.values() else "left"),
         _item_rows(options, feeds.values()),
         _user_rows(options, feeds.values()),
         _defaults(options.defaults, feeds),
@@ -236,7 +237,8 @@ def _defaults(given: Mapping[str, str], feeds: Mapping[str, str]) -> dict[str, A
 
 
 def _item_rows(options: TowerOptions, feeds: Collection[str]) -> Numbering:
-    unmasked = "seed_row" in feeds or ("history_rows" in feeds and "history_mask" not in feeds)
+    knows_padding = "history_mask" in feeds or "history_length" in feeds
+    unmasked = "seed_row" in feeds or ("history_rows" in feeds and not knows_padding)
     if unmasked and options.row_offset is None and options.padding_row is None:
         raise InputError(
             "Row 0 would stand for both padding and the first item. Say how training numbered "

@@ -203,7 +203,7 @@ class Feeding:
     ] = None
     padding_side: Annotated[
         Literal["left", "right"] | None,
-        _in("ONNX inputs", "Where a short history is padded; left."),
+        _in("ONNX inputs", "Where a short history is padded; usually left."),
     ] = None
     row_offset: Annotated[int | None, _in("ONNX inputs", "Its row for the first item; 0.")] = None
     padding_row: Annotated[int | None, _in("ONNX inputs", "Its row for padding; 0.")] = None

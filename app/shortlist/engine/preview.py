@@ -20,7 +20,7 @@ from shortlist.state.users import NO_EVENTS, User
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.catalogue.filters import FieldKind
-from shortlist_models.data.event_weights import standing, type_weights
+from shortlist_models.data.event_weights import type_weights
 
 MAX_DESCRIBED = 100
 """The number of an answer's items whose fields a preview gives."""
@@ -112,7 +112,7 @@ def _interests(view: View, user: User) -> Mask:
     events = user.events or NO_EVENTS
     weights = type_weights(view.users.types, view.config.events)[events.type]
     is_positive = (events.item >= 0) & (events.weight > 0) & (weights > 0)
-    return is_positive & standing(events.item, events.weight, weights)
+    return is_positive & view.users.is_standing(events)
 
 
 def _fields_of(view: View, item_ids: Iterable[str], names: list[str]) -> FieldsById:

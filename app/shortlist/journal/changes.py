@@ -27,7 +27,7 @@ _RECENT_TO_HEAD = f"""SELECT position, user_id, item_id, type, time, weight, rat
     WHERE position > ? AND position > (SELECT position - {RECENT_EVENTS} FROM head)
     ORDER BY position"""
 _RETRACTED = "SELECT event FROM retracted WHERE position > ?"
-_OWN_EVENTS = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight
+_OWN_EVENTS = f"""SELECT * FROM (SELECT user_id, position, item_id, type, time, weight, rating
     FROM events WHERE user_id = ? AND position > ?
     ORDER BY position LIMIT {EVENTS_PER_READ}) AS own"""
 _USERS_PER_STATEMENT = 64
@@ -57,7 +57,7 @@ class Changes(NamedTuple):
     user_groups: Mapping[str, list[StoredUser]]
     """For each user of the batch who has a record: the owner's record, and its aliases'."""
     events: Mapping[str, list[Row]]
-    """For those users and aliases: user, position, item, type, time, weight."""
+    """For those users and aliases: user, position, item, type, time, weight, rating."""
 
 
 def read_tombstones(db: Database, identity: str, user_ids: Iterable[str]) -> dict[str, StoredUser]:

@@ -14,7 +14,7 @@ from shortlist.journal.records import StoredUser
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
 from shortlist_index import times
-from shortlist_index.arrays import NO_ROWS, Floats, Rows, Times, Types, grown
+from shortlist_index.arrays import NO_ROWS, Floats, Mask, Rows, Times, Types, grown
 from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.errors import InputError
 from shortlist_index.kernels.compiler import kernel
@@ -24,10 +24,12 @@ from shortlist_models.data.event_weights import (
     UNDO,
     EventWeight,
     buying_types,
+    concerns_order,
     is_purchase,
     standing,
     type_weights,
 )
+from shortlist_models.data.ratings import is_cancelled, yields_to_rating
 from shortlist_models.onnx.feeds import damped
 
 _CACHE_BYTES = 32 << 20
@@ -67,12 +69,17 @@ class RecentEvents:
         self.first_position = self.last_position = first_position
         self.unknown: dict[int, str] = {}
         """The ids of the items that have no row, by the event's index."""
+        self.ratings: dict[int, float] = {}
+        """Likewise by index."""
         self._columns = NO_EVENTS
         """With room to grow, so that one more event does not copy them all."""
         self._length = self._items_known = 0
 
     def extend(self, events: Sequence[Row], ids: LiveIds, type_of: Callable[[str], int]) -> None:
-        _, positions, items, types, times, weights = zip(*events, strict=True)
+        _, positions, items, types, times, weights, ratings = zip(*events, strict=True)
+        if ratings.count(None) < len(ratings):
+            numbered = enumerate(ratings, self._length)
+            self.ratings |= {index: rating for index, rating in numbered if rating is not None}
         rows = ids.rows(items)
         self.unknown |= {
             self._length + index: items[index] for index in (rows < 0).nonzero()[0].tolist()
@@ -97,8 +104,14 @@ class RecentEvents:
             }
         return events
 
+    def rating_of_each(self) -> Floats:
+        ratings = np.full(self._length, np.nan, np.float32)
+        ratings[[*self.ratings]] = [*self.ratings.values()]
+        return ratings
+
     def size(self) -> int:
-        size = _BYTES_PER_USER + _BYTES_PER_EVENT * self._length + _BYTES_PER_ID * len(self.unknown)
+        entries = len(self.unknown) + len(self.ratings)
+        size = _BYTES_PER_USER + _BYTES_PER_EVENT * self._length + _BYTES_PER_ID * entries
         return min(size, _CACHE_BYTES // 4)
 
     def is_long(self) -> bool:
@@ -205,6 +218,7 @@ class Users:
         self.catalogue, self.ids = release.users, release.users.ids
         self._histories, self._absorbed, self._items = release.histories, absorbed, items
         self._event_weights = event_weights
+        self._ratings, self._rating_scale = release.ratings, release.metadata.rating_scale
         self._buying_types = buying_types(_usual_types(release), event_weights)
         self._merged = absorbed if release.metadata.lineage.is_complete else 0
         """The position up to which the release has decided between its users file and writes."""
@@ -249,12 +263,30 @@ class Users:
         if not histories:
             return User(names[0], rows[0], None, *record)
         events = UserHistory.joined(histories)
+        if any(recent.ratings for recent in recents):
+            events = self._with_ratings_applied(events, rows, recents)
         unknown = [item_id for recent in recents for item_id in recent.unknown.values()]
         if (events.time[1:] < events.time[:-1]).any():
             ranks = events.time[events.item < 0].argsort(kind="stable").tolist()
             events = events.take(events.time.argsort(kind="stable"))
             unknown = [unknown[rank] for rank in ranks]
         return User(names[0], rows[0], events, *record, unknown)
+
+    def _with_ratings_applied(
+        self, events: UserHistory, rows: Sequence[int], recents: Sequence[RecentEvents]
+    ) -> UserHistory:
+        """`events` are those of the release's user `rows`, and then the recent ones."""
+        offsets = self._histories.offsets
+        spans = [slice(offsets[row], offsets[row + 1]) for row in rows if row >= 0]
+        parts = [] if self._ratings is None else [self._ratings[span] for span in spans]
+        known = np.concatenate([*parts, *(recent.rating_of_each() for recent in recents)])
+        ratings = np.full(len(events.item), np.nan, np.float32)
+        ratings[-len(known) :] = known
+        order = events.time.argsort(kind="stable")
+        cancelled = order[is_cancelled(events.item[order], ratings[order], self._rating_scale)]
+        weight = events.weight.copy()
+        weight[cancelled[self._yields_to_rating[events.type[cancelled]]]] = 0
+        return events._replace(weight=weight)
 
     def identities(self, user_id: str) -> dict[str, int]:
         """The user's id and then their aliases, each with the position of its erasure, or 0."""
@@ -282,9 +314,13 @@ class Users:
         events = user.events
         if events and user.unknown_items:
             events = events.take(events.item >= 0)
-        if events and self._has_undo and UNDO in (weights := self._type_weights.take(events.type)):
-            return events.take(standing(events.item, events.weight, weights))
+        if events and self._has_undo and UNDO in self._type_weights.take(events.type):
+            return events.take(self.is_standing(events))
         return events
+
+    def is_standing(self, events: UserHistory) -> Mask:
+        weights, is_order = self._type_weights[events.type], self._concerns_order[events.type]
+        return standing(events.item, events.weight, weights, is_order)
 
     def past(self, events: UserHistory | None, exclude_seen: ExcludeSeen) -> Past:
         seen_since = self._seen_by_default if exclude_seen is True else self._cutoffs(exclude_seen)
@@ -321,6 +357,8 @@ class Users:
         self._is_buying = np.array(
             [name in self._buying_types or is_purchase(name) for name in self.types], np.bool_
         )
+        self._yields_to_rating = yields_to_rating(self.types, self._event_weights)
+        self._concerns_order = concerns_order(self.types, self._buying_types)
         self._has_undo = UNDO in self._type_weights
         self._seen_by_default = self._cutoffs({name: name != IMPRESSION for name in self.types})
 

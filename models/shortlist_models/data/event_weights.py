@@ -1,7 +1,8 @@
 """The weight of each event type: the `[events]` table, for logs and live events alike."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -16,6 +17,7 @@ EventWeight = float | Literal["undo", "hide"]
 UNDO, HIDE = -1.0, -2.0
 PURCHASE = 5.0
 RETURN, PARTIAL_RETURN = "return", "partial_return"
+_REFUND = re.compile("cancel|return|refund")
 
 _USUAL_NAMES: Mapping[EventWeight, str] = {
     3.0: """cart add_to_cart add_to_basket like favorite favourite wish_list save share star
@@ -97,17 +99,38 @@ def type_weights(names: Sequence[str], table: Mapping[str, EventWeight]) -> Floa
     return np.array([codes.get(weight, weight) for weight in event_weights], np.float32)
 
 
-def standing(keys: NDArray[np.integer], weight: Floats, type_weight: Floats) -> Mask:
-    """Mark the events that are no undo, and that no later undo with their key took back."""
+def concerns_order(names: Sequence[str], buying: Collection[str]) -> Mask:
+    """Mark the types that buy an item, and those that take a purchase back."""
+    return np.array(
+        [name in buying or is_purchase(name) or bool(_REFUND.search(name)) for name in names],
+        np.bool_,
+    )
+
+
+def standing(
+    keys: NDArray[np.integer], weight: Floats, type_weight: Floats, is_order: Mask
+) -> Mask:
+    """Mark the events that are no undo, and that no later undo with their key took back.
+
+    An undo takes the latest positive. One that concerns an order takes the latest purchase first.
+    """
     stands = type_weight != UNDO
     is_positive = (type_weight > 0) & (weight > 0)
     involved = np.flatnonzero(~stands | (is_positive & np.isin(keys, keys[~stands])))
-    positives = defaultdict(list)
+    positives: defaultdict[int, list[int]] = defaultdict(list)
+    purchases: defaultdict[int, list[int]] = defaultdict(list)
     for event, key in zip(involved.tolist(), keys[involved].tolist(), strict=True):
         if is_positive[event]:
             positives[key].append(event)
-        elif positives[key]:
-            stands[positives[key].pop()] = False
+            if is_order[event]:
+                purchases[key].append(event)
+            continue
+        for earlier in (purchases[key], positives[key]) if is_order[event] else (positives[key],):
+            while earlier and not stands[earlier[-1]]:
+                earlier.pop()
+            if earlier:
+                stands[earlier.pop()] = False
+                break
     return stands
 
 
@@ -116,5 +139,7 @@ def weighed(events: Events, table: Mapping[str, EventWeight]) -> Events:
     type_weight = type_weights(events.type_names, table)[events.type]
     weight = np.maximum(events.weight, 0) * np.maximum(type_weight, 0)
     if (type_weight == UNDO).any():
-        weight *= standing(events.pairs(), events.weight, type_weight)
+        names = events.type_names
+        is_order = concerns_order(names, buying_types(names, table))[events.type]
+        weight *= standing(events.pairs(), events.weight, type_weight, is_order)
     return replace(events, weight=weight)

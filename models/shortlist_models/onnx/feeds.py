@@ -25,7 +25,15 @@ HISTORY_FEEDS = (
     "history_mask",
     "history_weights",
 )
-FEEDS = (*HISTORY_FEEDS, "seed_id", "seed_row", "seed_vector", "user_id", "user_row")
+FEEDS = (
+    *HISTORY_FEEDS,
+    "history_length",
+    "seed_id",
+    "seed_row",
+    "seed_vector",
+    "user_id",
+    "user_row",
+)
 NAMED_FEEDS = ("user.", "context.")
 ID_FEEDS = ("history_ids", "seed_id", "user_id")
 VECTOR_FEEDS = ("history_vectors", "seed_vector")
@@ -130,7 +138,7 @@ class Input:
 
     def fill(self, batch: Batch) -> NDArray[Any]:
         values = np.asarray(self._values(batch), self.dtype)
-        if self.feed.startswith("history"):
+        if self.feed in HISTORY_FEEDS:
             values = values.reshape(*batch.history.shape, *values.shape[1:])
         return values[..., None] if values.ndim < self.rank else values
 
@@ -167,6 +175,8 @@ class Input:
     def _values(self, batch: Batch) -> Any:
         subject, _, form = self.feed.partition("_")
         tables, users = batch.tables, batch.users
+        if self.feed == "history_length":
+            return np.count_nonzero(batch.history != PADDING, axis=1)
         if subject in ("history", "seed"):
             if form == "weights":
                 return self._weights(batch).ravel()
