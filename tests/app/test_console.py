@@ -304,6 +304,15 @@ def test_each_intent_can_be_tried_and_a_click_follows_it(page, visit, server):
     expect(page.get_by_label("Item", exact=True)).to_have_value(re.compile("^Lamp 20, ."))
 
 
+def test_a_search_shows_what_a_shopper_would_get(page, visit, server):
+    visit("try?user=ana")
+    enter(page, "Search", "lamps 12")
+    expect_answers(page, server, user="ana", query="lamps 12")
+    expect(page.locator(".card").first).to_contain_text(re.compile("^Lamp 12.*Matches the search"))
+    enter(page, "Search", "sofa")
+    expect(page.get_by_text("Try other words")).to_be_visible()
+
+
 def test_a_double_click_adds_one_item_and_ranks_compare_within_one_user(page, visit, server):
     visit("try?user=ana")
     page.get_by_role("button", name="Lamp 9").hover()

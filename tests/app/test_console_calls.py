@@ -9,7 +9,7 @@ import pytest
 
 from shortlist.engine import Engine
 from shortlist.engine.field_values import MAX_OFFERED, FieldValues, field_values
-from shortlist.engine.preview import history, title_field
+from shortlist.engine.preview import find_items, history, title_field
 from shortlist.server.heartbeats import beat, worker_states
 from tests.shops import fan, import_release, post, put_items
 
@@ -50,6 +50,22 @@ def test_the_values_offered_are_the_commonest_that_hold_the_text(shop, field, te
 def test_a_number_is_offered_by_its_range(shop):
     prices = [own["price"] for own in shop[1].values()]
     assert field_values(shop[0], "price", "") == FieldValues(low=min(prices), high=max(prices))
+
+
+def test_an_item_is_found_by_its_words_or_its_id_even_if_the_defaults_leave_it_out(tmp_path):
+    titles = ["Dressing Up Box (1999)", "Up (2009)", "Léon: The Professional", "Superman", "Up Too"]
+    items = [{"id": f"m{n}", "title": title} for n, title in enumerate(titles)]
+    home = import_release(tmp_path / "home", items, fan(5))
+    (home / "shortlist.toml").write_text('[defaults]\nexclude = ["m3"]')
+    with Engine.open(home) as engine:
+        engine.delete_item("m4")
+        found = {text: find_items(engine, text) for text in ("up", "Leon", "m3", "m4")}
+    assert {text: [id for id, _ in own] for text, own in found.items()} == {
+        "up": ["m1", "m0"],
+        "Leon": ["m2"],
+        "m3": ["m3"],
+        "m4": [],
+    }
 
 
 def test_a_history_lists_the_events_that_the_models_see(shop):

@@ -267,7 +267,9 @@ def html_page(results: Sequence[Evaluation]) -> str:
             html_report.lines("Recall, by the length of the list", "k", curves),
             html_report.bars("NDCG@10", bars),
         ]
-    return html_report.page("Shortlist evaluation", sections)
+    releases = ", ".join(result.release for result in results if result.release)
+    subject = f"Release {releases}" if releases else "A model that was trained for this test"
+    return html_report.page("Shortlist evaluation", sections, subject)
 
 
 def _cells(scores: Scores) -> list[str]:

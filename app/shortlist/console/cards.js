@@ -5,7 +5,7 @@ import { fill, html } from "./dom.js";
 import * as format from "./format.js";
 import { detailsOf, isAllowed, pictureOf, titleOf } from "./items.js";
 import { badge, button, once } from "./parts.js";
-import { labelOf, ownParts, reasonsFor } from "./reasons.js";
+import { drawnParts, labelOf, ownParts, reasonsFor } from "./reasons.js";
 
 const MOTION = { duration: 450, easing: "cubic-bezier(0.2, 0, 0, 1)" };
 
@@ -19,7 +19,7 @@ export function showCards(list, { items, fields, decisive, catalogue, subject, o
     earlier.map((card, place) => [card.dataset.id, { place, ...corner(card) }]),
   );
   const focused = [...list.children].findIndex((card) => card.contains(document.activeElement));
-  const bar = scoreBars(items.map(ownParts));
+  const bar = scoreBars(items.map(drawnParts));
   const title = (id) => titleOf(id, fields[id], catalogue);
   const detail = ([name, text]) =>
     html(decisive.includes(name) ? "li.decisive" : "li", html("span", name), " ", text);
@@ -44,7 +44,7 @@ export function showCards(list, { items, fields, decisive, catalogue, subject, o
       ),
       html(
         "div",
-        html("div.score", bar(ownParts(item)), html("b", format.fixed(item.score))),
+        html("div.score", bar(drawnParts(item)), html("b", format.fixed(item.score))),
         html("ul.legend", Object.entries(ownParts(item)).map(part)),
       ),
       html(

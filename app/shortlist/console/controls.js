@@ -26,7 +26,7 @@ export function controls(catalogue) {
   const scenarios = [["", "Defaults"], ...catalogue.scenarios.map((name) => [name, name])];
   const inputs = {
     user: textBox({ placeholder: "A new visitor", onchange: ({ target }) => become(target.value) }),
-    query: textBox({ ...bound("query"), type: "search", placeholder: "As a shopper would" }),
+    query: textBox({ ...bound("query"), type: "search", placeholder: "Any words" }),
     intent: select(Object.entries(INTENTS), "", bound("intent")),
     scenario: select(scenarios, "", bound("scenario")),
     k: textBox({ ...bound("k"), type: "number", min: 1, placeholder: "Default" }),
@@ -92,7 +92,7 @@ function seedBox(catalogue) {
 
   async function find(text) {
     const found = isTyping && text ? await get("v1/console/items", { text }) : [];
-    return found.map(({ id, fields }) => ({
+    return found.map(([id, fields]) => ({
       id,
       fields,
       label: titleOf(id, fields, catalogue),

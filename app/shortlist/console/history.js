@@ -74,7 +74,10 @@ function storedLines({ lines, earlier, others }, asked, ask) {
     otherTypes.length > 0 &&
       html(
         "div.others",
-        note(`Not taken as an interest: ${otherTypes.join(", ")}.`),
+        note(
+          `Not taken as an interest: ${otherTypes.join(", ")}. `,
+          "Impressions, low ratings and what was taken back never are.",
+        ),
         button(asked.others ? "Hide these" : "Show these", () => ask({ others: !asked.others }), {
           class: "quiet",
         }),

@@ -7,6 +7,7 @@ import { note, panel } from "./parts.js";
 
 const MAX_REASONS = 3;
 const MAX_CAUSES = 2;
+const [NOTABLE_LIFT, POORER_MATCH, DRAWN_LOSS] = [0.25, -64, -4];
 const HAD_BEFORE = "The user has had it before";
 
 /**
@@ -15,7 +16,7 @@ const HAD_BEFORE = "The user has had it before";
  */
 const PARTS = {
   ann: {
-    label: "Model",
+    label: "Taste",
     meaning: "How well the learned model thinks that it fits the user's history, or the item.",
     reason: "A good fit, by the model",
     link: "For those who like",
@@ -40,8 +41,8 @@ const PARTS = {
   },
   query: {
     label: "Match",
-    meaning: "How well it matches the search.",
-    reason: "Matches the search",
+    meaning:
+      "How well it matches the search. A poorer match loses so much that it never passes a better one.",
   },
   popular: { label: "Popularity", meaning: "How many users it has had.", reason: "Popular" },
   trending: { label: "Trend", meaning: "How many users it has had lately.", reason: "Trending" },
@@ -88,22 +89,42 @@ export function ownParts({ parts: { base, ...own } = {} }) {
   return own;
 }
 
+/** A poorer match loses so much that, drawn in full, it would flatten every other bar. */
+export function drawnParts(item) {
+  const parts = ownParts(item);
+  return isPoorerMatch(item) ? { ...parts, query: DRAWN_LOSS } : parts;
+}
+
+const isPoorerMatch = ({ parts }) => parts?.query < POORER_MATCH;
+
 /** The strongest first. `titleOf` takes an item's id. */
 export function reasonsFor(item, titleOf) {
-  const { id, sources, parts = {}, because = [] } = item;
   if (placementsOf(item).length) return placementsOf(item);
+  const boost = item.parts?.boost;
+  const reasons = [
+    boost && `${boost > 0 ? "Boosted" : "Lowered"} by the scenario`,
+    ...(item.sources.includes("query") ? searchReasons(item) : sourceReasons(item, titleOf)),
+  ];
+  return [...new Set(reasons)].filter(Boolean).slice(0, MAX_REASONS);
+}
 
-  const weight = (name) => (name === "query" ? Infinity : (parts[name] ?? 0));
-  const ranked = sources.toSorted((one, other) => weight(other) - weight(one));
-  const named = ranked.filter((name, place) => !place || weight(name) > 0).map(part);
+function sourceReasons({ id, sources, parts = {}, because = [] }, titleOf) {
+  const ranked = sources.toSorted((one, other) => (parts[other] ?? 0) - (parts[one] ?? 0));
+  const named = ranked.filter((name, place) => !place || parts[name] > 0).map(part);
   const causes = because.filter((cause) => cause !== id).slice(0, MAX_CAUSES);
   const linked = causes.length > 0 && named.find((own) => own.link);
   const titles = causes.map((cause, place) => [place > 0 && " and ", html("i", titleOf(cause))]);
-  const reasons = [
-    parts.boost && `${parts.boost > 0 ? "Boosted" : "Lowered"} by the scenario`,
-    ...named.map((own) => (own === linked ? [`${own.link} `, titles] : own.reason)),
+  return named.map((own) => (own === linked ? [`${own.link} `, titles] : own.reason));
+}
+
+function searchReasons(item) {
+  const { query, boost, ...others } = ownParts(item);
+  const lifting = Object.keys(others).filter((name) => others[name] > NOTABLE_LIFT);
+  lifting.sort((one, other) => others[other] - others[one]);
+  return [
+    isPoorerMatch(item) ? "Matches the search less well than the best" : "Matches the search",
+    lifting.length > 0 && `Moved up by ${format.list(lifting.map(labelOf)).toLowerCase()}`,
   ];
-  return [...new Set(reasons)].filter(Boolean).slice(0, MAX_REASONS);
 }
 
 /** What the parts of these items' scores mean. */

@@ -31,10 +31,13 @@ export const factsOf = ({ flags, experiment, variant, items, eligible, release }
 /** All that narrowed or re-ordered the answer, whether the user, a scenario or a variant set it. */
 export function rulesOf({ request, intent }, kinds) {
   const { filter = {}, cap = {}, boost = [], diversity, sources } = request;
-  const lacksSeed = /similar|together/.test(request.intent) && intent !== request.intent;
+  const isSearch = intent === "search";
+  const lacksSeed =
+    !isSearch && /similar|together/.test(request.intent) && intent !== request.intent;
   const where = inWords(filter, kinds);
   const sentences = [
     lacksSeed && "This intent needs an item. Until you pick one, the answer is what comes next.",
+    isSearch && request.intent && "A search takes the place of the intent.",
     where && `Only items where ${where}.`,
     sources && `Only from ${format.list(sources)}.`,
     ...Object.entries(cap).map(([field, most]) => `At most ${most} for each ${field}.`),

@@ -20,10 +20,12 @@ from shortlist.state.users import NO_EVENTS, User
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.catalogue.filters import FieldKind
+from shortlist_index.errors import InputError
 from shortlist_models.data.event_weights import type_weights
 
 MAX_DESCRIBED = 100
 """The number of an answer's items whose fields a preview gives."""
+MAX_FOUND = 8
 
 _TITLE_WORDS = ("title", "headline", "name", "description")
 
@@ -85,6 +87,22 @@ def preview(engine: Engine, request: Request) -> Preview:
     return Preview(answer, msgspec.to_builtins(resolved), query.intent.name, items)
 
 
+def find_items(engine: Engine, text: str) -> list[tuple[str, dict[str, Any]]]:
+    """The ids and fields of a search's first items. An exact id is found whatever stops a search.
+
+    That may be a filter in `[defaults]`, or a release with no text index.
+    """
+    with engine.current() as view:
+        found = _fields_of(view, [text], view.items.attributes.readable())
+    try:
+        searched = preview(engine, Request(query=text, k=MAX_FOUND))
+        found |= {item.id: searched.items.get(item.id, {}) for item in searched.answer.items}
+    except InputError:
+        if not found:
+            raise
+    return [*found.items()]
+
+
 def history(engine: Engine, user_id: str, count: int, with_others: bool) -> History | None:
     """The latest events that are interests, and perhaps the others. None for an unknown user."""
     with engine.current([user_id]) as view:
@@ -117,5 +135,6 @@ def _interests(view: View, user: User) -> Mask:
 
 def _fields_of(view: View, item_ids: Iterable[str], names: list[str]) -> FieldsById:
     rows = np.unique(view.items.ids.known_rows([*item_ids]))
+    rows = rows[view.items.filters.present.holds(rows)]
     values = view.items.attributes.values(rows, names)
     return dict(zip(view.items.ids.ids(rows.tolist()), values, strict=True))

@@ -14,7 +14,6 @@ from shortlist.api.reports import ReleaseSummary
 from shortlist.config import CONFIG_FILE
 from shortlist.engine import Engine, preview, promotion
 from shortlist.engine.field_values import field_values
-from shortlist.engine.title_search import find_items
 from shortlist.release import summaries
 from shortlist.server import console_settings, heartbeats
 from shortlist.server.bodies import json_response, read_body
@@ -107,8 +106,8 @@ def _trying_routes(engine: Engine) -> APIRouter:
         return json_response({"scenarios": scenarios, "fields": fields, "title": title})
 
     @router.get("/items")
-    def items(text: _Text) -> Response:
-        return json_response(find_items(engine, text, 0).items)
+    def items(text: Annotated[str, Query(max_length=schema.MAX_QUERY_CHARACTERS)]) -> Response:
+        return json_response(preview.find_items(engine, text))
 
     @router.get("/values")
     async def values(field: _Text, text: _Text = "") -> Response:
