@@ -73,7 +73,7 @@ def test_a_history_lists_the_events_that_the_models_see(shop):
     events = [("i3", "view"), ("i4", "purchase"), ("i4", "refund"), ("i5", "impression")]
     events += [("gone", "view"), ("i6", "dislike"), ("i7", "cart")]
     post(engine, *(("ana", *event) for event in events))
-    post(engine, {"user": "ana", "item": "i8", "type": "view", "weight": 0})
+    post(engine, {"user": "ana", "item": "i8", "rating": 1})
     interests, everything = (history(engine, "ana", 5, others) for others in (False, True))
     assert [line.item for line in interests.lines] == ["i7", "i3"]
     assert (sum(interests.others.values()), len(everything.lines), everything.earlier) == (6, 5, 3)
