@@ -10,6 +10,7 @@ from shortlist.api.errors import AccessError, NotFoundError
 from shortlist_index.errors import InputError, ReleaseError, ShortlistError, UnavailableError
 
 if TYPE_CHECKING:
+    from shortlist.api.page import PageAnswer
     from shortlist.api.schema import Answer, Item
     from shortlist.build.context import Progress
     from shortlist.build.pipeline import Built, ReleaseOptions, import_vectors, train
@@ -33,6 +34,7 @@ __all__ = [
     "Interactions",
     "Item",
     "NotFoundError",
+    "PageAnswer",
     "Progress",
     "Proposal",
     "Query",
@@ -58,6 +60,7 @@ _NAMES_BY_MODULE = {
     "shortlist.retrieval.query": ("Proposal", "Query"),
     "shortlist.retrieval.sources.protocol": ("Interactions", "Source"),
     "shortlist.server.mount": ("create_app",),
+    "shortlist.api.page": ("PageAnswer",),
     "shortlist.api.schema": ("Answer", "Item"),
     "shortlist_models.data.options": ("ReadOptions",),
     "shortlist_models.two_tower.options": ("TrainOptions",),

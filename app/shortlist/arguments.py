@@ -36,6 +36,7 @@ class Request(TypedDict, total=False):
     k: int | None
     filter: Mapping[str, Any] | None
     exclude: Ids | None
+    cursor: str | None
     exclude_seen: bool | Sequence[str] | Mapping[str, bool | str] | None
     sources: Sequence[str] | None
     scenario: str | None

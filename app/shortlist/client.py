@@ -28,6 +28,7 @@ import msgspec
 from shortlist.api.audience import Audience
 from shortlist.api.errors import NotFoundError, error_type
 from shortlist.api.insights import DEFAULT_DAYS, Insights
+from shortlist.api.page import PageAnswer
 from shortlist.api.reports import ExperimentReports, Status
 from shortlist.api.schema import GENERATED_ID_PREFIX, Answer, Problem, Sample
 from shortlist.api.writes import Accepted, AcceptedEvents, ItemRecord, UserRecord
@@ -158,6 +159,11 @@ class Calls:
     def retrieve(self, **request: Unpack[Request]) -> Call[Answer]:
         """The best k items. It takes the fields of POST /v1/retrieve."""
         return Call("POST", "/v1/retrieve", Answer, to_json(request))
+
+    @Operation
+    def page(self, rows: Iterable[Request], **shared: Unpack[Request]) -> Call[PageAnswer]:
+        """An answer for each row, with no item in two. `shared` fields hold for every row."""
+        return Call("POST", "/v1/page", PageAnswer, to_json({**shared, "rows": [*rows]}))
 
     @Operation
     def audience(self, **request: Unpack[AudienceRequest]) -> Call[Audience]:

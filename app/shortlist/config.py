@@ -76,6 +76,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     k: int = 10
     filter: dict[str, Any] = {}
     exclude: list[Id] = []
+    cursor: str | None = None
     exclude_seen: ExcludeSeen | None = None
     """None leaves it to the intent."""
     sources: list[str] | None = None
@@ -351,6 +352,8 @@ def _converted(given: Any, kind: type[Body], key: str) -> Body:
         for name in ("scenario", "user") if isinstance(table, _VariantTable) else ("scenario",):
             if getattr(table, name) is not None:
                 raise ValueError(f"`{key}.{name}` is for a request to give. Remove it.")
+        if table.cursor:
+            raise ValueError(f'`{key}.cursor` can only be "", which gives each answer a cursor.')
         pins = table.pin or []
         if min(len({str(pin.id) for pin in pins}), len({pin.position for pin in pins})) < len(pins):
             raise ValueError(f"`{key}.pin` repeats an id or a position. Give each once.")

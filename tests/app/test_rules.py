@@ -172,7 +172,8 @@ def test_a_boost_multiplies_the_odds(shelves):
         lift = math.log(1.5) * (int(boosted.id[1:]) % 3 == 2)
         assert boosted.score == pytest.approx(plain[boosted.id] + lift, abs=1e-5)
 
-    query = shelves.pipeline.decoder.decode(ResolvedRequest(boost=[Boost({"sale": True}, 3)]))
+    request = ResolvedRequest().under(Scenario(boost=[Boost({"sale": True}, 3)]))
+    query = shelves.pipeline.decoder.decode(request)
     rows = shelves.view.items.ids.rows(["i0", "i2"])
     ranked = Ranked(
         rows, np.array([0.6, 0.5], np.float32), np.ones(2, np.uint32), "probability", ()

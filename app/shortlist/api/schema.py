@@ -67,7 +67,10 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
         Annotated[int, Meta(ge=1, le=MAX_LIST)] | None, described("How many items; 10 by default.")
     ] = None
     filter: Annotated[dict[str, Any] | None, described('Such as {"price": {"$lte": 80}}.')] = None
-    exclude: Annotated[Ids | None, described("Items to leave out; also the way to page.")] = None
+    exclude: Annotated[Ids | None, described("Items to leave out.")] = None
+    cursor: Annotated[
+        str | None, described('"" for the first page, and then the `cursor` of the last answer.')
+    ] = None
     exclude_seen: Annotated[
         ExcludeSeen | None,
         described('true, false, event types, or {"purchase": true, "view": "24h"}.'),
@@ -161,6 +164,9 @@ class Answer(Returned, omit_defaults=True):
     explain: Explanation | None = None
     experiment: str | None = None
     variant: str | None = None
+    cursor: Annotated[
+        str | None, described("If one was sent: the cursor for the next page, or null at the end.")
+    ] = None
 
 
 class Sample(Returned):

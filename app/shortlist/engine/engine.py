@@ -17,6 +17,7 @@ from shortlist import arguments
 from shortlist.api import schema
 from shortlist.api.audience import Audience, AudienceRequest
 from shortlist.api.insights import DEFAULT_DAYS, Insights
+from shortlist.api.page import PageAnswer, PageRequest
 from shortlist.api.reports import ExperimentReports, Latency, Status
 from shortlist.api.schema import DEFAULT_BUDGET_MS, Answer, Request, parse
 from shortlist.api.segment import AcceptedCalls, SegmentCalls
@@ -32,7 +33,7 @@ from shortlist.api.writes import (
 from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
 from shortlist.engine.audience import AudienceSearch, seed_rows
-from shortlist.engine.executor import Answered, Executor, HistoryPending, Job, Outcome, SlowPath
+from shortlist.engine.executor import Done, Executor, HistoryPending, Job, Outcome, SlowPath
 from shortlist.engine.insights import BackgroundCount, read_insights
 from shortlist.engine.segment import write_calls
 from shortlist.engine.watcher import ReleaseWatcher
@@ -54,6 +55,7 @@ _WATCH_SECONDS = 0.2
 _BATCH_SIZE = 64
 """Other threads get their turn between batches."""
 _decode_answer = msgspec.json.Decoder(Answer).decode
+_decode_page = msgspec.json.Decoder(PageAnswer).decode
 
 
 class Engine:
@@ -131,10 +133,13 @@ class Engine:
 
     def retrieve(self, **request: Unpack[arguments.Request]) -> Answer:
         """The best k items. It takes the fields of POST /v1/retrieve."""
-        (answer,) = self._retrieve([Job(parse(to_json(request), Request), perf_counter())])
-        if isinstance(answer, InputError):
-            raise answer
-        return answer
+        return _decode_answer(self._body(parse(to_json(request), Request)))
+
+    def page(
+        self, rows: Iterable[arguments.Request], **shared: Unpack[arguments.Request]
+    ) -> PageAnswer:
+        """An answer for each row, with no item in two. `shared` fields hold for every row."""
+        return _decode_page(self._body(parse(to_json({**shared, "rows": [*rows]}), PageRequest)))
 
     def retrieve_batch(self, requests: Iterable[arguments.Request]) -> list[Answer]:
         """What `retrieve` gives for each, in order, for less work. A bad request raises."""
@@ -145,25 +150,31 @@ class Engine:
             raise InputError(f"In `requests[{len(checked)}]`: {error}") from None
         for start in range(0, len(checked), _BATCH_SIZE):
             batch = checked[start : start + _BATCH_SIZE]
-            for answer in self._retrieve([Job(request, perf_counter()) for request in batch]):
-                if isinstance(answer, InputError):
-                    raise InputError(f"In `requests[{len(answers)}]`: {answer}")
-                answers.append(answer)
+            for done in self._retrieve([Job(request, perf_counter()) for request in batch]):
+                if isinstance(done, InputError):
+                    raise InputError(f"In `requests[{len(answers)}]`: {done}")
+                answers.append(_decode_answer(done.body))
         return answers
 
-    def _retrieve(self, jobs: list[Job]) -> Iterator[Answer | InputError]:
+    def _body(self, request: Request) -> bytes:
+        (done,) = self._retrieve([Job(request, perf_counter())])
+        if isinstance(done, InputError):
+            raise done
+        return done.body
+
+    def _retrieve(self, jobs: list[Job]) -> Iterator[Done | InputError]:
         self.check_usable()
         for job, outcome in zip(jobs, self.answer(jobs, Stopwatch()), strict=True):
             while isinstance(outcome, HistoryPending):
                 (outcome,) = self.answer([job], Stopwatch())
-            yield outcome if isinstance(outcome, InputError) else _decode_answer(outcome.body)
+            yield outcome
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         """One batch, from parsed requests to encoded answers. A server calls this."""
         with self._reading:
             return self._answer(self._executor, self._reader, jobs, stopwatch)
 
-    def answer_slowly(self, job: Job, stopwatch: Stopwatch) -> Answered:
+    def answer_slowly(self, job: Job, stopwatch: Stopwatch) -> Done:
         """For a costly request. It takes the slow path, so it holds up no call to `answer`."""
         outcome: Outcome = HistoryPending()
         with self._slow_path.borrowed(lambda: self._executor) as (executor, journal):
@@ -177,8 +188,10 @@ class Engine:
         self, executor: Executor, journal: Journal, jobs: Sequence[Job], stopwatch: Stopwatch
     ) -> list[Outcome]:
         outcomes = executor.answer(journal, jobs, self.budget_ms, stopwatch)
-        for done in outcomes if executor.view.config.running else ():
-            if isinstance(done, Answered) and done.enrolment and not done.job.is_preview:
+        if not executor.view.config.running:
+            return outcomes
+        for done in (row for one in outcomes if isinstance(one, Done) for row in one.answers):
+            if done.enrolment and not done.job.is_preview:
                 ranked, took_ms = done.retrieval.ranked, 1000 * (perf_counter() - done.job.arrived)
                 is_slow = took_ms > done.budget_ms or "degraded" in ranked.flags
                 view = done.pipeline.view

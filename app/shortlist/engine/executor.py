@@ -2,29 +2,37 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import astuple, replace
 
+from shortlist.api.page import PageAnswer, PageRequest
 from shortlist.api.request_ids import new_request_id
-from shortlist.api.schema import Answer, Explanation, Plan, Request, encode_json
-from shortlist.config import ResolvedRequest
+from shortlist.api.schema import MAX_ANSWER_BYTES, Answer, Explanation, Plan, Request, encode_json
+from shortlist.config import Config, ResolvedRequest
 from shortlist.experiments.assignment import Enrolment, enrol
 from shortlist.gpu.device import Device
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, Journal
+from shortlist.retrieval.encode import too_large
+from shortlist.retrieval.page import PageRow, retrieve_page
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.builtin import SearchProposal
 from shortlist.state.view import View
+from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError
+
+_NULL: Any = Raw(b"null")
+"""An answer leaves out a None, but the end of paging must be said."""
 
 
 class Job(Struct, frozen=True):
-    """A request as it arrived."""
+    """A request, or a page of them, as it arrived."""
 
     request: Request
     arrived: float
@@ -45,19 +53,34 @@ class Answered(Struct, frozen=True):
     retrieval: Retrieval
     enrolment: Enrolment | None
 
+    @property
+    def answers(self) -> "Sequence[Answered]":
+        return (self,)
+
+
+class AnsweredPage(Struct, frozen=True):
+    """A page's JSON answer. Telemetry and experiments count each of its rows as an answer."""
+
+    body: bytes
+    answers: Sequence[Answered]
+
 
 class HistoryPending:
     """The user's long history is being read in slices, so the job must be submitted again."""
 
 
-Outcome = Answered | InputError | HistoryPending
+Done = Answered | AnsweredPage
+Outcome = Done | InputError | HistoryPending
 
 
 class _Assignment(NamedTuple):
-    """How one job of a batch is to be answered."""
+    """How one job of a batch, or one row of a page, is to be answered."""
 
     place: int
+    given: Request
     request: ResolvedRequest
+    row: Request | None = None
+    """What a row lays over its page's fields, which are `given`."""
     enrolment: Enrolment | None = None
 
 
@@ -75,22 +98,37 @@ class Executor:
     ) -> list[Outcome]:
         """One bad request fails alone. `budget_ms` is for the requests that have none."""
         started, outcomes, assignments = perf_counter(), dict[int, Outcome](), []
+        config, pages = self.view.config, {}
         for index, job in enumerate(jobs):
             try:
-                assignments.append(_Assignment(index, self.view.config.resolve(job.request)))
+                if isinstance(job.request, PageRequest):
+                    pages[index] = _rows_of(job.request, config, budget_ms)
+                else:
+                    assignments.append(_Assignment(index, job.request, config.resolve(job.request)))
             except InputError as error:
                 outcomes[index] = error
-        pending_on_live = self.view.update(journal, _users_of(assignments))
+        users = _users_of(assignments)
+        for rows in pages.values():
+            users |= _users_of(rows)
+        pending_on_live = self.view.update(journal, users)
         stopwatch.lap("journal")
 
-        for pipeline, own in self._by_pipeline(journal, jobs, assignments):
+        for index, rows in pages.items():
+            try:
+                outcomes[index] = self._answer_page(
+                    journal, jobs[index], rows, pending_on_live, stopwatch, len(jobs)
+                )
+            except InputError as error:
+                outcomes[index] = error
+
+        for pipeline, own in self._by_pipeline(journal, assignments) if assignments else ():
             pending = pending_on_live
             if pipeline is not self.pipeline:
                 pending = pipeline.view.update(journal, _users_of(own))
                 stopwatch.lap("journal")
             decoded, queries = [], list[Query]()
             for assignment in own:
-                index, request, _ = assignment
+                index, request = assignment.place, assignment.request
                 waited_ms = 1000 * (started - jobs[index].arrived) * jobs[index].may_degrade
                 if pending and str(request.user) in pending:
                     outcomes[index] = HistoryPending()
@@ -104,30 +142,76 @@ class Executor:
             stopwatch.lap("decode")
 
             retrievals = pipeline.retrieve(queries, stopwatch)
-            for (index, request, enrolment), retrieval in zip(decoded, retrievals, strict=True):
+            for (index, _, request, _, enrolment), retrieval in zip(
+                decoded, retrievals, strict=True
+            ):
                 why = _explain(retrieval, stopwatch, len(jobs)) if request.explain else None
                 budget = request.budget_ms or budget_ms
                 outcomes[index] = _encode(pipeline, jobs[index], budget, retrieval, enrolment, why)
             stopwatch.lap("encode")
         return [outcomes[index] for index in range(len(jobs))]
 
+    def _answer_page(
+        self,
+        journal: Journal,
+        job: Job,
+        assignments: list[_Assignment],
+        pending_on_live: Collection[str],
+        stopwatch: Stopwatch,
+        batch_size: int,
+    ) -> AnsweredPage | HistoryPending:
+        """Raises InputError for the whole page if any row is bad."""
+        budget_ms = assignments[0].request.budget_ms
+        assert budget_ms
+        spent = 1000 * (perf_counter() - job.arrived) * job.may_degrade / budget_ms
+        decoded, enrolments = dict[int, PageRow](), dict[int, Enrolment | None]()
+        for pipeline, own in self._by_pipeline(journal, assignments):
+            pending = pending_on_live
+            if pipeline is not self.pipeline:
+                pending = pipeline.view.update(journal, _users_of(own))
+                stopwatch.lap("journal")
+            if pending and not _users_of(own).isdisjoint(pending):
+                return HistoryPending()
+            for place, _, request, _, enrolments[place] in own:
+                try:
+                    decoded[place] = PageRow(pipeline, pipeline.decoder.decode(request, spent))
+                except InputError as error:
+                    raise _in_row(place, error) from None
+            stopwatch.lap("decode")
+
+        rows = [decoded[place] for place in range(len(decoded))]
+        answers, size = list[Answered](), 0
+        retrievals, shown = retrieve_page(rows, stopwatch)
+        for place, retrieval in enumerate(retrievals):
+            pipeline, query = rows[place]
+            why = _explain(retrieval, stopwatch, batch_size) if query.request.explain else None
+            enrolment, on_page = enrolments[place], shown.rows_in[pipeline]
+            answered = _encode(pipeline, job, budget_ms, retrieval, enrolment, why, on_page)
+            if isinstance(answered, InputError):
+                raise _in_row(place, answered)
+            if (size := size + len(answered.body)) > MAX_ANSWER_BYTES:
+                raise too_large()
+            answers.append(answered)
+        bodies: Any = [Raw(answered.body) for answered in answers]
+        stopwatch.lap("encode")
+        return AnsweredPage(encode_json(PageAnswer(bodies)), answers)
+
     def _by_pipeline(
-        self, journal: Journal, jobs: Sequence[Job], assignments: list[_Assignment]
+        self, journal: Journal, assignments: list[_Assignment]
     ) -> Iterable[tuple[Pipeline, list[_Assignment]]]:
         """Give users their variants, and share the batch out among the releases that those name."""
         config = self.view.config
         if not config.running:
             return ((self.pipeline, assignments),)
-        enrolments = enrol(
-            self.view, journal, {index: request for index, request, _ in assignments}
-        )
+        enrolments = enrol(self.view, journal, {each.place: each.request for each in assignments})
         shares: dict[Pipeline, list[_Assignment]] = defaultdict(list)
-        for index, request, _ in assignments:
+        for index, given, request, row, _ in assignments:
             pipeline = self.pipeline
             if enrolment := enrolments.get(index):
                 pipeline = self.variants.get(enrolment.variant.release or "", pipeline)
-                request = config.resolve(jobs[index].request, enrolment.variant)
-            shares[pipeline].append(_Assignment(index, request, enrolment))
+                request = config.resolve(given, enrolment.variant)
+                request = request if row is None else request.overlaid(row)
+            shares[pipeline].append(_Assignment(index, given, request, row, enrolment))
         return shares.items()
 
 
@@ -165,8 +249,28 @@ class SlowPath:
         return Pipeline(View(view.release, view.config, self._device, journal.identity))
 
 
+def _rows_of(page: PageRequest, config: Config, budget_ms: float) -> list[_Assignment]:
+    """Each row over the page's fields, over the row's scenario. All have the page's budget."""
+    shared = Request(**dict(zip(Request.__struct_fields__, astuple(page), strict=False)))
+    shared.budget_ms = config.resolve(shared).budget_ms or budget_ms
+    assignments = []
+    for place, row in enumerate(page.rows):
+        given = shared if row.scenario is None else replace(shared, scenario=row.scenario)
+        try:
+            if row.budget_ms is not None:
+                raise InputError("A page has one budget. Give `budget_ms` beside `rows`.")
+            assignments.append(_Assignment(place, given, config.resolve(given).overlaid(row), row))
+        except InputError as error:
+            raise _in_row(place, error) from None
+    return assignments
+
+
+def _in_row(place: int, error: InputError) -> InputError:
+    return InputError(f"In `rows[{place}]`: {error}")
+
+
 def _users_of(assignments: Iterable[_Assignment]) -> set[str]:
-    return {str(request.user) for _, request, _ in assignments if request.user is not None}
+    return {str(each.request.user) for each in assignments if each.request.user is not None}
 
 
 def _encode(
@@ -176,6 +280,7 @@ def _encode(
     retrieval: Retrieval,
     enrolment: Enrolment | None,
     why: Explanation | None,
+    on_page: Rows | None = None,
 ) -> Answered | InputError:
     query, _, ranked = retrieval
     try:
@@ -187,6 +292,9 @@ def _encode(
     answer = Answer(items, request_id, pipeline.view.release.id, flags, took_ms, budget_ms, why)
     if enrolment:
         answer.experiment, answer.variant = enrolment.experiment.name, enrolment.variant.name
+    if query.cursor:
+        shown = ranked.rows if on_page is None else on_page
+        answer.cursor = pipeline.encoder.cursor(query, len(ranked.rows), shown) or _NULL
     return Answered(encode_json(answer), job, request_id, budget_ms, pipeline, retrieval, enrolment)
 
 

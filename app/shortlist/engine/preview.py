@@ -74,7 +74,7 @@ def title_field(fields: Mapping[str, FieldKind]) -> str:
 def preview(engine: Engine, request: Request) -> Preview:
     """What retrieve would answer, with no trace in the journal or the server's figures."""
     job = Job(msgspec.structs.replace(request, explain=True), perf_counter(), is_preview=True)
-    answered = engine.answer_slowly(job, Stopwatch())
+    (answered,) = engine.answer_slowly(job, Stopwatch()).answers
     answer = msgspec.json.decode(answered.body, type=Answer)
     query = answered.retrieval.query
     resolved = query.request

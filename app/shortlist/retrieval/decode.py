@@ -1,19 +1,24 @@
 """Decode: a request's ids become rows. From here until `encode` there are only arrays."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from shortlist.api.schema import MAX_ID_BYTES, Flag, Request
 from shortlist.config import Config, ResolvedRequest
+from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import INTENTS, SEARCH, intent_of
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
+from shortlist.retrieval.variables import value_of
 from shortlist.state.items import Items
 from shortlist.state.users import NOBODY, User, UserHistory, Users
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
+from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
+from shortlist_index.catalogue.filters import LookUp
 from shortlist_index.errors import InputError
 from shortlist_index.text.fields import check_searchable
 from shortlist_models.onnx.feeds import UserState
@@ -52,9 +57,8 @@ class Decoder:
             request = self._config.resolve(request)
         user = NOBODY if request.user is None else self._users.find(as_id(request.user))
         events = self._users.standing(user if events is None else User(events=events))
-        seeds = NO_ROWS
-        if request.seed != []:
-            seeds = self._rows(request.seed if isinstance(request.seed, list) else [request.seed])
+        seed_ids = request.seed if isinstance(request.seed, list) else [request.seed]
+        seeds = self._rows(seed_ids) if seed_ids else NO_ROWS
         intent = intent_of(request, len(seeds) > 0)
         exclude_seen = intent.exclude_seen if request.exclude_seen is None else request.exclude_seen
         history, weights, times, blocked = self._users.past(events, exclude_seen)
@@ -72,8 +76,12 @@ class Decoder:
                 times = np.concatenate([times, np.zeros(len(added), np.int64)])
             just_seen = added if exclude_seen is True else NO_ROWS
             blocked = np.concatenate([blocked, just_seen, seeds, self._rows(request.exclude)])
+        cursor = None if request.cursor is None else Cursor.read(request.cursor)
+        if cursor:
+            blocked = np.concatenate([blocked, self._items.ids.rows_with(cursor.shown)])
 
-        eligible = Eligible(self._items.filters.allowed(request.filter), blocked)
+        look_up = partial(value_of, self._items, self._users, seed_ids, user)
+        eligible = Eligible(self._items.filters.allowed(request.filter, look_up), blocked)
         match = None
         if intent is SEARCH:
             match = self._items.text.match(
@@ -118,6 +126,8 @@ class Decoder:
             is_blended=is_blended,
             rank_count=rank_count,
             is_late=is_late,
+            boosted=self._ready_rules(request, look_up) if request.has_later_stages else (),
+            cursor=cursor,
         )
 
     def _rows(self, ids: Sequence[str | int]) -> Rows:
@@ -131,22 +141,19 @@ class Decoder:
             self._items.attributes.check(name)
         if request.search_fields:
             check_searchable(request.search_fields, self._items.attributes.fields)
-        if request.has_later_stages:
-            self._check_rules(request)
         if request.context:
             self._tower.check(user)
             if rank_count and self._ranker:
                 self._ranker.check(user)
 
-    def _check_rules(self, request: ResolvedRequest) -> None:
-        """It also readies their tables, so checking a config warms it."""
+    def _ready_rules(self, request: ResolvedRequest, look_up: LookUp) -> list[Bitmap]:
+        """Returns what each boost matches. It builds the caps' tables, so a check warms them."""
         key = "cap"
         try:
             for name in request.cap:
                 self._items.attributes.labels(name)
             key = "boost"
-            for boost in request.boost:
-                self._items.filters.allowed(boost.filter)
+            return [self._items.filters.allowed(boost.filter, look_up) for boost in request.boost]
         except InputError as error:
             raise InputError(f"In `{key}`: {error}") from None
 

@@ -11,6 +11,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from shortlist.api.schema import MAX_ANSWER_BYTES, PLACEMENTS, SCORE_PARTS, encode_json
 from shortlist.retrieval.because import because
+from shortlist.retrieval.cursors import MAX_ITEMS
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.ranked import Origins, Ranked
 from shortlist.retrieval.sources.registry import SourceRegistry
@@ -59,8 +60,18 @@ class Encoder:
         ids = self._spellings(ranked.rows)
         text = _write_items(*ids, ranked.scores, ranked.origins, *self._origins, *extras)
         if len(text) > MAX_ANSWER_BYTES:
-            raise _too_large()
+            raise too_large()
         return msgspec.Raw(text.data)
+
+    def cursor(self, query: Query, count: int, shown: Rows) -> str | None:
+        """For the page after an answer of `count` items. `shown` adds any other rows' items."""
+        assert query.cursor
+        is_last = (
+            count < query.request.k or query.eligible.holds(shown).sum() == query.eligible.count
+        )
+        if is_last or len(query.cursor.shown) + len(shown) >= MAX_ITEMS:
+            return None
+        return query.cursor.after(count, self._ids.ids(shown.tolist())).text()
 
     def _spellings(self, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
         """Ids as JSON spells them, end to end; their offsets; and which of them each row has."""
@@ -90,7 +101,7 @@ class Encoder:
             texts = [*map(b"".join, zip(*columns, strict=True))]
             size += sum(map(len, texts))
             if size > MAX_ANSWER_BYTES:
-                raise _too_large()
+                raise too_large()
             yield from texts
 
 
@@ -99,7 +110,7 @@ def _each_under(key: bytes, values: list[Any]) -> list[bytes]:
     return (key + _encode_lines(values).replace(b"\n", b"\n" + key)).split(b"\n")[:-1]
 
 
-def _too_large() -> InputError:
+def too_large() -> InputError:
     return InputError(
         f"The answer would pass the limit of {MAX_ANSWER_BYTES >> 20} MiB. "
         "Ask for a smaller `k`, or fewer `fields`."

@@ -85,6 +85,10 @@ class Pipeline:
         stopwatch = stopwatch or Stopwatch()
         queries = self.tower.embed(queries)
         stopwatch.lap("tower")
+        return self.retrieve_embedded(queries, stopwatch)
+
+    def retrieve_embedded(self, queries: Sequence[Query], stopwatch: Stopwatch) -> list[Retrieval]:
+        """The stages after the user tower."""
         proposals = self.sources.propose(queries, stopwatch.lap)  # It times its own stages.
         ranked = self._blend_and_backfill(queries, proposals)
         stopwatch.lap("blend")

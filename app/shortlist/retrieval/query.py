@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from shortlist.api.schema import Flag
 from shortlist.config import ResolvedRequest
+from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import Intent
 from shortlist.state.users import UserHistory
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows, Times
+from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
 from shortlist_index.text.match import Match
@@ -65,6 +67,10 @@ class Query(Struct, frozen=True):
     """How many candidates the ranker scores."""
     is_late: bool = False
     """Its budget is at risk, so any work that it can do without is skipped."""
+    boosted: Sequence[Bitmap] = ()
+    """The items that each of the request's boosts matches."""
+    cursor: Cursor | None = None
+    """What earlier answers have shown, if the request pages."""
 
     @property
     def history(self) -> Rows:

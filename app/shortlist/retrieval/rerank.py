@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -108,9 +109,8 @@ class Reranker:
         if not query.request.boost:
             return ranked
         lifts = np.zeros(len(ranked.rows), np.float32)
-        for boost in query.request.boost:
-            matching = self._items.filters.allowed(boost.filter).bits
-            lifts = _lifted(lifts, ranked.rows, matching, math.log(boost.by))
+        for boost, matching in zip(query.request.boost, query.boosted, strict=True):
+            lifts = _lifted(lifts, ranked.rows, matching.bits, math.log(boost.by))
         if not np.count_nonzero(lifts):
             return ranked
         scores = ranked.scores
@@ -130,11 +130,12 @@ class Reranker:
 
     def _pins(self, query: Query, ranked: Ranked) -> tuple[Ranked | None, list[int]]:
         """The pins that apply, scoring as the best candidate, and their positions from 0."""
-        pins = [pin for pin in query.request.pin if pin.position <= query.request.k]
+        start = query.cursor.position if query.cursor else 0  # Positions run on through the pages.
+        pins = [pin for pin in query.request.pin if 0 < pin.position - start <= query.request.k]
         rows = self._items.ids.rows([str(pin.id) for pin in pins])
         if not (applies := query.eligible.holds(rows)).any():
             return None, []
-        positions = [pin.position - 1 for pin, holds in zip(pins, applies, strict=True) if holds]
+        positions = [pin.position - start - 1 for pin in compress(pins, applies)]
         best = ranked.scores[0] if len(ranked.rows) else 0
         return ranked.placed(rows[applies], best, PINNED), positions
 

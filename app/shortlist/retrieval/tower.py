@@ -1,7 +1,7 @@
 """The user tower: a query vector for each query that needs one, from one call for the batch."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -45,7 +45,7 @@ class TowerStage:
                 user = query.user._replace(seeds=NO_ROWS)
                 if self._tower.knows(user):
                     for_tower.append((index, "taste", user))
-        vectors = self._run([user for _, _, user in for_tower]) if for_tower else ()
+        vectors = self._run_distinct([user for _, _, user in for_tower]) if for_tower else ()
         for (index, field, _), vector in zip(for_tower, vectors, strict=True):
             query = embedded[index]
             embedded[index] = (
@@ -55,6 +55,15 @@ class TowerStage:
 
     def _with(self, query: Query, field: str, vector: Floats) -> Query:
         return replace(query, **{field: unit_length(vector) if self._is_cosine else vector})
+
+    def _run_distinct(self, users: Sequence[UserState]) -> list[Floats | None]:
+        """Each different input once. The rows of a page mostly have the same."""
+        if len(users) == 1:
+            return self._run(users)
+        keys = [*map(_key, users)]
+        distinct = dict(zip(keys, users, strict=True))
+        vectors = dict(zip(distinct, self._run([*distinct.values()]), strict=True))
+        return [vectors[key] for key in keys]
 
     def _run(self, users: Sequence[UserState]) -> list[Floats | None]:
         """None for each user that the model fails on."""
@@ -68,6 +77,11 @@ class TowerStage:
         if _are_all_usable(vectors):
             return [vectors[index] for index in range(len(users))]
         return [vector if is_usable(vector) else None for vector in vectors]
+
+
+def _key(user: UserState) -> Hashable:
+    items = user.history.tobytes(), user.weights.tobytes(), user.seeds.tobytes()
+    return user.id, user.row, repr(user.context), items
 
 
 def _flagged(query: Query, flag: Flag) -> Query:

@@ -58,7 +58,7 @@ class App(FastAPI):
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             self.authenticator.check(path, scope)
-            if path == retrieve.PATH:
+            if path in retrieve.PATHS:
                 return await self.retriever(scope, receive, send)
             return await super().__call__(scope, receive, partial(_send_uncached, send))
         except Exception as error:

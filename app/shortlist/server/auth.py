@@ -17,7 +17,8 @@ READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
 )
 
 _SEGMENT = segment.PATH, segment.BATCH_PATH
-_ALSO_ALLOWED = {"/v1/retrieve": READ_KEY} | dict.fromkeys(("/v1/events", *_SEGMENT), EVENTS_KEY)
+_RETRIEVING = dict.fromkeys(("/v1/retrieve", "/v1/page"), READ_KEY)
+_ALSO_ALLOWED = _RETRIEVING | dict.fromkeys(("/v1/events", *_SEGMENT), EVENTS_KEY)
 _PROBES = frozenset({"/healthz", "/readyz"})
 _STATIC = frozenset(
     {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
@@ -49,7 +50,7 @@ class Authenticator:
                 self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
         elif not self._is_mounted:
             _check_local(scope["headers"])
-        elif path != "/v1/retrieve":
+        elif path not in _RETRIEVING:
             detail = f"With no key, a mounted app only retrieves. Set {ADMIN_KEY} in its backend."
             raise HTTPException(403, detail)
 

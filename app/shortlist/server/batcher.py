@@ -10,29 +10,39 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import NamedTuple
 
+from shortlist.api.page import PageRequest
 from shortlist.api.schema import Request
 from shortlist.config import Config
 from shortlist.engine import Engine, Job
-from shortlist.engine.executor import Answered, HistoryPending, Outcome
+from shortlist.engine.executor import Answered, AnsweredPage, HistoryPending, Outcome
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.server.metrics import Telemetry
 from shortlist_index.errors import UnavailableError
 
 COSTLY_WORK = 8000
 """Work is counted in items asked for. This much takes a millisecond or two."""
+COSTLY_PAGE_WORK = 2 * COSTLY_WORK
 
 _BATCH_WORK = 8000
 _WORK_PER_REQUEST = 400
 _SHORT_QUEUE = 20
 """A shorter queue ignores how long a request has waited, so a stall at low load sheds nothing."""
 _ADMITTED_SHARE_OF_BUDGET = 0.5
+_NO_PAGE = Request()
 
 
 def work_of(request: Request, config: Config) -> int:
     """An estimate of a request's cost, in the units of COSTLY_WORK."""
-    defaults = config.scenarios.get(request.scenario or "", config.defaults)
-    columns = len(request.fields or defaults.fields) + 3 * bool(request.explain or defaults.explain)
-    k = request.k or max(defaults.k, 100)
+    if isinstance(request, PageRequest):
+        return sum(_work_of(row, config, request) for row in request.rows)
+    return _work_of(request, config, _NO_PAGE)
+
+
+def _work_of(request: Request, config: Config, page: Request) -> int:
+    defaults = config.scenarios.get(request.scenario or page.scenario or "", config.defaults)
+    explains = request.explain or page.explain or defaults.explain
+    columns = len(request.fields or page.fields or defaults.fields) + 3 * bool(explains)
+    k = request.k or page.k or max(defaults.k, 100 if config.running else 0)  # A variant's own.
     return _WORK_PER_REQUEST + k * (1 + 8 * columns) + 2 * defaults.rank
 
 
@@ -142,9 +152,11 @@ class Batcher:
         for entry, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, Answered):
                 answered.append(outcome)
+            elif isinstance(outcome, AnsweredPage):
+                answered += outcome.answers
             if entry.future.cancelled():
                 continue
-            if isinstance(outcome, Answered):
+            if isinstance(outcome, (Answered, AnsweredPage)):
                 entry.future.set_result(outcome.body)
             elif isinstance(outcome, HistoryPending):  # Others go first, between its slices.
                 entry.future.get_loop().call_later(0.001, self._enqueue, entry)

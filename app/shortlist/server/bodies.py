@@ -118,12 +118,12 @@ def problem(error: Exception, request_id: str | None = None) -> Response:
     return response
 
 
-def request_from_body(body: bytes, /) -> Request:
+def request_from_body(body: bytes, /, kind: type[Request] = Request) -> Request:
     # Decoded, millions of tiny values would take twenty times their size.
     if len(body) > _MAX_VALUES and sum(map(body.count, b",[{")) > _MAX_VALUES:
         raise InputError(f"The body is past the limit of {MAX_LIST:,} values in a list or filter.")
-    request = parse(body or b"{}", Request)
-    if request.filter is not None:
+    request = parse(body or b"{}", kind)
+    if request.filter is not None or kind is not Request:  # A page's rows may have filters.
         _check_keys(body, request)
     return request
 

@@ -27,7 +27,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from shortlist.api.errors import OverloadError
 from shortlist.server.app import App
 from shortlist.server.bodies import check_encoding, problem
-from shortlist.server.routes.retrieve import ARRIVED, CHEAP_BYTES, PATH, PREVIEW
+from shortlist.server.routes.retrieve import ARRIVED, CHEAP_BYTES, PAGE_PATH, PATH, PREVIEW
 
 MAX_HEAD_BYTES = 65_000
 MAX_CONNECTIONS = 10_000
@@ -37,7 +37,7 @@ TIMEOUT_SECONDS = 10
 """For a whole request to arrive, and for a caller to read its answer."""
 
 _ACCEPT_PAUSE_SECONDS = 0.1
-_PATH = PATH.encode()
+_PATH, _PAGE_PATH = _PATHS = PATH.encode(), PAGE_PATH.encode()
 _WITH_QUERY = _PATH + b"?"
 _UNUSUAL_HEADERS = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 _LAST_DATA_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in Linux's tcp_info.
@@ -167,14 +167,16 @@ class FastPathProtocol(HttpToolsProtocol):
         elif self._batcher.sheds(self._arrived):
             self._reply(self.cycle, 503, _OVERLOADED)
         else:
-            is_body = self.url == _PATH
+            is_body, is_page = self.url in _PATHS, self.url == _PAGE_PATH
             text = self._direct_body if is_body else self.url[len(_PATH) + 1 :]
             try:
-                self._app.authenticator.check(PATH, self.scope)  # type: ignore[arg-type]
+                self._app.authenticator.check(PAGE_PATH if is_page else PATH, self.scope)  # type: ignore[arg-type]
                 if not text.isascii():
                     check_encoding(dict(self.headers), self._direct_body)
                 is_preview = PREVIEW in self.headers
-                answer = self._app.retriever.submit(text, is_body, self._arrived, is_preview)
+                answer = self._app.retriever.submit(
+                    text, is_body, self._arrived, is_preview, is_page
+                )
             except Exception as error:
                 self._refuse(self.cycle, self._app.problem(error))
             else:
@@ -183,11 +185,11 @@ class FastPathProtocol(HttpToolsProtocol):
 
     def _is_ordinary_retrieve(self) -> bool:
         """A short POST or a GET with no body, on a connection that is idle and will stay open."""
-        if not self.url.startswith(_PATH) or (self.cycle and not self.cycle.response_complete):
+        if not self.url.startswith(_PATHS) or (self.cycle and not self.cycle.response_complete):
             return False
         parser, headers = self.parser, dict(self.headers)
         method, length = parser.get_method(), int(headers.get(b"content-length", 0))
-        is_post = self.url == _PATH and method == b"POST"
+        is_post = self.url in _PATHS and method == b"POST"
         return (
             (is_post or (method == b"GET" and not length and self.url.startswith(_WITH_QUERY)))
             and len(self.url) + length <= CHEAP_BYTES

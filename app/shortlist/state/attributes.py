@@ -14,7 +14,7 @@ from shortlist.journal.fields import FieldTypes
 from shortlist.journal.records import WrittenValue
 from shortlist_index.arrays import NO_ROWS, Rows, grown
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
-from shortlist_index.catalogue.ids import UNKNOWN, IdMap
+from shortlist_index.catalogue.ids import UNKNOWN, Fingerprints, IdMap, fingerprints_of
 from shortlist_index.catalogue.values import (
     FieldType,
     arrow_type,
@@ -118,6 +118,9 @@ class LiveIds:
         self._is_plain = released.is_plain()
         self._added: list[str] = []
         self._row_of: dict[str, int] = {}
+        self._rows_by_fingerprint: dict[int, tuple[int, ...]] = {}
+        self._fingerprinted = 0
+        """How many of the added ids that holds. It catches up only when a cursor needs it."""
 
     def __len__(self) -> int:
         return self.released_count + len(self._added)
@@ -133,6 +136,18 @@ class LiveIds:
         """The rows of these ids, leaving out any that are unknown."""
         rows = self.rows(ids)
         return rows[rows != UNKNOWN] if ids else rows
+
+    def rows_with(self, fingerprints: Fingerprints) -> Rows:
+        """Every row whose id has one of these."""
+        rows, by_fingerprint = self.released.rows_with(fingerprints), self._rows_by_fingerprint
+        if not self._added:
+            return rows
+        latest = fingerprints_of(self._added[self._fingerprinted :]).tolist()
+        for row, fingerprint in enumerate(latest, self.released_count + self._fingerprinted):
+            by_fingerprint[fingerprint] = (*by_fingerprint.get(fingerprint, ()), row)
+        self._fingerprinted = len(self._added)
+        added = [row for one in fingerprints.tolist() for row in by_fingerprint.get(one, ())]
+        return np.append(rows, np.array(added, np.int32))
 
     def add(self, ids: Sequence[str]) -> Rows:
         """The row of each of these distinct ids, which is a new row if need be."""

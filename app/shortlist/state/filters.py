@@ -4,7 +4,7 @@ The release's rows are matched once, as if nothing had changed. Changed rows are
 small groups whose results are cached too, and their bits replace the release's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from shortlist.state.attributes import Attributes, RowSubset
 from shortlist_index import times
 from shortlist_index.arrays import NO_ROWS, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.catalogue.filters import MAX_DEPTH, Clause, parse_filter
+from shortlist_index.catalogue.filters import MAX_DEPTH, Clause, LookUp, Variable, parse_filter
 from shortlist_index.catalogue.matcher import CACHE_BYTES, Matcher
 from shortlist_index.errors import InputError
 
@@ -29,6 +29,14 @@ class _Group(NamedTuple):
 
     rows: Rows
     matcher: Matcher
+
+
+class _Parsed(NamedTuple):
+    """A filter's clause. With variables, it is cached again under its text and their values."""
+
+    clause: Clause
+    variables: tuple[Variable, ...]
+    size: int
 
 
 class _CachedMatch(NamedTuple):
@@ -48,9 +56,7 @@ class Filters:
         self._matcher = Matcher(attributes)
         self._groups: list[_Group] = []
         self._group_of: dict[int, int] = {}
-        self._parsed: LRUCache[bytes, tuple[Clause, int]] = LRUCache(
-            _PARSED_BYTES, lambda entry: entry[1]
-        )
+        self._parsed: LRUCache[bytes, _Parsed] = LRUCache(_PARSED_BYTES, lambda entry: entry.size)
         self._parsed_for = dict(attributes.fields)
         self._matches: LRUCache[Clause, _CachedMatch] = LRUCache(
             CACHE_BYTES // 2, lambda entry: max(2 * entry.bitmap.bits.nbytes, CACHE_BYTES >> 9)
@@ -76,11 +82,11 @@ class Filters:
             group = _Group(members.rows, Matcher(members, _GROUP_CACHE_BYTES))
             self._groups[number : number + 1] = [group]
 
-    def allowed(self, filter: Mapping[str, Any]) -> Bitmap:
-        """The present items that match a filter."""
+    def allowed(self, filter: Mapping[str, Any], look_up: LookUp | None = None) -> Bitmap:
+        """The present items that match a filter. Without `look_up`, it can have no variables."""
         if not filter:
             return self.present
-        clause, now = self._clause(filter), times.now()
+        clause, now = self._clause(filter, look_up), times.now()
         if not self._groups and self.present.count == self.present.size:
             return self._matcher.match(clause, now).bitmap
         cached = self._matches.get(clause)
@@ -98,14 +104,31 @@ class Filters:
         bitmap = bitmap.assigned(rows, values.view(np.bool_), self.present.size) & self.present
         return _CachedMatch(bitmap, min([until, *(match.until for match in matches)]))
 
-    def _clause(self, filter: Mapping[str, Any]) -> Clause:
+    def _clause(self, filter: Mapping[str, Any], look_up: LookUp | None) -> Clause:
         try:
             text = encode_json(filter)
         except RecursionError:
             raise InputError(f"`filter` is nested past the limit of depth {MAX_DEPTH}.") from None
-        if parsed := self._parsed.get(text):
-            return parsed[0]
-        clause = parse_filter(filter, self._attributes.fields)
-        if len(text) < _PARSED_BYTES // 4:
-            self._parsed[text] = clause, len(text) + 100
+        parsed = self._parsed.get(text)
+        if parsed and parsed.variables:
+            parsed = look_up and self._parsed.get(_key(text, map(look_up, parsed.variables)))
+        return parsed.clause if parsed else self._parse(filter, text, look_up)
+
+    def _parse(self, filter: Mapping[str, Any], text: bytes, look_up: LookUp | None) -> Clause:
+        values: dict[Variable, Any] = {}
+
+        def noted(variable: Variable) -> Any:
+            assert look_up
+            if variable not in values:
+                values[variable] = look_up(variable)
+            return values[variable]
+
+        clause = parse_filter(filter, self._attributes.fields, look_up and noted)
+        key = _key(text, values.values()) if values else text
+        if len(key) < _PARSED_BYTES // 4:
+            self._parsed[text] = self._parsed[key] = _Parsed(clause, (*values,), len(key) + 100)
         return clause
+
+
+def _key(text: bytes, values: Iterable[Any]) -> bytes:
+    return text + encode_json([*values])

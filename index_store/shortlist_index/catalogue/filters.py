@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import pyarrow as pa
 
@@ -26,6 +27,17 @@ class FromNow:
 
 
 Value = str | int | float | bool | FromNow
+
+
+class Variable(NamedTuple):
+    """A value that each request supplies, such as {"$seed": "brand"}."""
+
+    owner: Literal["$seed", "$user"]
+    field: str
+
+
+LookUp = Callable[[Variable], Any]
+"""Gives a variable's value: a scalar, a list, or None. A time is ISO 8601, or microseconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,15 +105,18 @@ def field_kind(arrow_type: pa.DataType) -> FieldKind:
     return "number" if is_number else "text"
 
 
-def parse_filter(source: Mapping[str, Any], fields: Mapping[str, FieldKind]) -> Clause:
-    return _Parser(fields).filter(source, depth=1)
+def parse_filter(
+    source: Mapping[str, Any], fields: Mapping[str, FieldKind], look_up: LookUp | None = None
+) -> Clause:
+    """Any variables are replaced by their values, so the clause is cached like any other."""
+    return _Parser(fields, look_up).filter(source, depth=1)
 
 
 class _Parser:
     """A recursive-descent parser for one filter, which enforces the limits on depth and size."""
 
-    def __init__(self, fields: Mapping[str, FieldKind]) -> None:
-        self._fields = fields
+    def __init__(self, fields: Mapping[str, FieldKind], look_up: LookUp | None) -> None:
+        self._fields, self._look_up = fields, look_up
         self._values_left = MAX_VALUES
 
     def filter(self, source: Any, depth: int) -> Clause:
@@ -124,7 +139,7 @@ class _Parser:
 
     def _conditions(self, field: str, source: Any, depth: int) -> Clause:
         self._check_depth(depth)
-        if not isinstance(source, Mapping):
+        if not isinstance(source, Mapping) or _is_variable(source):
             source = {"$eq": source}
         if not source:
             self._refuse(f"{field!r} needs a value or one of {_OPERATORS}")
@@ -134,9 +149,13 @@ class _Parser:
     def _condition(self, field: str, operator: str, operand: Any, depth: int) -> Clause:
         match operator:
             case "$eq" | "$ne" | "$in" | "$nin":
-                values = self._list(operator, operand) if "in" in operator else [operand]
+                is_list = "in" in operator and not _is_variable(operand)
+                values = self._list(operator, operand) if is_list else [operand]
                 clause = OneOf(field, self._values(field, values))
                 return Not(clause) if operator.startswith("$n") else clause
+            case "$gt" | "$gte" | "$lt" | "$lte" if _is_variable(operand):
+                bounds = self._values(field, [operand])
+                return _combine("$or", [Compare(field, operator, bound) for bound in bounds])
             case "$gt" | "$gte" | "$lt" | "$lte":
                 return Compare(field, operator, self._value(field, operand))
             case "$exists" if isinstance(operand, bool):
@@ -154,12 +173,54 @@ class _Parser:
             return frozenset(values)
         if self._fields[field] == "vector":  # Even with no values, it would be compared.
             self._refuse(f"{field!r} takes {EXPECTED['vector']}")
-        return frozenset(self._value(field, value) for value in values)
+        parsed = {self._value(field, value) for value in values if not _is_variable(value)}
+        for variable in filter(_is_variable, values):
+            parsed.update(self._values_of(self._variable(field, variable), field))
+        return frozenset(parsed)
+
+    def _variable(self, field: str, source: Mapping[str, Any]) -> Variable:
+        """A seed's field is checked even with no seed, so a scenario's mistake shows at once."""
+        self._count_value()
+        ((owner, name),) = source.items()
+        if not isinstance(name, str):
+            self._refuse(f"{owner} takes the name of a field, not {_describe(name)}")
+        if owner == "$user":
+            return Variable("$user", name)
+        if name not in self._fields:
+            self._refuse(f"$seed names {_describe(name)}, and there is no such field")
+        kinds = {self._fields[field], self._fields[name]}
+        if len(kinds) > 1 and kinds not in ({"list", "text"}, {"list", "number"}):
+            self._refuse(f"{field!r} cannot be compared with the seed's {name!r}")
+        return Variable("$seed", name)
+
+    def _values_of(self, variable: Variable, field: str) -> Iterator[Value]:
+        """None if it is missing, and each entry if it is a list."""
+        if self._look_up is None:
+            self._refuse(f"{variable.owner} has no meaning here")
+        held, kind = self._look_up(variable), self._fields[field]
+        if isinstance(held, list) and kind == "number":  # A list holds its numbers as text.
+            held = [*map(_number, held)]
+        for value in held if isinstance(held, list) else [held]:
+            if value is None or (type(value) is float and not math.isfinite(value)):
+                continue
+            self._count_value()
+            parsed = value if kind == "time" and type(value) is int else self._fitted(field, value)
+            if parsed is None:  # The caller may have no right to read it, so it is not quoted.
+                named = f"{variable.owner} {_describe(variable.field)}"
+                self._refuse(f"{field!r} takes {EXPECTED[kind]}, which {named} is not")
+            yield parsed
 
     def _value(self, field: str, value: Any) -> Value:
         self._count_value()
-        kind = self._fields[field]
-        match kind, value:
+        if (parsed := self._fitted(field, value)) is None:
+            hint = {type(None): " (use $exists)", list: " (use $in)"}.get(type(value), "")
+            expected = EXPECTED[self._fields[field]]
+            self._refuse(f"{field!r} takes {expected}, not {_describe(value)}{hint}")
+        return parsed
+
+    def _fitted(self, field: str, value: Any) -> Value | None:
+        """The value as the field holds it, or None if it is of another kind."""
+        match self._fields[field], value:
             case "boolean", bool():
                 return value
             case _, bool():
@@ -173,12 +234,9 @@ class _Parser:
             case "number", float() if math.isfinite(value):
                 return value
             case "time", str():
-                try:
+                with suppress(ValueError):
                     return _time(value)
-                except ValueError:
-                    pass
-        hint = {type(None): " (use $exists)", list: " (use $in)"}.get(type(value), "")
-        self._refuse(f"{field!r} takes {EXPECTED[kind]}, not {_describe(value)}{hint}")
+        return None
 
     def _list(self, operator: str, operand: Any) -> list[Any]:
         if not isinstance(operand, list):
@@ -215,6 +273,17 @@ def _combine(operator: Literal["$and", "$or"], clauses: list[Clause]) -> Clause:
         one_of = OneOf(field, frozenset(merged))
         combined.add(one_of if operator == "$or" else Not(one_of))
     return combined.pop() if len(combined) == 1 else Combined(operator, frozenset(combined))
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) == 1 and ("$seed" in value or "$user" in value)
+
+
+def _number(text: str | None) -> int | float | None:
+    for kind in (int, float):
+        with suppress(ValueError, TypeError):
+            return kind(text)  # type: ignore[arg-type]
+    return None
 
 
 def _time(text: str) -> Value:

@@ -6,11 +6,16 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shortlist_index.arrays import NO_ROWS, Bytes, Offsets, Rows
 from shortlist_index.kernels.compiler import kernel, prefetch
 
 UNKNOWN = -1
+FINGERPRINT_BYTES = 5
+
+Fingerprints = NDArray[np.int64]
+"""Short hashes of ids, the same in every release. One pair of ids in a trillion shares one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +48,15 @@ class IdMap:
         """The row of each id, or UNKNOWN."""
         if not ids:
             return NO_ROWS
-        joined = b"\xff".join(map(str.encode, ids))  # UTF-8 never holds this byte.
-        return _find(self.text, self.offsets, self.slots, np.frombuffer(joined, np.uint8), len(ids))
+        return _find(self.text, self.offsets, self.slots, _joined(ids), len(ids))
 
     def known_rows(self, ids: Sequence[str]) -> Rows:
         rows = self.rows(ids)
         return rows[rows != UNKNOWN] if ids else rows
+
+    def rows_with(self, fingerprints: Fingerprints) -> Rows:
+        """Every row whose id has one of these."""
+        return _rows_with(self.text, self.offsets, self.slots, fingerprints)
 
     def ids(self, rows: Iterable[int]) -> list[str]:
         text, offsets = self.text.data, self.offsets.data
@@ -63,6 +71,14 @@ class IdMap:
         return pa.LargeStringArray.from_buffers(len(self), offsets, text)
 
 
+def fingerprints_of(ids: Sequence[str]) -> Fingerprints:
+    return _fingerprints(_joined(ids), len(ids))
+
+
+def _joined(ids: Sequence[str]) -> Bytes:
+    return np.frombuffer(b"\xff".join(map(str.encode, ids)), np.uint8)  # UTF-8 has no such byte.
+
+
 @kernel
 def _count_special(text: Bytes) -> int:
     count = 0
@@ -74,12 +90,44 @@ def _count_special(text: Bytes) -> int:
 
 
 @kernel
-def _home_slot(text: Bytes, start: int, end: int, slot_count: int) -> int:
-    """An id's first slot, by folded FNV-1a. Releases store the table, so this must not change."""
+def _fingerprint(text: Bytes, start: int, end: int) -> int:
+    """Folded FNV-1a. Releases' tables and callers' cursors rest on it, so it must not change."""
     digest = np.uint64(0xCBF29CE484222325)
     for offset in range(start, end):
         digest = (digest ^ np.uint64(text[offset])) * np.uint64(0x100000001B3)
-    return np.int64((digest ^ (digest >> np.uint64(32))) & np.uint64(slot_count - 1))  # type: ignore[return-value]
+    return np.int64((digest ^ (digest >> np.uint64(32))) & np.uint64(256**FINGERPRINT_BYTES - 1))  # type: ignore[return-value]
+
+
+@kernel
+def _home_slot(text: Bytes, start: int, end: int, slot_count: int) -> int:
+    return _fingerprint(text, start, end) & (slot_count - 1)
+
+
+@kernel
+def _fingerprints(joined: Bytes, count: int) -> Fingerprints:
+    fingerprints, start = np.empty(count, np.int64), 0
+    for position in range(count):
+        end = start
+        while end < len(joined) and joined[end] != 0xFF:
+            end += 1
+        fingerprints[position], start = _fingerprint(joined, start, end), end + 1
+    return fingerprints
+
+
+@kernel
+def _rows_with(text: Bytes, offsets: Offsets, slots: Rows, fingerprints: Fingerprints) -> Rows:
+    """A fingerprint ends in its id's first slot, so the table of ids finds it too."""
+    found, last_slot = [], len(slots) - 1
+    for fingerprint in fingerprints:
+        prefetch(slots, fingerprint & last_slot)
+    for fingerprint in fingerprints:
+        slot = fingerprint & last_slot
+        while slots[slot] != UNKNOWN:
+            row = slots[slot]
+            if _fingerprint(text, offsets[row], offsets[row + 1]) == fingerprint:
+                found.append(row)
+            slot = (slot + 1) & last_slot
+    return np.array(found, np.int32)
 
 
 @kernel

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
-from shortlist.api import audience, insights, reports, schema, segment, writes
+from shortlist.api import audience, insights, page, reports, schema, segment, writes
 from shortlist.api.errors import OverloadError
 from shortlist.server.bodies import PROBLEM_JSON
 
@@ -18,7 +18,7 @@ _BASES = msgspec.Struct, schema.Returned
 _BODIES = [
     kind
     for kind in ChainMap(
-        *map(vars, (audience, insights, reports, segment, writes, schema))
+        *map(vars, (audience, insights, reports, segment, writes, page, schema))
     ).values()
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind not in _BASES
 ]
@@ -73,7 +73,7 @@ def documented(answer: type, body: type | None = None, example: object = None) -
 
 
 def complete(document: dict[str, Any]) -> dict[str, Any]:
-    """Add the schemas, the key, and the retrieve route, which FastAPI never sees."""
+    """Add the schemas, the key, and the retrieve and page routes, which FastAPI never sees."""
     schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)[1]
     bearer = {"key": {"type": "http", "scheme": "bearer"}}
     document["components"] = {"schemas": schemas, "securitySchemes": bearer}
@@ -97,7 +97,11 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
         "post": common | documented(schema.Answer, schema.Request, example),
         "get": common | documented(schema.Answer) | {"parameters": parameters},
     }
-    document["paths"] = {"/v1/retrieve": retrieve} | document["paths"]
+    rows = [{"scenario": "home"}, {"scenario": "buy-again"}, {"scenario": "new-in"}]
+    whole_page = common | documented(page.PageAnswer, page.PageRequest, example | {"rows": rows})
+    whole_page["summary"] = "Retrieve the rows of a page, with no item in two of them"
+    paths = {"/v1/retrieve": retrieve, "/v1/page": {"post": whole_page}}
+    document["paths"] = paths | document["paths"]
     return document
 
 
@@ -120,7 +124,7 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/docs")
-async def page() -> Response:
+async def swagger_ui() -> Response:
     """Its links are relative, so they hold wherever the app is mounted."""
     return get_swagger_ui_html(
         openapi_url="openapi.json",

@@ -1,4 +1,4 @@
-"""The /v1/retrieve route. It bypasses FastAPI, whose routing takes longer than the search.
+"""The routes /v1/retrieve and /v1/page. They bypass FastAPI, whose routing outlasts the search.
 
 The fast path calls `submit` directly. A mounted app, and any unusual request, use plain ASGI.
 """
@@ -6,16 +6,18 @@ The fast path calls `submit` directly. A mounted app, and any unusual request, u
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import perf_counter
 
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from shortlist.api.errors import OverloadError
+from shortlist.api.page import PageRequest
 from shortlist.engine import Engine, Job
-from shortlist.engine.executor import Answered
+from shortlist.engine.executor import Done
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.server.batcher import COSTLY_WORK, Batcher, work_of
+from shortlist.server.batcher import COSTLY_PAGE_WORK, COSTLY_WORK, Batcher, work_of
 from shortlist.server.bodies import (
     NO_STORE,
     check_no_body,
@@ -26,7 +28,7 @@ from shortlist.server.bodies import (
 from shortlist.server.metrics import Telemetry
 from shortlist_index.errors import InputError
 
-PATH = "/v1/retrieve"
+PATH, PAGE_PATH = PATHS = "/v1/retrieve", "/v1/page"
 ARRIVED = "shortlist.arrived"
 """The key of the ASGI scope under which our protocol records when a request arrived."""
 PREVIEW = (b"shortlist-preview", b"true")
@@ -34,12 +36,13 @@ PREVIEW = (b"shortlist-preview", b"true")
 
 _JSON = (b"content-type", b"application/json")
 CHEAP_BYTES = 32_000
-_CHEAP_KEYS = 48
+_CHEAP_KEYS, _CHEAP_PAGE_KEYS = 48, 128
 _MAX_COSTLY_WAITING = 16
+_page_from_body = partial(request_from_body, kind=PageRequest)
 
 
 class Retriever:
-    """The handler of retrieve requests.
+    """The handler of retrieve and page requests.
 
     Cheap requests go to the batcher. Costly ones take the slow path, one at a time, on a thread.
     """
@@ -52,8 +55,11 @@ class Retriever:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = scope.get(ARRIVED) or perf_counter()
-        if scope["method"] not in ("GET", "POST"):
-            raise HTTPException(405, "Use POST or GET.", {"Allow": "GET, POST"})
+        is_page = scope["path"].endswith(PAGE_PATH)
+        methods = ("POST",) if is_page else ("GET", "POST")
+        if scope["method"] not in methods:
+            detail = f"Use {' or '.join(reversed(methods))}."
+            raise HTTPException(405, detail, {"Allow": ", ".join(methods)})
         is_post = scope["method"] == "POST"
         if is_post and scope["query_string"]:
             raise InputError("A POST takes its fields in the body, not in the query string.")
@@ -62,23 +68,24 @@ class Retriever:
         text = await read_body(scope, receive) if is_post else scope["query_string"]
         if self.batcher.sheds(arrived):
             raise OverloadError
-        body = await self.submit(text, is_post, arrived, PREVIEW in scope["headers"])
+        body = await self.submit(text, is_post, arrived, PREVIEW in scope["headers"], is_page)
         headers = [_JSON, NO_STORE, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     def submit(
-        self, text: bytes, is_body: bool, arrived: float, is_preview: bool
+        self, text: bytes, is_body: bool, arrived: float, is_preview: bool, is_page: bool = False
     ) -> asyncio.Future[bytes]:
         """Start on a request, given as a JSON body or else as a query string."""
-        parse = request_from_body if is_body else request_from_query
+        parse = _page_from_body if is_page else request_from_body if is_body else request_from_query
         # Each key of a filter may be a pass over the catalogue.
         keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
-        if len(text) > CHEAP_BYTES or keys > _CHEAP_KEYS:
+        if len(text) > CHEAP_BYTES or keys > (_CHEAP_PAGE_KEYS if is_page else _CHEAP_KEYS):
             return asyncio.create_task(
                 self._on_slow_path(lambda: Job(parse(text), arrived, is_preview=is_preview))
             )
-        if (work := work_of(request := parse(text), self._engine.view.config)) > COSTLY_WORK:
+        work = work_of(request := parse(text), self._engine.view.config)
+        if work > (COSTLY_PAGE_WORK if is_page else COSTLY_WORK):
             return asyncio.create_task(
                 self._on_slow_path(lambda: Job(request, arrived, is_preview=is_preview))
             )
@@ -91,7 +98,7 @@ class Retriever:
             self._telemetry.count("shed")
             raise OverloadError
 
-        def run() -> tuple[Answered, Stopwatch]:
+        def run() -> tuple[Done, Stopwatch]:
             job, stopwatch = make_job(), Stopwatch()
             return self._engine.answer_slowly(job, stopwatch), stopwatch
 
@@ -100,5 +107,5 @@ class Retriever:
             answered, stopwatch = await asyncio.wrap_future(self._thread.submit(run))
         finally:
             self._costly_waiting -= 1
-        self._telemetry.record([answered], stopwatch.seconds)
+        self._telemetry.record(answered.answers, stopwatch.seconds)
         return answered.body
