@@ -44,8 +44,12 @@ class Log:
         self.offsets = self.events.offsets(int(self.events.user.max(initial=0)) + 1)
 
     @cached_property
-    def visit(self) -> Rows:
+    def instant(self) -> Rows:
         """Each event's, numbered in order."""
+        return np.cumsum(starts_instant(self.events), dtype=np.int32)
+
+    @cached_property
+    def visit(self) -> Rows:
         return np.cumsum(starts_visit(self.events, len(self.dataset.users)), dtype=np.int32)
 
     @cached_property
@@ -64,8 +68,9 @@ class Log:
         return Case(request, user, past, targets)
 
     def before(self, event: int) -> slice:
-        """The earlier events of its user."""
-        return slice(int(self.offsets[self.events.user[event]]), int(event))
+        """Its user's events of earlier instants."""
+        end = self.instant.searchsorted(self.instant[event])
+        return slice(int(self.offsets[self.events.user[event]]), int(end))
 
 
 class Sampling(NamedTuple):
@@ -96,8 +101,7 @@ def new_items(log: Log, sampling: Sampling, needs_past: bool = True) -> Iterator
 
 def next_events(log: Log, sampling: Sampling) -> Iterator[Case]:
     """`next` with repeats: a user's past, and the items of their very next instant, new or not."""
-    instant = np.cumsum(starts_instant(log.events), dtype=np.int32)
-    for first, lines in _occasions(log, sampling, instant, log.is_positive):
+    for first, lines in _occasions(log, sampling, log.instant, log.is_positive):
         if log.is_positive[past := log.before(first)].any():
             yield log.case(first, past, np.unique(log.events.item[lines]), exclude_seen=False)
 
@@ -107,9 +111,9 @@ def repurchases(log: Log, sampling: Sampling) -> Iterator[Case]:
     events, bought = log.events, is_bought(log.events, log.event_weights)
     if not (bought & ~is_discovery(events, len(log.dataset.items))).any():
         return
-    occasion = np.arange(len(events), dtype=np.int32) if events.time is None else log.visit
+    occasion = log.instant if events.time is None else log.visit
     for first, lines in _occasions(log, sampling, occasion, bought):
-        past = log.before(first)
+        past, lines = log.before(first), lines[sampling.held[lines]]
         if len(targets := np.intersect1d(events.item[lines], events.item[past][bought[past]])):
             yield log.case(first, past, targets, intent="again")
 
@@ -144,8 +148,7 @@ def compared_items(log: Log, sampling: Sampling) -> Iterator[Case]:
     events, random = log.events, np.random.default_rng(0)
     lines = np.flatnonzero(log.is_positive)
     lines = lines[np.isin(log.visit[lines], log.visit[sampling.held])]
-    instant = np.cumsum(starts_instant(events))[lines]
-    lines = lines[np.lexsort((random.random(len(lines)), instant))]  # A basket has no order.
+    lines = lines[np.lexsort((random.random(len(lines)), log.instant[lines]))]  # A basket has no order.
     is_looked_at = ~log.in_basket if (log.is_positive & ~log.in_basket).any() else log.is_positive
     seeds, targets = lines[:-1], lines[1:]
     is_pair = (log.visit[seeds] == log.visit[targets]) & is_looked_at[seeds] & is_looked_at[targets]

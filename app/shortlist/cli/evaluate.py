@@ -98,7 +98,7 @@ def evaluate(
 def _print_table(result: "Evaluation") -> None:
     from shortlist.build.evaluate import tables
 
-    console = Console(width=max(Console().width, 110), highlight=False)
+    console = Console(width=max(Console().width, 130), highlight=False)
     for title, columns, rows in tables(result):
         table = Table(*columns, box=None)
         for row in rows:

@@ -1,4 +1,4 @@
-"""Quality on public logs: `shortlist evaluate` with its defaults, against ALS on the same split."""
+"""The next new item: `shortlist evaluate` with its defaults, against ALS on the same split."""
 
 import json
 import subprocess
@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import typer
 from implicit.cpu.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
-from benchmarks.harness.output import print_table, run_benchmark, say
+from benchmarks.harness.output import say
 from shortlist_index.arrays import Mask
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.options import ReadOptions
@@ -83,7 +82,7 @@ LOGS = {
     "online-retail": Log(
         "online_retail.csv.gz",
         "time",
-        where="Quantity > 0",
+        where="Quantity > 0 AND CustomerID IS NOT NULL",
         item_fields=("Description", "UnitPrice"),
     ),
     "ml-latest-small": Log("ratings.csv.gz", "last", "movies.csv", where="rating >= 4"),
@@ -185,25 +184,3 @@ def ablate(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
 
 def _ratios(result: Result, theirs: list[float]) -> list[str]:
     return [f"{a.mean / b:.2f}" if b else "-" for a, b in zip(result.figures, theirs, strict=False)]
-
-
-def main(
-    folders: Annotated[
-        list[Path],
-        typer.Argument(
-            exists=True, file_okay=False, help=f"{', '.join(LOGS)}, or any with a file `events.*`."
-        ),
-    ],
-    ablations: Annotated[bool, typer.Option(help="Also train without each part in turn.")] = False,
-    seed: int = 0,
-) -> None:
-    rows: list[list[str]] = []
-    for folder in folders:
-        say(folder.name)
-        for run in [compare, ablate] if ablations else [compare]:
-            rows += [[folder.name, *row] for row in run(log_in(folder), folder, seed)]
-    print_table(COLUMNS, rows)
-
-
-if __name__ == "__main__":
-    run_benchmark(main)

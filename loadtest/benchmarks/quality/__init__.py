@@ -1,0 +1,1 @@
+"""Quality on public logs, beside classic methods and published figures."""
