@@ -113,11 +113,9 @@ def fit_blend_model(
 
     def gradients_of_batch() -> list[Floats]:
         batch = [examples[index] for index in random.integers(len(examples), size=_LISTS_PER_STEP)]
-        features = optimiser.scaled(np.hstack([example.features for example in batch]))
-        log_q = np.concatenate([example.log_q for example in batch])
-        return gradients(
-            optimiser.weights, features, [example.is_positive for example in batch], log_q
-        )
+        features, is_positive, log_q = zip(*batch, strict=True)
+        scaled = optimiser.scaled(np.concatenate(features, axis=1))
+        return gradients(optimiser.weights, scaled, is_positive, np.concatenate(log_q))
 
     steps = min(_MAX_STEPS, _MAX_PASSES * len(examples) // _LISTS_PER_STEP + 100)
     return optimiser.run(gradients_of_batch, steps, len(examples))
