@@ -55,21 +55,21 @@ def test_home_page(pages_of):
     assert max(Counter(column(page, "category")).values()) == 3
 
 
-def test_similar_items(pages_of):
-    (page,) = pages_of("Similar items")
+def test_product_page(pages_of):
+    (page,) = pages_of("Product page")
     assert column(page, "category") == ["shoes"] * 8 and "sku-0148" not in column(page, "id")
     assert max(Counter(column(page, "brand")).values()) <= 4
 
 
 def test_cart(pages_of):
     (page,) = pages_of("Cart")
-    assert [item["sources"] for item in page["items"]] == [["related"]] * 4
+    assert column(page, "category") == ["clothing"] * 4
     assert max(column(page, "price")) <= 40
 
 
 def test_buy_again(pages_of):
     (page,) = pages_of("Buy again")
-    assert column(page, "id") == ["sku-0157", "sku-0148"]
+    assert len(page["items"]) == 3 and column(page, "title")[0].endswith("socks")
 
 
 def test_a_feed_scrolls_to_its_end(pages_of):
