@@ -476,7 +476,8 @@ class PlainPipeline:
         wanted, tfidf = self.mean_tfidf(query), self.release.content_index.vectors
         cosines = [sum(wanted[key] * value for key, value in entries(tfidf, row)) for row in rows]
         features["content.cosine"] = np.array(cosines)
-        features["content.when_unknown"] = cosines * (1 - features["base.evidence"])
+        features["content.near_match"] = cubes = np.power(cosines, 3)
+        features["content.when_unknown"] = cubes * (1 - features["base.evidence"])
 
         repeats = self.repeat_features(query)
         for name in REPEAT_FEATURES:

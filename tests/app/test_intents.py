@@ -225,3 +225,15 @@ def test_the_blend_is_as_good_as_popularity_where_nothing_else_tells(tmp_path, u
         quality = engine.view.release.metadata.quality
         assert quality.ndcg_at_10 > 0.9 * quality.popular_ndcg_at_10 > 0.4
         assert {*ids(engine.retrieve(history=["i1999"], k=5))} == {*items[:5]}
+
+
+def test_recommend_takes_seeds_and_an_intent(demo, cli):
+    def printed(*options):
+        answer = json.loads(cli("recommend", "--home", demo.home, "--json", *options).out)
+        return [item["id"] for item in answer["items"]]
+
+    cart = demo.retrieve(seed=[SHOES, "sku-0157"], intent="together")
+    assert printed("--seed", SHOES, "--seed", "sku-0157", "--intent", "together") == ids(cart)
+    assert printed("--user", "u1", "--intent", "again") == ids(
+        demo.retrieve(user="u1", intent="again")
+    )

@@ -26,7 +26,9 @@ from shortlist_models.metrics import Z_95, Estimate
 
 _LEAST_EXAMPLES = 80
 _FOLDS = 5
-_ENOUGH_MEASURED, _MOST_MEASURED = 600, 5000
+_MEASURED_TO_CHOOSE, _MEASURED_TO_REPORT, _MOST_MEASURED = 150, 600, 5000
+"""Held-out cases: to choose among blends, to report the quality of `next`, and at most."""
+_ENOUGH_TO_SPARE_A_FOLD = 3000
 _CASES_PER_USER = 16
 _EVENTS_PER_CASE = 80
 _CASES_OF_A_SMALL_LOG = 3000
@@ -80,17 +82,16 @@ def fit_blends(dataset: Dataset, holdout: Holdout, model: Model, context: BuildC
 def _fit(replay: Replay, intent: Intent, cases: Sequence[Case]) -> Fitted:
     """The learned blend, unless fixed weights or one source alone are clearly better."""
     sources = replay.pipeline.sources.defaults[intent.name]
-    fixed, learned = (
-        replay.pipeline.blender.fixed(intent, sources),
-        learned_features(intent, sources),
-    )
+    fixed = replay.pipeline.blender.fixed(intent, sources)
+    learned = learned_features(intent, sources)
     prior, names = fixed.for_features(learned), [*dict.fromkeys([*learned, *fixed.features])]
     fixed, random = fixed.for_features(names), np.random.default_rng(0)
 
     examples = [list[Example]() for _ in range(_FOLDS)]
-    tested = [list[_Described]() for _ in range(_tested_folds(cases))]
+    tested = [list[_Described]() for _ in range(_tested_folds(intent, cases))]
+    fold_of: dict[int, int] = {}
     for described in _describe(replay, intent, cases, names):
-        fold = described.case.user % _FOLDS
+        fold = fold_of.setdefault(described.case.user, len(fold_of) % _FOLDS)
         if fold < len(tested) and len(tested[fold]) < _MOST_MEASURED:
             tested[fold].append(described._replace(features=described.features.copy()))
         if (is_target := replay.is_target(described.rows, described.case)).any():
@@ -118,14 +119,15 @@ def _fit(replay: Replay, intent: Intent, cases: Sequence[Case]) -> Fitted:
     served = outcome(answers)
     if _is_worse(served, chosen.served) or _is_worse(served, by_source[best]):
         return chosen
-    if len(tested) > 1:  # With so few cases, a fold is too much to spare.
+    if len(cases) < _ENOUGH_TO_SPARE_A_FOLD:
         blend = _fitted([*chain(*examples)], prior)
     return Fitted(blend, served, by_source)
 
 
-def _tested_folds(cases: Sequence[Case]) -> int:
+def _tested_folds(intent: Intent, cases: Sequence[Case]) -> int:
     """Each is measured by a blend that was fitted on the others. A user is in only one fold."""
-    return min(-(-_ENOUGH_MEASURED * _FOLDS // len(cases)), _FOLDS)
+    enough = _MEASURED_TO_REPORT if intent is NEXT else _MEASURED_TO_CHOOSE
+    return min(-(-enough * _FOLDS // len(cases)), _FOLDS)
 
 
 def _describe(

@@ -4,12 +4,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from shortlist.api.schema import MAX_LIST, Answer, Request, encode_json, parse
+from shortlist.api.schema import MAX_LIST, Answer, IntentName, Request, encode_json, parse
 from shortlist.arguments import to_json
 from shortlist.cli.options import DEFAULT_HOME, Home, Json, parse_filter
 from shortlist.cli.output import print_json, printable, steps
@@ -19,6 +20,12 @@ from shortlist_index.errors import InputError
 def recommend(
     user: Annotated[str | None, Option(metavar="ID", help="Answer for this user.")] = None,
     query: Annotated[str | None, Option(metavar="TEXT", help="Search for this.")] = None,
+    seed: Annotated[
+        list[str] | None, Option(metavar="ID", help="The item on screen. Repeat it for a cart.")
+    ] = None,
+    intent: Annotated[
+        IntentName | None, Option(help="The question asked: `similar` with a seed, else `next`.")
+    ] = None,
     everyone: Annotated[bool, Option("--all", help="Answer for every user.")] = False,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="With --all: a .parquet or .csv file.")
@@ -36,24 +43,33 @@ def recommend(
     json: Json = False,
 ) -> None:
     """Print one user's items, or write everyone's to a file."""
-    is_single = user is not None or (query is not None and not everyone)
+    is_single = user is not None or (not everyone and (query is not None or seed is not None))
     if everyone == is_single or everyone != (output is not None):
-        raise InputError("Pass either --user ID or --query TEXT, or --all with --output FILE.")
+        raise InputError(
+            "Pass either --user ID, --seed ID or --query TEXT, or --all with --output FILE."
+        )
     from shortlist.engine import Engine, Job
     from shortlist.retrieval.pipeline import Stopwatch
 
     names = [name.strip() for name in fields.split(",") if name.strip()]
     wanted = parse_filter(filter)
+    request = Request(
+        seed=[*seed] if seed else None,
+        intent=intent,
+        query=query,
+        k=k,
+        scenario=scenario,
+        filter=wanted,
+    )
     engine = Engine.open(home)
     if output:
         from shortlist.engine.export import export_all
 
         with steps() as progress:
             progress.announce("Recommending")
-            request = Request(
-                query=query, k=k, scenario=scenario, filter=wanted, fields=names or None
+            rows = export_all(
+                engine, replace(request, fields=names or None), output, progress.advance
             )
-            rows = export_all(engine, request, output, progress.advance)
         if json:
             print_json({"output": str(output), "rows": rows})
         else:
@@ -61,7 +77,7 @@ def recommend(
         return
     # With nothing asked for, show enough to tell what the items are.
     shown = names or engine.view.items.attributes.readable()[1 : 1 if json else 4]
-    request = Request(user=user, query=query, k=k, scenario=scenario, filter=wanted, fields=shown)
+    request = replace(request, user=user, fields=shown)
     job = Job(parse(to_json(request), Request), perf_counter(), is_preview=True)
     answer = parse(engine.answer_slowly(job, Stopwatch()).body, Answer)
     if json:

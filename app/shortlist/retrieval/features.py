@@ -129,11 +129,15 @@ def _taste(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
 
 
 def _content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
-    """The TF-IDF cosine with the seeds, and that again as far as the seeds lack events."""
+    """The TF-IDF cosine with the seeds; its cube, in which one word in common counts for little;
+    and that again as far as the seeds lack events.
+    """
     for query, _, start, end in candidates.by_query:
-        out[0, start:end] = tables.content_index.cosines(candidates.rows[start:end], query.recent)
+        cosines = tables.content_index.cosines(candidates.rows[start:end], query.recent)
+        out[0, start:end] = cosines
         if len(out) > 1:
-            out[1, start:end] = out[0, start:end] * (1 - _evidence(query, tables))
+            out[1, start:end] = cubes = cosines * cosines * cosines
+            out[2:, start:end] = cubes * (1 - _evidence(query, tables))
 
 
 def _repeats(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
@@ -189,7 +193,7 @@ GROUPS = (
     FeatureGroup(("ann.like_latest", "ann.like_content"), _history),
     FeatureGroup(("base.history", "base.seeds", "base.evidence"), _request),
     FeatureGroup(("ann.taste", "ann.relative_taste"), _taste),
-    FeatureGroup(("content.cosine", "content.when_unknown"), _content),
+    FeatureGroup(("content.cosine", "content.near_match", "content.when_unknown"), _content),
     FeatureGroup(tuple(f"history.{name}" for name in REPEAT_FEATURES), _repeats),
     FeatureGroup(("query.coverage", "query.as_typed", "query.tier"), _match),
 )

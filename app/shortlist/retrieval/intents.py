@@ -78,7 +78,7 @@ SIMILAR = Intent(
     case="two items that were looked at in one visit",
     subject="seed",
     fixed_weights={"basket.lead": 0},
-    tilt={"ann.relative_taste": 0.3, "content.when_unknown": 4},
+    tilt={"ann.relative_taste": 0.3, "content.near_match": 6, "content.when_unknown": 14},
 )
 TOGETHER = Intent(
     "together",
