@@ -148,9 +148,8 @@ def compared_items(log: Log, sampling: Sampling) -> Iterator[Case]:
     events, random = log.events, np.random.default_rng(0)
     lines = np.flatnonzero(log.is_positive)
     lines = lines[np.isin(log.visit[lines], log.visit[sampling.held])]
-    lines = lines[
-        np.lexsort((random.random(len(lines)), log.instant[lines]))
-    ]  # A basket has no order.
+    # A basket has no order, so its lines are shuffled.
+    lines = lines[np.lexsort((random.random(len(lines)), log.instant[lines]))]
     is_looked_at = ~log.in_basket if (log.is_positive & ~log.in_basket).any() else log.is_positive
     seeds, targets = lines[:-1], lines[1:]
     is_pair = (log.visit[seeds] == log.visit[targets]) & is_looked_at[seeds] & is_looked_at[targets]
