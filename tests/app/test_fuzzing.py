@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from urllib.parse import urlencode
 
@@ -12,6 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_128_hexdigest
 
+from shortlist.api.page import PageAnswer, PageRequest
 from shortlist.api.schema import Answer, Request, parse
 from shortlist.api.writes import Events, ItemChanges, UserChanges
 from shortlist.config import CONFIG_FILE, Scenario
@@ -51,8 +53,10 @@ def either(*strategies):
 # Arbitrary values are nearly always refused, so some inputs are drawn with the right types.
 comparisons = objects(["$eq", "$ne", "$gt", "$lte"], st.integers(-9, 99) | st.floats(-1e30, 1e30))
 typed_filters = objects(["price"], comparisons) | objects(["category", "tags"], st.text(max_size=5))
+variables = objects(["$seed", "$user"], st.sampled_from(FIELDS) | scalars, 1)
+operands = either(values, variables, st.lists(variables | scalars, max_size=2))
 any_filters = st.recursive(
-    objects(FIELDS, scalars | objects(OPERATORS, values, 1), 1) | typed_filters,
+    objects(FIELDS, scalars | variables | objects(OPERATORS, operands, 1), 1) | typed_filters,
     lambda inner: objects(["$and", "$or", "$not"], inner | st.lists(inner, max_size=3), 1),
     max_leaves=3,
 )
@@ -82,7 +86,7 @@ def fuzz(is_accepted, *strategies, count=2 * EXAMPLES):
     assert min(outcomes[True], outcomes[False]) >= count // 20, outcomes
 
 
-def is_answered(engine, read, text):
+def is_answered(engine, read, text, kind=Answer):
     try:
         request = read(text)
     except InputError:
@@ -90,7 +94,7 @@ def is_answered(engine, read, text):
     (outcome,) = engine.answer([Job(request, perf_counter())], Stopwatch())
     if isinstance(outcome, InputError):
         return False
-    parse(outcome.body, Answer)  # A score of NaN would be a null, and fail the test.
+    parse(outcome.body, kind)  # A score of NaN would be a null, and fail the test.
     return True
 
 
@@ -99,7 +103,16 @@ def is_body_answered(engine, fields):
 
 
 def test_any_filter_is_answered_or_refused(engine):
-    fuzz(lambda filter: is_body_answered(engine, {"filter": filter}), filters)
+    fuzz(lambda filter: is_body_answered(engine, {"seed": "sku-0001", "filter": filter}), filters)
+
+
+def test_any_page_is_answered_or_refused(engine):
+    def is_accepted(shared, rows):
+        text = json.dumps({"user": "u1", "cursor": ""} | shared | {"rows": rows}).encode()
+        return is_answered(engine, partial(request_from_body, kind=PageRequest), text, PageAnswer)
+
+    rows = st.lists(either(requests, typed_requests, objects(["filter"], filters)), max_size=3)
+    fuzz(is_accepted, either(st.just({}), requests), rows)
 
 
 def test_any_body_is_answered_or_refused(engine):

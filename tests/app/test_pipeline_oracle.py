@@ -173,6 +173,34 @@ def test_answers_in_mixed_batches_match_the_plain_pipeline(shop):
     assert_as_expected(shop, shop.engine.retrieve_batch(shop.requests))
 
 
+def test_each_row_of_a_page_is_a_request_that_excludes_the_rows_above(shop):
+    rng = random.Random(0)
+    for _ in range(40):
+        shared, shown = {"user": rng.choice([*shop.plain.user_rows])}, []
+        rows = [row | shared if rng.random() < 0.8 else row for row in rng.sample(shop.requests, 5)]
+        for row, answer in zip(rows, shop.engine.page(rows).rows, strict=True):
+            alone = shop.engine.retrieve(**row | {"exclude": row.get("exclude", []) + shown})
+            assert_same(answer, alone)
+            shown += ids(answer)
+
+
+def test_a_cursor_is_a_request_that_excludes_the_earlier_pages(shop):
+    for request in shop.requests:
+        if "scenario" not in request:  # A pin's position counts from the first page.
+            first = shop.engine.retrieve(**request, cursor="")
+            exclude = request.get("exclude", []) + ids(first)
+            rest = shop.engine.retrieve(**request | {"exclude": exclude})
+            if first.cursor:
+                assert_same(shop.engine.retrieve(**request, cursor=first.cursor), rest)
+            else:
+                assert not rest.items
+
+
+def assert_same(answer, expected):
+    assert ({*ids(answer)}, answer.flags) == ({*ids(expected)}, expected.flags)
+    assert [item.score for item in answer.items] == close_to([i.score for i in expected.items])
+
+
 def test_the_requests_reach_every_source_placement_and_flag(shop):
     pages, flags = zip(*shop.expected, strict=True)
     origins = {name for page in pages for candidate in page for name in candidate.sources}

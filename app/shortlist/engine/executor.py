@@ -19,7 +19,8 @@ from shortlist.experiments.assignment import Enrolment, enrol
 from shortlist.gpu.device import Device
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, Journal
 from shortlist.retrieval.encode import too_large
-from shortlist.retrieval.page import PageRow, retrieve_page
+from shortlist.retrieval.memo import Memo
+from shortlist.retrieval.page import PageRow, next_cursor, retrieve_page
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.builtin import SearchProposal
@@ -172,11 +173,13 @@ class Executor:
                 stopwatch.lap("journal")
             if pending and not _users_of(own).isdisjoint(pending):
                 return HistoryPending()
+            memo = Memo()
             for place, _, request, _, enrolments[place] in own:
                 try:
-                    decoded[place] = PageRow(pipeline, pipeline.decoder.decode(request, spent))
+                    query = pipeline.decoder.decode(request, spent, memo=memo)
                 except InputError as error:
                     raise _in_row(place, error) from None
+                decoded[place] = PageRow(pipeline, query)
             stopwatch.lap("decode")
 
         rows = [decoded[place] for place in range(len(decoded))]
@@ -294,7 +297,7 @@ def _encode(
         answer.experiment, answer.variant = enrolment.experiment.name, enrolment.variant.name
     if query.cursor:
         shown = ranked.rows if on_page is None else on_page
-        answer.cursor = pipeline.encoder.cursor(query, len(ranked.rows), shown) or _NULL
+        answer.cursor = next_cursor(pipeline, retrieval, shown) or _NULL
     return Answered(encode_json(answer), job, request_id, budget_ms, pipeline, retrieval, enrolment)
 
 

@@ -9,6 +9,7 @@ from shortlist.api.schema import MAX_ID_BYTES, Flag, Request
 from shortlist.config import Config, ResolvedRequest
 from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import INTENTS, SEARCH, intent_of
+from shortlist.retrieval.memo import NO_MEMO, Memo
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
@@ -48,6 +49,7 @@ class Decoder:
         request: Request | ResolvedRequest,
         budget_spent: float = 0,
         events: UserHistory | None = None,
+        memo: Memo = NO_MEMO,
     ) -> Query:
         """`budget_spent` is the share of its budget that the request has waited.
 
@@ -55,13 +57,16 @@ class Decoder:
         """
         if isinstance(request, Request):
             request = self._config.resolve(request)
-        user = NOBODY if request.user is None else self._users.find(as_id(request.user))
-        events = self._users.standing(user if events is None else User(events=events))
+        users, user = self._users, NOBODY
+        if request.user is not None:
+            user = memo.call(request.user, users.find, as_id(request.user))
+        events = memo.call(user.id, users.standing, user if events is None else User(events=events))
         seed_ids = request.seed if isinstance(request.seed, list) else [request.seed]
         seeds = self._rows(seed_ids) if seed_ids else NO_ROWS
         intent = intent_of(request, len(seeds) > 0)
         exclude_seen = intent.exclude_seen if request.exclude_seen is None else request.exclude_seen
-        history, weights, times, blocked = self._users.past(events, exclude_seen)
+        past = memo.call((user.id, repr(exclude_seen)), users.past, events, exclude_seen)
+        history, weights, times, blocked = past
         sources = self._sources.defaults[intent.name]
         if request.sources:
             sources = self._sources.named(request)
@@ -80,7 +85,7 @@ class Decoder:
         if cursor:
             blocked = np.concatenate([blocked, self._items.ids.rows_with(cursor.shown)])
 
-        look_up = partial(value_of, self._items, self._users, seed_ids, user)
+        look_up = partial(value_of, self._items, users, seed_ids, user)
         eligible = Eligible(self._items.filters.allowed(request.filter, look_up), blocked)
         match = None
         if intent is SEARCH:
@@ -128,6 +133,7 @@ class Decoder:
             is_late=is_late,
             boosted=self._ready_rules(request, look_up) if request.has_later_stages else (),
             cursor=cursor,
+            memo=memo,
         )
 
     def _rows(self, ids: Sequence[str | int]) -> Rows:

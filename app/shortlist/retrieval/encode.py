@@ -11,7 +11,6 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from shortlist.api.schema import MAX_ANSWER_BYTES, PLACEMENTS, SCORE_PARTS, encode_json
 from shortlist.retrieval.because import because
-from shortlist.retrieval.cursors import MAX_ITEMS
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.ranked import Origins, Ranked
 from shortlist.retrieval.sources.registry import SourceRegistry
@@ -62,16 +61,6 @@ class Encoder:
         if len(text) > MAX_ANSWER_BYTES:
             raise too_large()
         return msgspec.Raw(text.data)
-
-    def cursor(self, query: Query, count: int, shown: Rows) -> str | None:
-        """For the page after an answer of `count` items. `shown` adds any other rows' items."""
-        assert query.cursor
-        is_last = (
-            count < query.request.k or query.eligible.holds(shown).sum() == query.eligible.count
-        )
-        if is_last or len(query.cursor.shown) + len(shown) >= MAX_ITEMS:
-            return None
-        return query.cursor.after(count, self._ids.ids(shown.tolist())).text()
 
     def _spellings(self, rows: Rows) -> tuple[Bytes, Offsets, Rows]:
         """Ids as JSON spells them, end to end; their offsets; and which of them each row has."""

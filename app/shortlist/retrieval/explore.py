@@ -14,7 +14,6 @@ from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.state.impressions import LiveImpressionCounts
 from shortlist.state.ranked_items import RankedItems
 from shortlist_index.arrays import Rows
-from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_models.ranker.thompson import choose
 
 _SPARE_CANDIDATES = 24
@@ -68,7 +67,6 @@ class Explorer:
 
 
 def _pool(candidates: RankedItems, query: Query, on_page: Rows, size: int) -> Rows:
-    blocked = np.concatenate([query.eligible.blocked_rows(), on_page])
-    eligible = Eligible(query.eligible.allowed, blocked)
+    eligible = query.eligible.without(on_page)
     rows = candidates.leaders(eligible, size).rows
     return rows if len(rows) > size - _SPARE_CANDIDATES else candidates.first(eligible, size).rows

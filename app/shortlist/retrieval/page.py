@@ -1,6 +1,7 @@
-"""The rows of a page. Each is retrieved as if it excluded the items of the rows above it.
+"""The rows of a page, and the cursor for the next one.
 
-They share what those exclusions cannot change, such as one call to the user tower.
+Each row is retrieved as if it excluded the items of the rows above it. The rows share what those
+exclusions cannot change: one call to the user tower, and whatever is in their `Memo`.
 """
 
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from shortlist.retrieval.cursors import MAX_ITEMS
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
 from shortlist.retrieval.query import Query
 from shortlist_index.arrays import NO_ROWS, Rows
-from shortlist_index.catalogue.eligibility import Eligible
 
 
 class PageRow(NamedTuple):
@@ -47,8 +48,23 @@ def retrieve_page(rows: Sequence[PageRow], stopwatch: Stopwatch) -> tuple[list[R
     stopwatch.lap("tower")
     for pipeline, _ in rows:
         query = next(embedded[pipeline])
-        blocked = np.concatenate([query.eligible.blocked_rows(), shown.rows_in[pipeline]])
-        query = replace(query, eligible=Eligible(query.eligible.allowed, blocked))
+        if len(above := shown.rows_in[pipeline]):
+            query = replace(query, eligible=query.eligible.without(above))
         retrievals += pipeline.retrieve_embedded([query], stopwatch)
         shown.add(pipeline, retrievals[-1].ranked.rows)
     return retrievals, shown
+
+
+def next_cursor(pipeline: Pipeline, retrieval: Retrieval, on_page: Rows) -> str | None:
+    """None at the end. `on_page` has the answer's items, and those of its page's other rows."""
+    query, proposals, ranked = retrieval
+    assert query.cursor
+    rest = query.eligible.without(on_page)
+    has_more = rest.count > 0 and len(ranked.rows) == query.request.k
+    if not pipeline.sources.allow_backfill(query.sources):  # Only what it proposes can follow.
+        (proposal,) = proposals.values()
+        has_more &= len(proposal.rows) >= query.limit or bool(rest.holds(proposal.rows).any())
+    if not has_more or len(query.cursor.shown) + len(on_page) >= MAX_ITEMS:
+        return None
+    shown = pipeline.view.items.ids.ids(on_page.tolist())
+    return query.cursor.after(len(ranked.rows), shown).text()

@@ -10,6 +10,7 @@ from shortlist.api.schema import Flag
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import Intent
+from shortlist.retrieval.memo import NO_MEMO, Memo
 from shortlist.state.users import UserHistory
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows, Times
 from shortlist_index.catalogue.bitmap import Bitmap
@@ -71,6 +72,8 @@ class Query(Struct, frozen=True):
     """The items that each of the request's boosts matches."""
     cursor: Cursor | None = None
     """What earlier answers have shown, if the request pages."""
+    memo: Memo = NO_MEMO
+    """Shared with the other rows of its page."""
 
     @property
     def history(self) -> Rows:

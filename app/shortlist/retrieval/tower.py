@@ -1,13 +1,14 @@
 """The user tower: a query vector for each query that needs one, from one call for the batch."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from shortlist.api.schema import Flag
 from shortlist.release import Metric
+from shortlist.retrieval.memo import key_of
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Matrix, is_usable, unit_length
@@ -60,7 +61,7 @@ class TowerStage:
         """Each different input once. The rows of a page mostly have the same."""
         if len(users) == 1:
             return self._run(users)
-        keys = [*map(_key, users)]
+        keys = [*map(key_of, users)]
         distinct = dict(zip(keys, users, strict=True))
         vectors = dict(zip(distinct, self._run([*distinct.values()]), strict=True))
         return [vectors[key] for key in keys]
@@ -77,11 +78,6 @@ class TowerStage:
         if _are_all_usable(vectors):
             return [vectors[index] for index in range(len(users))]
         return [vector if is_usable(vector) else None for vector in vectors]
-
-
-def _key(user: UserState) -> Hashable:
-    items = user.history.tobytes(), user.weights.tobytes(), user.seeds.tobytes()
-    return user.id, user.row, repr(user.context), items
 
 
 def _flagged(query: Query, flag: Flag) -> Query:

@@ -28,6 +28,9 @@ class Eligible:
     def blocked_rows(self) -> Rows:
         return self._slots[self._slots != _EMPTY]
 
+    def without(self, rows: Rows) -> "Eligible":
+        return Eligible(self.allowed, np.concatenate([self.blocked_rows(), rows]))
+
     def holds(self, rows: NDArray[np.integer]) -> Mask:
         """Mark the eligible rows. Integers that are out of range are not eligible."""
         return _holds(rows.astype(np.int64), self.allowed.size, self.allowed.bits, self._slots)

@@ -8,6 +8,7 @@ import numpy as np
 
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE
+from shortlist.retrieval.memo import key_of
 from shortlist.retrieval.neighbourhood import (
     DEEP,
     MOST_SEEDS,
@@ -90,7 +91,8 @@ class ItemToItem(Source):
         return [*map(self._propose, queries)]
 
     def _propose(self, query: Query) -> Proposal:
-        near = self.neighbourhood(query.subject, self.is_quick(query))
+        subject, is_quick = query.subject, self.is_quick(query)
+        near = query.memo.call((key_of(subject), is_quick), self.neighbourhood, subject, is_quick)
         best = query.eligible.best(Hits(near.rows, near.scores), query.limit)
         return RelatedProposal(*best, neighbourhood=near)
 
