@@ -35,7 +35,8 @@ def test_types_come_with_weights_and_repeats_are_of_purchases(dry_run):
 @pytest.mark.parametrize(
     ("column", "cells", "advice", "options", "config"),
     [
-        ("type", ("buy", "buy"), "exclude_seen", [], "defaults = { exclude_seen = false }"),
+        ("type", ("buy", "buy"), '"intent": "again"', [], 'scenarios.repeat.intent = "again"'),
+        ("type", ("buy", "buy"), '"intent": "again"', [], "defaults = { exclude_seen = false }"),
         ("type", ("buy", "marked_as_spam"), '"undo"', [], "events = { marked_as_spam = 0 }"),
         ("type", ("click", "ad_impression"), '"shown"', [], "events = { ad_impression = 0 }"),
     ],

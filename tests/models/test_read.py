@@ -117,6 +117,7 @@ def test_a_random_where_still_accounts_for_every_row(read):
         *((cell, None) for cell in [
             "2024-01-25T13:30:00Z", "2024-01-25 13:30", "2024-01-25T21:30:00+08:00",
             "2024-01-25 08:00:00.000 -0530", "2024-01-25 13:30:00 UTC", "2024-01-25 01:30 PM",
+            "2024-01-25 21:30:00 +0800 CST",
             "2024-01-25T13:30Z", "2024/1/25 13:30", "1706189400", "1706189400.0", "1706189400000",
             "1706189400000000", "1706189400000000000", "20240125133000", "1/25/24 1:30 pm",
             "25/01/2024 13:30:00", "25.1.2024 13:30", "25-Jan-24 13:30", "January 25, 2024 1:30 PM",
@@ -158,9 +159,11 @@ def test_a_short_year_needs_the_option_unless_it_cannot_come_first(read):
         (["1.234,5", "1.234", "3 €"], [1234.5, 1234.0, 3.0], {}),
         (["$1,234.50", "1,234", "1e-3"], [1234.5, 1234.0, 0.001], {}),
         (["199.00 USD", "EUR 5", "1 200,50 SEK"], [199.0, 5.0, 1200.5], {}),
+        (["US$5", "R$ 1.200,50", "15 kr.", "12 zł", "Rs. 7"], [5.0, 1200.5, 15.0, 12.0, 7.0], {}),
+        (["'012", "'345"], ["'012", "'345"], {}),
         (['"Large, Small"', "Yes", "No", "No"], ["Large, Small", "Yes", "No", "No"], {}),
         (["{x} and {y}", '"{""a"":1}"'], ["{x} and {y}", '{"a":1}'], {}),
-        (["{a,b}", "{c}", "{}"], [["a", "b"], ["c"], None], {}),
+        (["{a,b}", "{c,NULL}", "{}"], [["a", "b"], ["c"], None], {}),
         (["1,234", "5"], [1.234, 5.0], {"decimal": ","}),
         (["1,234", "5"], [1234, 5], {"decimal": "."}),
         (["TRUE", "yes", "false", "0"], [True, True, False, False], {}),
@@ -232,7 +235,11 @@ LOG = "user,item\na,x\n"
         ({"events": LOG + "b\n"}, "line 3: .* has 2 .* has 1"),
         ({"events": LOG + 'b,"x\nc,y\n'}, "line 3: a quoted cell"),
         ({"events": LOG + "1.23457E+15,x\n"}, 'line 3, column "user".*rounded'),
-        ({"events": LOG + 'b,"[{""id"": 1}]"'}, "line 3.*is JSON, not an id"),
+        *(
+            ({"events": f'{LOG}b,"{cell}"'}, "line 3.*is an object or a list, not an id")
+            for cell in ('[{""id"": 1}]', "[{'id': 1}]", "[1, 2]", "[3]", "{1,2}")
+        ),
+        ({"events": "A17,B20\nA18,B21\n"}, "no user column.*--no-header"),
         ({"events": LOG + "b," + "é" * 257}, "line 3.*512 bytes"),
         ({"events": LOG, "items": "id\ny\n"}, "'x' is not in the items file.*'y'"),
         ({"events": "user,item\n"}, "no usable rows"),

@@ -84,6 +84,7 @@ FORMS = {
     "json floats": lambda rows: gzip.compress(json_lines(with_floats(rows)).encode()),
     "json array": lambda rows: json.dumps(rows, default=str, indent=2),
     "parquet": parquet,
+    "decimal ids": lambda rows: delimited(rows, int="{:.2f}".format),
     "parquet floats": lambda rows: parquet(with_floats(rows)),
 }  # fmt: skip
 

@@ -2,6 +2,8 @@
 
 import io
 import json
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -103,6 +105,13 @@ def headerless(actions):
     return delimited(flat(actions, "a b c d", seconds)).partition("\n")[2]
 
 
+def sqlite(actions):
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.execute("CREATE TABLE log (user, item, time, type)")
+        db.executemany("INSERT INTO log VALUES (:a, :b, :c, :d)", flat(actions, "a b c d", seconds))
+        return db.serialize()
+
+
 NUMBERED = {"no_header": True, "user_col": "1", "item_col": "2", "time_col": "3", "type_col": "4"}
 RECBOLE = "user_id:token item_id:token timestamp:float type:token"
 LAYOUTS = {
@@ -113,6 +122,12 @@ LAYOUTS = {
     "listed parquet": (lambda log: parquet(listed(log)), {"item_col": "basket.skus"}),
     "json in a text": (
         lambda log: parquet([row | {"basket": json.dumps(row["basket"])} for row in listed(log)]),
+        {"item_col": "basket.skus"},
+    ),
+    "json in a cell": (
+        lambda log: delimited(
+            [row | {"user": row["user"]["id"]} for row in listed(log)], dict=json.dumps
+        ),
         {"item_col": "basket.skus"},
     ),
     "personalize": (
@@ -126,6 +141,7 @@ LAYOUTS = {
         {},
     ),
     "recbole": (lambda log: delimited(flat(log, RECBOLE, seconds), "\t"), {}),
+    "sqlite": (sqlite, {"sql": "SELECT * FROM log"}),
     "no header": (headerless, NUMBERED),
     "colons": (lambda log: headerless(log).replace(",", "::"), NUMBERED),
     "spaces": (lambda log: headerless(log).replace(",", " "), NUMBERED | {"delimiter": " "}),
@@ -136,18 +152,74 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("seed", "layout"), [*enumerate(LAYOUTS)], ids=LAYOUTS)
-def test_the_same_log_in_each_layout_gives_the_same_histories(tmp_path, seed, layout):
-    def histories(content, options):
+@pytest.fixture
+def histories(tmp_path):
+    def histories(content, **options):
         path = str(save(tmp_path / "log", content))
-        dataset, _ = read_dataset([path], None, None, ReadOptions(**options))
+        place = f"sqlite:///{path}" if "sql" in options else path
+        dataset, _ = read_dataset([place], None, None, ReadOptions(**options))
         weights = weighed(dataset.events, {}).weight.tolist()
         return [*zip(pairs(dataset), dataset.events.time.tolist(), weights, strict=True)]
 
+    return histories
+
+
+@pytest.mark.parametrize(("seed", "layout"), [*enumerate(LAYOUTS)], ids=LAYOUTS)
+def test_the_same_log_in_each_layout_gives_the_same_histories(histories, seed, layout):
     actions, (form, options) = random_actions(seed), LAYOUTS[layout]
-    expected = histories(delimited(flat(actions, "user item time type")), {})
+    expected = histories(delimited(flat(actions, "user item time type")))
     assert len(expected) == sum(len(items) for *_, items in actions)
-    assert histories(form(actions), options) == expected
+    assert histories(form(actions), **options) == expected
+
+
+def shopify(orders):
+    return delimited(
+        [
+            {
+                "Name": f"#{number}",
+                "Email": user,
+                "Financial Status": None if line else "refunded" if kind == 3 else "paid",
+                "Created at": f"{when:%Y-%m-%d %H:%M:%S %z}",
+                "Lineitem quantity": 1,
+                "Lineitem sku": item,
+            }
+            for number, (user, when, kind, items) in enumerate(orders)
+            for line, item in enumerate(items)
+        ]
+    )
+
+
+def woocommerce(orders):
+    return [
+        {
+            "id": number,
+            "status": "refunded" if kind == 3 else "completed",
+            "date_created_gmt": f"{when:%Y-%m-%dT%H:%M:%S}",
+            "customer_id": user,
+            "line_items": [{"product_id": item, "quantity": 1} for item in items],
+        }
+        for number, (user, when, kind, items) in enumerate(orders)
+    ]
+
+
+def test_the_same_orders_in_each_shops_layout_give_the_same_histories(histories):
+    orders = random_actions(0)
+    paid = flat([order for order in orders if order[2] != 3], "user item time type")
+    expected = histories(delimited(paid), type_col="")
+    assert histories(shopify(orders)) == expected
+    assert histories(json.dumps(woocommerce(orders))) == expected
+    columns = {"user_col": "orders.customer_id", "time_col": "orders.date_created_gmt"}
+    assert histories(json.dumps({"orders": woocommerce(orders)}), **columns) == expected
+
+
+def test_a_visitor_counts_though_the_first_file_has_no_user_ids(tmp_path):
+    rows = ga4([(user, START, 0, ["x"]) for user in ("u4", "u1", "u5")])
+    del rows[0]["user_id"]  # BigQuery's JSON leaves out what is null.
+    save(tmp_path / "day-1", json_lines(rows[:1]))
+    save(tmp_path / "day-2", json_lines(rows[1:]))
+    dataset, report = read_dataset([str(tmp_path / "day-*")], None, None, ReadOptions())
+    assert pairs(dataset) == [("u1", "x"), ("u4", "x"), ("u5", "x")]
+    assert report.columns["user"] == "user_pseudo_id or user_id"
 
 
 def test_nested_rows_are_counted_filtered_and_traced(read):
@@ -218,6 +290,8 @@ def test_no_row_of_a_headerless_file_is_taken_for_its_header(read):
         with pytest.raises(InputError, match="--no-header"):
             read(log, **options)
     assert len(read(log, no_header=True, **columns)[0].events) == 4
+    with pytest.raises(InputError, match="Remove any title"):
+        read("Export\n" + log, no_header=True, **columns)
     assert pairs(read("1,2\n", no_header=True, **columns)[0]) == [("1", "2")]
     assert pairs(read("0,1,2\na,b,x\n", **columns)[0]) == [("b", "x")]
     for items, title in [

@@ -112,12 +112,29 @@ def test_a_refund_goes_by_its_quantity_and_a_cancellation_is_whole(read):
     assert liked(read(log)[0]) == "a"
 
 
+@pytest.mark.parametrize(
+    ("done", "undone"),
+    [
+        ("order_placed", "ORDER_CANCELLED"),
+        ("Placed Order", "Refunded Order"),
+        ("purchase", "purchase-canceled"),
+        ("bought", "Product Returned"),
+        ("Added to Cart", "removed_from_cart"),
+        ("addToBag", "bag_remove"),
+    ],
+)
+def test_a_type_means_the_same_in_any_usual_wording(read, done, undone):
+    dataset, report = read(f"user,item,type\nu,a,{done}\nu,a,{undone}\nu,b,{done}\n")
+    assert liked(dataset) == "b"
+    assert report.meanings[done.lower()] == (3 if "add" in done.lower() else 5)
+
+
 def test_a_guests_order_is_one_visit(read):
-    rows = "1,x,1,\n1,y,1,NULL\n2,x,1,guest\nC3,x,-1,\n4,y,1,7\n"
+    rows = "1,x,1,\n1,y,1,NULL\n1,z,1,#REF!\n2,x,1,guest\nC3,x,-1,\n4,y,1,7\n"
     log = "InvoiceNo,StockCode,Quantity,CustomerID\n" + rows
     dataset, report = read(log)
     assert dataset.users["id"].to_pylist() == ["7"]
-    assert dataset.events.user.tolist() == [0, 1, 1, 2]
+    assert dataset.events.user.tolist() == [0, 1, 1, 1, 2]
     assert (report.anonymous_sessions, report.skipped) == (2, {"no user": 1})
     assert read(log, users="id\nguest\n")[0].users["id"].to_pylist() == ["guest", "7"]
 

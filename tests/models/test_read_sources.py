@@ -113,6 +113,22 @@ def test_no_error_quotes_the_password(url, start):
         assert f":{start}" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        f"jdbc:postgresql://reader:{PASSWORD}@127.0.0.1/shop",
+        f"jdbc:postgresql://127.0.0.1/shop?password={PASSWORD}",
+        f"postgresql:/reader:{PASSWORD}@127.0.0.1/shop",
+        f"host=127.0.0.1 password={PASSWORD}",
+    ],
+)
+def test_a_mistyped_url_is_quoted_without_its_password(place):
+    for log, items, sql in [([place], None, None), ([], place, None), ([], place, "TABLE items")]:
+        with pytest.raises(InputError, match=r"\*\*\*") as caught:
+            read_dataset(log, items, None, ReadOptions(items_sql=sql))
+        assert PASSWORD not in str(caught.value)
+
+
 def test_sqlite_columns_may_change_type_late(tmp_path):
     with closing(sqlite3.connect(tmp_path / "a shop.db")) as db, db:
         db.execute("CREATE TABLE log (user_id, sku, session_id)")

@@ -98,11 +98,13 @@ def _known(home: Path, config: Config, options: ReadOptions) -> tuple[Known, Rea
 
 
 def _advice_on_serving(report: ReadReport, config: Config) -> Iterator[str]:
-    if report.repeat_share >= MANY_REPEATS and config.defaults.exclude_seen in (None, True):
+    offers_repeats = config.defaults.exclude_seen not in (None, True) or any(
+        settings.intent == "again" for settings in (config.defaults, *config.scenarios.values())
+    )
+    if report.repeat_share >= MANY_REPEATS and not offers_repeats:
         yield (
             "Users often come back to an item, but answers leave out what a user has seen. To "
-            "offer it again, set exclude_seen = false under [defaults] in shortlist.toml, or ask "
-            'for the source "again".'
+            'offer repeat purchases, send "intent": "again" with a request.'
         )
 
 

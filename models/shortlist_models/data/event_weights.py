@@ -19,18 +19,27 @@ PURCHASE = 5.0
 RETURN, PARTIAL_RETURN = "return", "partial_return"
 _REFUND = re.compile("cancel|return|refund")
 
+
+def _each(patterns: str, words: str) -> str:
+    """The patterns, with each word in turn in place of `*`."""
+    return " ".join(patterns.replace("*", word) for word in words.split())
+
+
+_LISTS = "cart basket bag wishlist favorites favourites"
+_TAKEN_BACK = "cancel cancelled canceled cancellation return returned refund refunded"
 _USUAL_NAMES: Mapping[EventWeight, str] = {
-    3.0: """cart add_to_cart add_to_basket like favorite favourite wish_list save share star
-        add_to_wishlist begin_checkout add_shipping_info add_payment_info product_added
-        product_added_to_wishlist wishlist_product_added_to_cart product_shared checkout_started
-        product_added_to_cart""",
-    PURCHASE: """purchase buy order transaction check_out purchased order_completed completed_order
-        checkout_completed""",
+    3.0: """cart carts like fav favorite favourite wish_list save share star begin_checkout
+        add_shipping_info add_payment_info product_added wishlist_product_added_to_cart
+        product_shared checkout_started """
+    + _each("add_to_* added_to_* product_added_to_* add_* *_add", _LISTS),
+    PURCHASE: """purchase purchases purchased buy bought order orders transaction check_out
+        checkout_completed order_completed completed_order order_placed placed_order
+        ordered_product item_purchased product_purchased""",
     0.0: PARTIAL_RETURN,
-    "undo": """cancel return refund remove_from_cart unlike unstar cancelled canceled cancellation
-        returned refunded order_cancelled order_canceled order_refunded order_returned cancel_order
-        product_removed product_removed_from_wishlist product_removed_from_cart""",
-    "hide": "dislike hide not_interested block",
+    "undo": "unlike unstar unfavorite unfavourite unsave product_removed "
+    + _each("remove_from_* removed_from_* product_removed_from_* remove_* *_remove ", _LISTS)
+    + _each("* order_* *_order purchase_* *_purchase item_* *_item product_*", _TAKEN_BACK),
+    "hide": "dislike disliked thumbs_down hide not_interested block",
 }
 _BROWSING = "view click read view_item select_item product_viewed product_clicked"
 

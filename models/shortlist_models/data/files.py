@@ -19,8 +19,8 @@ from shortlist_models.data.encoding import BLOCK_BYTES, as_utf8
 from shortlist_models.data.names import Role
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.sources import Source
-from shortlist_models.data.sql import exactly
-from shortlist_models.data.typed_file import TypedFile
+from shortlist_models.data.sql import exactly, identifier
+from shortlist_models.data.typed_file import TypedFile, groups_named
 from shortlist_models.data.workbooks import open_workbook
 
 File = TypedFile | DelimitedFile
@@ -52,7 +52,11 @@ def open_file(
         raise InputError(f"Cannot read {name}: {cause}. Check the path and the file.") from error
     if re.match(rb"\s*(\[\s*)?\{", _start(path)):
         return TypedFile.of_json(db, name, path, wanted)
-    return open_delimited(name, path, roles, options)
+    file = open_delimited(name, path, roles, options)
+    if groups_named(wanted, file.header):  # Its cells hold JSON, as a database's export may.
+        cells = [f"{file.cell(title)} AS {identifier(title)}" for title in file.header if title]
+        return TypedFile.of(db, name, f"(SELECT {', '.join(cells)} FROM {file.scan})", wanted)
+    return file
 
 
 def _local(source: Source, scratch: Path) -> Path:

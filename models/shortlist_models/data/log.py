@@ -118,12 +118,12 @@ class Log:
         if has_placeholders:
             is_nobody = f"({is_nobody}) AND user NOT IN (SELECT id FROM listed)"
             sheet.rewrite("user", f"CASE WHEN NOT ({is_nobody}) THEN user END")
-        if sheet.titles.get("visitor", self.columns["user"]) != self.columns["user"]:
+        if "visitor" in sheet.titles:
             sheet.settle_ids("visitor")
             sheet.rewrite(
                 "user", "coalesce(user, CASE WHEN NOT means_no_user(visitor) THEN visitor END)"
             )
-            self.columns["user"] += f" or {sheet.titles['visitor']}"
+            self.columns["user"] = " or ".join(sheet.titles_of("user", "visitor"))
         if "session" not in self.columns:
             return
         if has_gaps or has_placeholders:

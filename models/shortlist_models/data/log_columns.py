@@ -19,6 +19,8 @@ AMOUNTS = {"rating": "FLOAT", "value": "DOUBLE", "quantity": "FLOAT"}
 """The numbers that an event may have or lack, and their types in SQL."""
 _OF_THE_ITEM = ("quantity", "rating", "position", "propensity")
 """Where the item is nested, these are looked for beside it."""
+_OF_THE_ORDER = ("status", "cancelled")
+"""So are these, if the row itself has none."""
 _HELPERS = (
     Role("visitor", "--user-col", None, required=False),
     Role("cancelled", "--status-col", None, [{"cancelledat"}, {"canceledat"}], required=False),
@@ -111,8 +113,8 @@ class LogColumns:
         roles = {role.name: layout.applied_to(role) for role in self._roles}
         found = day_and_clock(roles["time"], file.header, file.name)
         for name, role in roles.items():
-            if name in _OF_THE_ITEM:
-                role = role.beside(str(found["item"]))
+            if name in _OF_THE_ITEM + _OF_THE_ORDER:
+                role = role.beside(str(found["item"]), first=name in _OF_THE_ITEM)
             if name not in found:
                 groups = file.groups if name.startswith("where") else ()
                 found[name] = role.find([*file.header, *groups], file.name)

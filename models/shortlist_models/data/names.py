@@ -83,12 +83,12 @@ class Role:
     def is_numbered(self) -> bool:
         return bool(self.given and self.given.isdecimal())
 
-    def beside(self, title: str) -> Self:
-        """Look first in the object that holds that nested column, and then in the outer ones."""
+    def beside(self, title: str, first: bool) -> Self:
+        """Also look in the objects that hold that nested column, from the innermost out."""
         parts = title.split(".")
         groups = [plain("".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)]
         nested = [{group + name for name in names} for group in groups for names in self.usual]
-        return replace(self, usual=[*nested, *self.usual])
+        return replace(self, usual=[*nested, *self.usual] if first else [*self.usual, *nested])
 
     def candidates(self, header: Iterable[str]) -> list[str]:
         columns = [column for column in header if column]
@@ -98,10 +98,11 @@ class Role:
         for names in self.usual if self.given is None else [{plain(self.given)}]:
             if found := [column for column, name in plain_names if name in names]:
                 return [column for column in found if "." not in column] or found
-        if self.given is None and self.required:
+        nested = [column for column in columns if "." in column]
+        if nested and self.given is None and self.required:
             names = {name for names in self.usual for name in names if name.endswith(("id", "sku"))}
             names.discard("id")
-            return [c for c in columns if "." in c and plain(c.rpartition(".")[2]) in names]
+            return [column for column in nested if plain(column.rpartition(".")[2]) in names]
         return []
 
     def find(self, header: Sequence[str], file: str) -> str | None:
@@ -126,7 +127,11 @@ class Role:
         columns = [repr(column[:40])[1:-1] for column in header if column]
         listed = ", ".join(columns[:20]) + (" and more" if len(columns) > 20 else "")
         advice = f"Name one with {self.option}."
-        if any(column.isdecimal() for column in header) and header[:2] != ["1", "2"]:
+        if header[:2] == ["1", "2"]:
+            advice = f"Give its number with {self.option}."
+        elif header == ["1"]:
+            advice = "Remove any title above the rows, or pass --delimiter."
+        elif any(re.fullmatch(r"\S{0,5}\d.*", column) for column in header):
             advice += " If the file has no header, pass --no-header, and name columns by number."
         elif len(header) == 1:
             advice += " If it should have more columns, pass --delimiter."

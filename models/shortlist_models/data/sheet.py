@@ -137,6 +137,11 @@ class Sheet:
     def files(self) -> list[File]:
         return [part.file for part in self._parts]
 
+    def titles_of(self, *columns: str) -> list[str]:
+        """All that the files call these columns."""
+        titles = (part.titles.get(column) for column in columns for part in self._parts)
+        return [*dict.fromkeys(filter(None, titles))]
+
     @property
     def first_rows(self) -> list[int]:
         """Where each file starts."""
@@ -165,8 +170,9 @@ class Sheet:
         """Undo what pandas does to ids, and refuse those that are damaged for good."""
         self.refuse(
             column,
-            f"rowid < {_ROWS_SEARCHED_FOR_JSON} AND is_json({column})",
-            "is JSON, not an id. Name a field of it with a dotted name, as in items.item_id.",
+            f"rowid < {_ROWS_SEARCHED_FOR_JSON} AND is_nested({column})",
+            "is an object or a list, not an id. If it is JSON with fields, name one with a dotted "
+            "name, as in items.item_id. Otherwise, export a row for each id.",
         )
         # A cheap test comes first, so that a sound column is passed over just once.
         ids = self.distinct(column) if repeat_often else self.table
@@ -194,7 +200,7 @@ class Sheet:
         file, titles, rows = part
         in_file = f"rowid >= {rows.start} AND rowid < {rows.stop}"
         (are_floats,) = self.select(
-            f"bool_or(ends_with({column}, '.0')) AND bool_and(is_whole_number({column}))",
+            f"bool_or(contains({column}, '.0')) AND bool_and(is_whole_number({column}))",
             f"{in_file} AND {column} != {literal(titles[column])}",
         )
         is_single = isinstance(file, TypedFile) and file.columns[titles[column]].type.id == "float"

@@ -13,6 +13,7 @@ from shortlist_index.errors import InputError
 
 _URL = re.compile(r"([a-z0-9]+::)*([a-z][a-z0-9+]+)://", re.IGNORECASE)
 _SHEET = re.compile(r"(.*\.(?:xls[xmb]?|ods))#(.+)", re.IGNORECASE)
+_PASSWORD = re.compile(r"(:/+[^:/@]*:).*(?=@)|((?:password|pwd) ?=).*", re.IGNORECASE)
 _SECRET = re.compile(
     r"://[^:/@]*:(.*)@|[?&][^=&]*(?:pass|pwd|secret|token|sig|key)[^=&]*=([^&]+)", re.I
 )
@@ -34,8 +35,8 @@ class Source:
     @property
     def name(self) -> str:
         """What reports and errors call it."""
-        if not self.scheme:
-            return self.place
+        if not self.scheme:  # It may still be a mistyped URL, or a connection string.
+            return _PASSWORD.sub(r"\1\2***", self.place)
         return re.sub(r"://.*@", "://", re.sub(r"\?[^@]*=.*", "", self.place))
 
     def open(self) -> AbstractContextManager[IO[bytes]]:

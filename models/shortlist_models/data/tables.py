@@ -27,7 +27,7 @@ TYPE_NAMES = {
 HANDLES = ("handle", "urlhandle")
 """Shopify's ids, which have a row for each variant and each image of a product."""
 VARIANT_IDS = ("variantsku", "sku")
-_OF_EACH_VARIANT = re.compile(r"option\dvalue|variantsku|sku")
+_OF_EACH_VARIANT = re.compile(r"option\dvalue|(variant)?(sku|barcode)")
 _STOCK = re.compile("(variant)?inventory(qty|quantity)")
 
 

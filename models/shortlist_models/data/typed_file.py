@@ -1,6 +1,6 @@
 """Parquet, JSON and query results, whose nested fields are columns with dotted names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -46,9 +46,9 @@ class TypedFile:
     def of(cls, db: DuckDBPyConnection, name: str, rows: str, wanted: Iterable[str] = ()) -> Self:
         """A map or a text of JSON is opened up too, if a `wanted` name reaches into it."""
         table = db.sql(f"FROM {rows}")
-        starts = {plain(title.partition(".")[0]) for title in wanted if "." in title}
+        groups = groups_named(wanted, table.columns)
         for title, kind in zip(table.columns, table.types, strict=True):
-            if plain(title) in starts and kind.id in ("map", "varchar"):
+            if title in groups and kind.id in ("map", "varchar"):
                 quoted = identifier(title)
                 value = f"to_json({quoted})" if kind.id == "map" else f"try_cast({quoted} AS JSON)"
                 if isinstance(shape := _shape_of(db, value, rows), dict | list):
@@ -141,6 +141,13 @@ class TypedFile:
 
     def _value(self, steps: Steps) -> str:
         return _reach(*self._start_of(steps))
+
+
+def groups_named(wanted: Iterable[str], header: Sequence[str]) -> list[str]:
+    """The columns that dotted names reach into."""
+    names = {*map(plain, header)}
+    starts = {plain(title.partition(".")[0]) for title in wanted if plain(title) not in names}
+    return [title for title in header if plain(title) in starts]
 
 
 def _columns(steps: Steps, kind: DuckDBPyType) -> Iterator[Column]:

@@ -246,7 +246,7 @@ def _has_day_first(sheet: Sheet, column: str, rows: str = "true") -> bool:
             "could have the day or the month first. "
             "Pass --time-format '%d/%m/%Y' or --time-format '%m/%d/%Y'.",
         )
-    if not month_first:
+    if month_first is False:  # It is None if no cell is in doubt.
         _refuse_if_year_may_lead(sheet, column, rows)
     return bool(day_first)
 

@@ -17,23 +17,26 @@ CREATE MACRO as_boolean(cell) AS
 -- Ids
 
 CREATE MACRO may_be_damaged(id, max_bytes) AS
-    strlen(id) > max_bytes OR ends_with(id, '.0') OR contains(id, '+');
+    strlen(id) > max_bytes OR contains(id, '.0') OR contains(id, '+');
 
-CREATE MACRO is_json(id) AS regexp_matches(id, '^(\{\s*"|\[\s*["{])') AND json_valid(id);
+-- JSON, Python's spelling of it, or PostgreSQL's {1,2}. Neither [deleted] nor a {GUID} is.
+CREATE MACRO is_nested(id) AS
+    regexp_full_match(id, '[\[{](\s*["''{].*|\d+|[^\[\]{}]*,[^\[\]{}]*)[\]}]');
 
 CREATE MACRO means_no_user(id) AS lower(id) IN ('na', 'n/a', '#n/a', 'nan', '<na>', 'null', 'none',
-    'nil', '\n', '-', '-1', 'undefined', 'unknown', 'anonymous', 'guest', '(not set)');
+    'nil', '\n', '-', '-1', 'undefined', 'unknown', 'anonymous', 'guest', '(not set)', '(null)',
+    '#ref!', '#value!', '#name?', '#div/0!', '00000000-0000-0000-0000-000000000000');
 
 CREATE MACRO is_rounded(id) AS regexp_full_match(id, '\d([.,]\d+)?[Ee]\+\d\d');
 
 CREATE MACRO is_whole_number(id) AS
-    regexp_full_match(id, '-?(0|[1-9]\d*)(\.0)?') OR means_missing(id);
+    regexp_full_match(id, '-?(0|[1-9]\d*)(\.0+)?') OR means_missing(id);
 
 -- A float with more bits than its kind holds has lost digits, and is shown as rounded.
 CREATE MACRO without_point_zero(id, bits) AS
-    CASE WHEN NOT ends_with(id, '.0') THEN id
+    CASE WHEN NOT contains(id, '.0') THEN id
          WHEN try_cast(id AS DOUBLE) >= 2^bits THEN printf('%E', id::DOUBLE)
-         ELSE id[:-3] END;
+         ELSE split_part(id, '.', 1) END;
 
 -- An order that was called off, or paid back in full.
 CREATE MACRO is_void(status) AS regexp_full_match(lower(status),
@@ -51,14 +54,15 @@ CREATE MACRO is_long_integer(cell) AS strlen(cell) > 15 AND as_integer(cell) NOT
 
 CREATE MACRO currency_code() AS '(USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|HUF|RON'
     || '|RUB|UAH|TRY|INR|KRW|SGD|HKD|TWD|THB|IDR|MYR|PHP|VND|BRL|MXN|ARS|CLP|COP|ZAR|NGN|EGP|AED'
-    || '|SAR|ILS)';
+    || '|SAR|ILS|[A-Z]{1,2}\$|kr\.?|zł|Kč|lei|Rs\.?)';
 
 -- Without a currency or spaces between thousands, and with (5) and −5 as -5.
 CREATE MACRO bare(cell) AS
     regexp_replace(regexp_replace(
         regexp_replace(replace(cell, '−', '-'),
-            '\pZ*\p{Sc}\pZ*|^' || currency_code() || '\pZ+|\pZ*' || currency_code() || '$', '', 'g'),
-        '[\pZ''’](\d{3})', '\1', 'g'), '^\((\d*[.,][\d.,]+)\)$', '-\1');
+            '^' || currency_code() || '\pZ+|^[A-Z]{1,2}\$|\pZ*\p{Sc}\pZ*|\pZ*'
+                || currency_code() || '$', '', 'g'),
+        '\b[\pZ''’](\d{3})', '\1', 'g'), '^\((\d*[.,][\d.,]+)\)$', '-\1');
 
 CREATE MACRO with_point(cell) AS
     CASE WHEN regexp_full_match(bare(cell),
@@ -115,7 +119,7 @@ CREATE MACRO with_year_first(cell) AS try_strptime(
 CREATE MACRO date_pattern() AS '(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?\d{4}'
     || '|\d\d?[/.]\d\d?[/.]\d\d|\d\d?[- ][a-z]{3,9}[- ]\d\d(?:\d\d)?|[a-z]{3,9} \d\d?,? \d{4})'
     || '(?:(?:T|,?\pZ+)(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?)\pZ*([ap]m)?'
-    || ' ?(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?)?$';
+    || ' ?(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?(?: [a-z]{3,4})?)?)?$';
 
 CREATE MACRO from_day(day, day_first) AS
     CASE WHEN regexp_matches(day, '^\d{4}') THEN try_strptime(day, '%Y %m %d')
@@ -162,7 +166,8 @@ CREATE MACRO bracketed(cell) AS
             AND regexp_full_match(cell, '\{((("(\\.|[^"\\])*"|[^\s{}",]+),?)*)\}')
             AND NOT regexp_matches(cell, '":|^\{[\w-]{36}\}$')
             THEN [regexp_replace(regexp_replace(entry, '^"(.*)"$', '\1'), '\\(.)', '\1', 'g')
-                FOR entry IN regexp_extract_all(cell[2:-2], '"(\\.|[^"\\])*"|[^,]+')] END;
+                FOR entry IN regexp_extract_all(cell[2:-2], '"(\\.|[^"\\])*"|[^,]+')
+                IF entry != 'NULL'] END;
 
 CREATE MACRO as_list(cell) AS nullif(
     [trimmed(entry) FOR entry IN coalesce(bracketed(cell), string_split(cell, '|'))
