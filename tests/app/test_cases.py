@@ -17,10 +17,11 @@ def random_log(seed):
     events = make_events(user, item, (60 * hour + 10 * minute) * 60_000_000)
     types = "view", "purchase", "impression", "return"
     kinds = rng.choice(4, len(user), p=[0.45, 0.45, 0.05, 0.05]).astype(np.uint8)
-    return Log(make_dataset(replace(events, type=kinds, type_names=types), 30), {})
+    titles = [f"Big thing{row}" if row else None for row in range(30)]
+    return Log(make_dataset(replace(events, type=kinds, type_names=types), 30, title=titles), {})
 
 
-@pytest.mark.parametrize("intent", ["next", "repeats", "similar", "together", "again"])
+@pytest.mark.parametrize("intent", ["next", "repeats", "similar", "together", "again", "search"])
 @pytest.mark.parametrize("split", ["time", "last"])
 @pytest.mark.parametrize("seed", range(2))
 def test_targets_are_held_out_and_come_after_the_past(intent, split, seed):
@@ -36,3 +37,4 @@ def test_targets_are_held_out_and_come_after_the_past(intent, split, seed):
         had = {*events.item[past][log.is_positive[past]]}
         assert intent != "next" or not {*targets} & had
         assert intent != "again" or {*targets} <= had
+        assert intent != "search" or {*request.query.split()} <= {"big", f"thing{targets[0]}"}

@@ -8,6 +8,8 @@ import numpy as np
 
 from shortlist.api.schema import Request, Scalar
 from shortlist_index.arrays import Mask, Offsets, Rows
+from shortlist_index.text.fields import kinds_of, title_field
+from shortlist_index.text.words import query_words
 from shortlist_models.counts.baskets import is_bought, is_in_basket
 from shortlist_models.data.dataset import Dataset, Events
 from shortlist_models.data.event_weights import EventWeight, weighed
@@ -20,6 +22,8 @@ from shortlist_models.data.timeline import (
 
 DEPTH = 100
 _MOST_SEEDS = 4
+_TYPED_FROM = 120
+"""A made-up query has words from this many of a title's first characters."""
 _RARE_SHARE = 0.2
 """`similar` draws its targets evenly, whatever their popularity, but for this rarest share."""
 
@@ -169,12 +173,30 @@ def compared_items(log: Log, sampling: Sampling) -> Iterator[Case]:
         yield _without_user(log.case(targets[pair], slice(0), target, intent="similar", seed=seed))
 
 
+def searches(log: Log, sampling: Sampling) -> Iterator[Case]:
+    """`search`: a user's past and a word or two of a title, and the item with that title."""
+    events, items, random = log.events, log.dataset.items, np.random.default_rng(0)
+    if (title := title_field(kinds_of(items))) == "id":
+        return
+    lines = np.flatnonzero(sampling.held & log.is_positive)
+    if sampling.split == "last":  # As in `_occasions`.
+        final = lines[lines.searchsorted(log.offsets[events.user[lines] + 1]) - 1]
+        lines = lines[log.instant[lines] == log.instant[final]]
+    for line in lines[_drawn(events.user[lines], sampling.per_user)].tolist():
+        words = query_words((items[title][events.item[line]].as_py() or "")[:_TYPED_FROM])
+        if words and log.is_positive[past := log.before(line)].any():
+            typed = random.permutation([word for word in words if len(word) > 2] or words)
+            query = " ".join(typed[: random.integers(1, 3)])
+            yield log.case(line, past, events.item[line, None], query=query)
+
+
 CASES: Mapping[str, Callable[[Log, Sampling], Iterator[Case]]] = {
     "next": new_items,
     "repeats": next_events,
     "similar": compared_items,
     "together": basket_lines,
     "again": repurchases,
+    "search": searches,
 }
 """By intent. Each yields its cases in a seeded random order."""
 

@@ -34,7 +34,7 @@ def evaluate(
     ] = None,
     days: Annotated[int, Option(min=1, help="How many days --split daily tests on.")] = 7,
     intent: Annotated[
-        Literal["next", "similar", "together", "again", "repeats"],
+        Literal["next", "similar", "together", "again", "repeats", "search"],
         Option(help="The placement to test. `repeats` is `next` with exclude_seen = false."),
     ] = "next",
     release: Annotated[
