@@ -30,10 +30,11 @@ PRICE_LIMITS = (5, 20, 50, 200)
 
 _CONFIG = """
 defaults.search_fields = ["kind"]
-scenarios.search.search_fields = ["title", "kind"]
+scenarios.words.search_fields = ["title"]
+scenarios.meaning.search_fields = ["title", "kind"]
 """
-"""The build encodes only `kind`, a title's first word, since whole titles take 20 minutes. The time
-of a search does not depend on the vectors."""
+"""The build encodes only `kind`, a title's first word, since whole titles take 20 minutes more.
+A search runs the text model only if it reads that field, so one release serves both timings."""
 _SYLLABLES = [*map("".join, product("bcdfghklmnprstvw", "aeiou", ["", "", "n", "r", "s", "l"]))]
 
 
@@ -54,13 +55,13 @@ def compare(cache: Path, count: int, text_model: str, seed: int) -> None:
     titles = items["title"].take(random.integers(count, size=QUERIES)).to_pylist()
     searches = [_search_for(title, random) for title in titles]
 
-    times = {"SQLite FTS5": _times(partial(_by_fts5, Fts5(items)), searches)}
-    for model in dict.fromkeys([NO_TEXT_MODEL, text_model]):
-        name = "Shortlist, by words" if model == NO_TEXT_MODEL else "Shortlist, with the text model"
-        say(name)
-        home = workload.folder / re.sub(r"\W", "-", f"query-{model}")
-        with Engine.open(cached_folder(home, partial(_import, workload, items, model))) as engine:
-            times[name] = _times(partial(_by_shortlist, engine), searches)
+    home = workload.folder / re.sub(r"\W", "-", f"query-{text_model}")
+    with Engine.open(cached_folder(home, partial(_import, workload, items, text_model))) as engine:
+        times = {"SQLite FTS5": _times(partial(_by_fts5, Fts5(items)), searches)}
+        times["Shortlist, by words"] = _times(partial(_by_shortlist, engine, "words"), searches)
+        if text_model != NO_TEXT_MODEL:
+            by_meaning = partial(_by_shortlist, engine, "meaning")
+            times["Shortlist, with the text model"] = _times(by_meaning, searches)
     rows = [
         [
             name,
@@ -101,7 +102,7 @@ def _search_for(title: str, random: Generator) -> Search:
 
 def _import(workload: Workload, items: pa.Table, text_model: str, home: Path) -> None:
     (home / CONFIG_FILE).write_text(_CONFIG)
-    started = perf_counter()
+    say("Building the release")
     shortlist.import_vectors(
         items,
         workload.vectors,
@@ -111,12 +112,11 @@ def _import(workload: Workload, items: pa.Table, text_model: str, home: Path) ->
         text_model=text_model,
         release=shortlist.ReleaseOptions(index="ivf-sq"),
     )
-    say(f"The release took {perf_counter() - started:.0f} s to build.")
 
 
-def _by_shortlist(engine: Engine, search: Search) -> object:
+def _by_shortlist(engine: Engine, scenario: str, search: Search) -> object:
     wanted = {"in_stock": True, "price": {"$lte": search.price}}
-    return engine.retrieve(query=search.typed, user=search.user, filter=wanted, scenario="search")
+    return engine.retrieve(query=search.typed, user=search.user, filter=wanted, scenario=scenario)
 
 
 def _by_fts5(peer: Fts5, search: Search) -> object:
