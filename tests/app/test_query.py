@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ ITEMS = [
     {"id": "lamp", "title": "Desk lamp"},
     {"id": "lamb", "title": "Toy lamb"},
     {"id": "lampshade", "title": "Lampshade for 85123A"},
+    {"id": "500", "title": "Alien", "tags": ["Sci-Fi"]},
+    {"id": "50", "title": "Sci fi poster"},
 ]
 FIELDS = dict.fromkeys(name for item in ITEMS for name in item)
 CONFIG = """
@@ -78,6 +81,10 @@ def engine(home):
         ("ab-1234", "red-hat 85123A"),
         ("ab1234", "red-hat 85123A"),
         ("85124A", ""),
+        ("500", "dish 500"),
+        ("50", "50 dish"),
+        ("sci-fi", "500 50"),
+        ("sci fi", "50 500"),
         ("東京", "tower"),
         ("まぐかっぷ", "tower"),
         ("猫", "kyoto"),
@@ -164,6 +171,25 @@ def test_a_home_that_starts_empty_is_searched_as_it_fills(tmp_path):
         engine.put_items([{"id": "bare"}, {"id": "a", "fields": {"name": "Mug"}}])
         assert ids(engine.retrieve(query="mug")) == ["a"]
         assert ids(engine.retrieve(query="bare")) == ["bare"]
+
+
+def test_a_build_learns_from_its_log_how_to_order_equal_matches(tmp_path):
+    """Nobody here buys a thing twice, though fixed weights would put a user's own items first."""
+    rng = random.Random(0)
+    items = [{"id": f"{word}{size}", "title": word} for word in WORDS for size in range(4)]
+    events = [
+        (f"u{user}", item["id"], "purchase", datetime(2024, 1, 1 + day, tzinfo=UTC))
+        for user in range(60)
+        for day, item in enumerate(rng.sample(items, 20))
+    ]
+    vectors = np.random.default_rng(0).normal(size=(len(items), 8))
+    home = import_release(tmp_path / "home", items, vectors, events, "--name", "fixed")
+    with Engine.open(home) as engine:
+        engine.add_events([{"user": "new", "item": "oak2", "type": "purchase"}])
+        assert ids(engine.retrieve(query="oak", user="new"))[0] == "oak2"
+        import_release(home, items, vectors, events, "--trained-until", "2024-01-10")
+        engine.refresh()
+        assert ids(engine.retrieve(query="oak", user="new"))[-1] == "oak2"
 
 
 WORDS = ("oak", "pine", "birch", "table", "chair", "shelf", "large", "small", "round")

@@ -19,6 +19,8 @@ from shortlist_index.text.match import Match
 BY_MEANING = 100
 """How many items a query may match by meaning alone, unless it asks for more."""
 
+_LONGEST_CHANCE_ID = 4
+"""A query as short as "300" or "post" may be an id by chance, so its word ranks first."""
 _BAND_BITS = 4
 _BANDS_TO_ONE = 1 << _BAND_BITS
 """Similarities in one band of a sixteenth are equally good matches."""
@@ -54,7 +56,7 @@ class TextSearch:
             meanings = None
         is_word = meanings.model.is_word if meanings else lambda _: False
         by_words = self._words.match(text, fields, present, is_word)
-        rows, with_every_word, criteria, as_typed = by_words
+        rows, with_every_word, with_whole_last_word, criteria, as_typed = by_words
         wanted = max(k, BY_MEANING)
         if meanings and any(map(str.isalpha, text)):
             complete = Bitmap(with_every_word & eligible.allowed.bits, present.size)
@@ -67,6 +69,8 @@ class TextSearch:
         if len(named := self._named(text.strip())):
             is_named = Bitmap.of_rows(named, present.size).bits
             rows, criteria = rows | is_named, [is_named, *criteria]
+            if len(text.strip()) <= _LONGEST_CHANCE_ID:
+                criteria.insert(0, with_every_word & with_whole_last_word)
         allowed = Bitmap(rows & eligible.allowed.bits, present.size)
         return Match.of(allowed, criteria, Bitmap(as_typed.copy(), present.size))
 

@@ -10,13 +10,14 @@ import numpy as np
 from shortlist_index.arrays import Bits, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.text.inverted import Bitmaps, InvertedIndex
-from shortlist_index.text.words import forms_of, query_words
+from shortlist_index.text.words import compounds, forms_of, query_words
 
 ONE_TYPO_FROM, TWO_TYPOS_FROM = 4, 8
 """The length of a word, in letters."""
 
 _MOST_CORRECTED = 8
 """Correcting is the slow part, so a query of many unknown words has only its first ones tried."""
+_MOST_COMPOUNDS = 4
 _SHORTEST_PART = 2
 
 
@@ -33,6 +34,7 @@ class WordMatch(NamedTuple):
 
     rows: Bits
     with_every_word: Bits
+    with_whole_last_word: Bits
     criteria: list[Bits]
     as_typed: Bits
     """Both as in a `Match`."""
@@ -59,7 +61,8 @@ class Lookup:
     def match(self, text: str, is_word: Callable[[str], bool]) -> WordMatch:
         """A row matches if it holds at least half as many of the words as the best row does.
 
-        More words rank first; then rarer ones; then words in the title; then a whole last word.
+        More words rank first; then rarer ones; then words that are hyphenated as they were typed;
+        then words in the title; then a whole last word.
         No row is said to hold every word if one was corrected although it `is_word`.
         """
         spellings = _spellings(typed := query_words(text))
@@ -84,15 +87,18 @@ class Lookup:
 
         at_least = _by_count([own.anywhere for own in found])
         if not at_least:
-            return WordMatch(self._nothing, self._nothing, [], self._nothing)
+            return WordMatch(self._nothing, self._nothing, self._nothing, [], self._nothing)
         fewest = (len(at_least) - 1) // 2
         criteria = at_least[:fewest:-1]
         if len(found) > 1:
             criteria += sorted((own.anywhere for own in found), key=_count)
+        joined = compounds(text)[:_MOST_COMPOUNDS]
+        criteria += (self._holding(forms_of(word)).anywhere for word in joined)
         criteria += reversed(_by_count([own.in_title for own in found]))
         is_complete = len(at_least) == len(found) and not any(map(is_word, corrected))
         with_every_word = at_least[-1] if is_complete else self._nothing
-        return WordMatch(at_least[fewest], with_every_word, [*criteria, whole_last], as_typed)
+        criteria.append(whole_last)
+        return WordMatch(at_least[fewest], with_every_word, whole_last, criteria, as_typed)
 
     def _guesses(self, word: str, is_last: bool) -> Iterator[_Found]:
         """What a word that no row holds may stand for, likeliest first."""

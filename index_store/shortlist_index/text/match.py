@@ -47,23 +47,26 @@ class Match(NamedTuple):
 
 @kernel
 def _leading(criteria: Bitmaps, allowed: Bits, blocked: Rows, count: int) -> tuple[Bits, Bits]:
+    """Most words of a match's bitmap are empty, so it lists the others and reads only those."""
     better, undecided = np.zeros_like(allowed), allowed.copy()
     for row in blocked:
         undecided[row >> 6] &= ~(np.uint64(1) << np.uint64(row & 63))
+    words, length = np.empty(len(allowed), np.uint32), 0
+    for word in range(len(allowed)):
+        words[length], length = word, length + (undecided[word] != 0)
     for criterion in criteria:
         meeting = 0
-        for word in range(len(undecided)):
+        for word in words[:length]:
             bits = undecided[word] & criterion[word]
             while bits:  # LLVM turns this loop into one instruction.
                 bits, meeting = bits & (bits - np.uint64(1)), meeting + 1
-        if meeting >= count:
-            for word in range(len(undecided)):
-                undecided[word] &= criterion[word]
-        elif meeting:
-            count -= meeting
-            for word in range(len(undecided)):
-                better[word] |= undecided[word] & criterion[word]
-                undecided[word] &= ~criterion[word]
+        is_enough, listed, length = meeting >= count, words[:length], 0
+        count -= 0 if is_enough else meeting
+        for word in listed:
+            met = undecided[word] & criterion[word]
+            better[word] |= np.uint64(0) if is_enough else met
+            undecided[word] = met if is_enough else undecided[word] ^ met
+            words[length], length = word, length + (undecided[word] != 0)
     return better, undecided
 
 

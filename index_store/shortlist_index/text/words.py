@@ -71,10 +71,15 @@ def indexed_words(text: str) -> set[str]:
     folded = _folded(text)
     if folded.isascii() and folded.replace(" ", "").isalnum():
         return {*folded.split()}
-    words = {re.sub("[-']", "", found).strip(".") for found in _COMPOUND.findall(folded)}
+    words = {*compounds(text)}
     for unspaced, word in _PIECE.findall(folded):
         words.update([word], unspaced, _pairs(unspaced))
     return words - {""}
+
+
+def compounds(text: str) -> list[str]:
+    """The words that a hyphen or an apostrophe joins, each as one: "tshirt" for "t-shirt"."""
+    return [re.sub("[-']", "", found).strip(".") for found in _COMPOUND.findall(_folded(text))]
 
 
 def forms_of(word: str) -> list[str]:
