@@ -3,13 +3,12 @@
 import os
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
 from benchmarks.features import Body, Shop, shop_of
@@ -17,7 +16,7 @@ from benchmarks.harness.connection import Call, connected
 from benchmarks.harness.output import print_table, run_benchmark
 from benchmarks.harness.processes import pinned, require, serve_command, serving, two_cores
 from shortlist import Client, Engine, PageAnswer
-from shortlist.api.schema import Answer
+from shortlist.api.schema import Answer, parse
 
 PAGES_A_ROUND = 20
 
@@ -56,6 +55,22 @@ def separately(retrieve: Callable[..., Answer], rows: list[Body], **shared: Any)
         shown += [item.id for item in retrieve(**shared, **row, exclude=shown).items]
 
 
+def interfaces(url: str, engine: Engine) -> Iterator[tuple[str, Interface]]:
+    """Each connects only when its turn comes, since the server closes an idle connection."""
+    with Client(url) as client:
+        yield "Client", (client.retrieve, client.page)
+    with connected(url) as send:
+
+        def retrieve(**body: Any) -> Answer:
+            return parse(send(Call.of("POST", "/v1/retrieve", body)), Answer)
+
+        def page(rows: list[Body], **body: Any) -> PageAnswer:
+            return parse(send(Call.of("POST", "/v1/page", body | {"rows": rows})), PageAnswer)
+
+        yield "http.client", (retrieve, page)
+    yield "Engine", (engine.retrieve, engine.page)
+
+
 def microseconds(
     interface: Interface, layout: Callable[[Shop], list[Body]], shop: Shop, rounds: int
 ) -> tuple[float, float]:
@@ -81,30 +96,13 @@ def main(
     server_core, own_core = two_cores()
     os.sched_setaffinity(0, {own_core})
     command = serve_command(home, "--device=cpu", "--budget-ms=9999")
-    with (
-        serving(pinned(server_core, command)) as server,
-        connected(server.api.url) as send,
-        Client(server.api.url) as client,
-        Engine.open(home) as engine,
-    ):
-
-        def post(path: str, kind: type, body: Body) -> Any:
-            return msgspec.json.decode(send(Call.of("POST", path, body)), type=kind)
-
-        interfaces: dict[str, Interface] = {
-            "Client": (client.retrieve, client.page),
-            "http.client": (
-                lambda **body: post("/v1/retrieve", Answer, body),
-                lambda rows, **body: post("/v1/page", PageAnswer, body | {"rows": rows}),
-            ),
-            "Engine": (engine.retrieve, engine.page),
-        }
+    with serving(pinned(server_core, command)) as server, Engine.open(home) as engine:
         shop, table = shop_of(engine, random.Random(0)), []
-        for title, layout in {"home": home_page, "product": product_page}.items():
-            for name, interface in interfaces.items():
+        for name, interface in interfaces(server.api.url, engine):
+            for title, layout in {"home": home_page, "product": product_page}.items():
                 calls, page = microseconds(interface, layout, shop, rounds)
-                table.append([title, name, f"{calls:,.0f}", f"{page:,.0f}", f"{page / calls:.2f}"])
-    print_table(["Page", "Through", "Five calls, µs", "One page, µs", "Share"], table)
+                table.append([name, title, f"{calls:,.0f}", f"{page:,.0f}", f"{page / calls:.2f}"])
+    print_table(["Through", "Page", "Five calls, µs", "One page, µs", "Share"], table)
 
 
 if __name__ == "__main__":

@@ -160,6 +160,7 @@ def test_rows_that_an_experiment_gives_to_another_release_share_no_item(tmp_path
         {"filter": {"category": "shoes"}},
         {"query": "running"},
         {"intent": "again"},
+        {"sources": ["again"]},
         {"intent": "together", "seed": "i148", "filter": {"category": "shoes"}},
         {"scenario": "same-brand", "seed": "i148"},
     ],

@@ -57,14 +57,17 @@ def retrieve_page(rows: Sequence[PageRow], stopwatch: Stopwatch) -> tuple[list[R
 
 def next_cursor(pipeline: Pipeline, retrieval: Retrieval, on_page: Rows) -> str | None:
     """None at the end. `on_page` has the answer's items, and those of its page's other rows."""
-    query, proposals, ranked = retrieval
+    query, _, ranked = retrieval
     assert query.cursor
     rest = query.eligible.without(on_page)
-    has_more = rest.count > 0 and len(ranked.rows) == query.request.k
-    if not pipeline.sources.allow_backfill(query.sources):  # Only what it proposes can follow.
-        (proposal,) = proposals.values()
-        has_more &= len(proposal.rows) >= query.limit or bool(rest.holds(proposal.rows).any())
-    if not has_more or len(query.cursor.shown) + len(on_page) >= MAX_ITEMS:
+    if len(ranked.rows) < query.request.k or not rest.count:
         return None
+    if len(query.cursor.shown) + len(on_page) >= MAX_ITEMS:
+        return None
+    if not (query.match or pipeline.sources.allow_backfill(query.sources)):
+        # Its one source, such as `again`, may have no more, however many items are eligible.
+        (proposals,) = pipeline.sources.propose([replace(query, eligible=rest, limit=1)])
+        if not len(proposals[query.sources[0]].rows):
+            return None
     shown = pipeline.view.items.ids.ids(on_page.tolist())
     return query.cursor.after(len(ranked.rows), shown).text()
