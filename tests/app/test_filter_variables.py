@@ -13,7 +13,9 @@ from shortlist import Engine, InputError
 from shortlist.api.schema import Request
 from shortlist.config import CONFIG_FILE
 from tests import generated, oracle
+from tests.servers import demo_home
 from tests.shops import ids, import_release
+from tests.test_docs import ROOT, blocks
 
 ITEMS = {item["id"]: item for item in generated.items(120)}
 FIELDS = [*ITEMS["i0"]]
@@ -102,6 +104,23 @@ def test_a_scenario_follows_the_values_as_they_are_written(engine):
         assert {ITEMS[item_id]["colour"] for item_id in ids(favourite)} == {colour}
         assert max(ITEMS[item_id]["price"] for item_id in ids(cheaper)) == price - 0.5
     assert not engine.retrieve(seed="new", scenario="cheaper").items
+
+
+def test_the_scenarios_of_the_manual_do_as_it_says(tmp_path):
+    home = demo_home(tmp_path)
+    (home / CONFIG_FILE).write_text("".join(blocks(ROOT / "docs/pages.md", "toml")))
+    with Engine.open(home) as engine:
+
+        def values(name, **request):
+            return [item.fields[name] for item in engine.retrieve(fields=[name], **request).items]
+
+        assert {*values("brand", scenario="same-brand", seed="sku-0148")} == {"Loperun"}
+        asked = {"scenario": "for-you", "user": "u1", "k": 100}
+        brands, shoes = values("brand", **asked), values("category", **asked).count("shoes")
+        engine.put_users([{"id": "u1", "fields": {"favourite": "shoes"}}])
+        assert values("category", **asked).count("shoes") > shoes
+        engine.put_users([{"id": "u1", "fields": {"blocked_brands": brands[:2]}}])
+        assert {*brands[:2]}.isdisjoint(values("brand", **asked))
 
 
 @pytest.mark.parametrize(
