@@ -8,6 +8,8 @@ x-shortlist: &shortlist
   environment:
     SHORTLIST_ADMIN_KEY: ${SHORTLIST_ADMIN_KEY:?set it to a long secret}
     SHORTLIST_READ_KEY:
+    SHORTLIST_TOKEN_SECRET:
+    SHORTLIST_ALLOW_ORIGINS:
     SHORTLIST_EVENTS_KEY:
     SHORTLIST_JOURNAL: postgresql://shortlist@postgres/shortlist
     PGPASSWORD: ${POSTGRES_PASSWORD:?set it to a long secret}

@@ -26,10 +26,11 @@ from shortlist.api.schema import (
 from shortlist.api.writes import Text
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import IMPRESSION
-from shortlist_models.data.event_weights import EventWeight
+from shortlist_models.data.event_weights import EventWeight, buying_types
 
 CONFIG_FILE = "shortlist.toml"
 MAX_SOURCES = 16
+PUBLIC_EVENTS = frozenset({IMPRESSION, "view", "click", "cart", "add_to_cart"})
 
 _Count = Annotated[int, Meta(ge=1, le=MAX_LIST)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -93,6 +94,8 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     diversity: float = 0
     explore: float = 0
     rank: int = 0
+    token_fields: frozenset[str] | None = None
+    """For a request with a browser token: the only attributes that it may read."""
     has_later_stages: bool = False
     """Whether anything follows the blend. It is worked out once, as the file is read."""
 
@@ -182,6 +185,10 @@ class Config(Struct, frozen=True):
     sources: dict[str, SourceConfig] = {}
     tower: str | None = None
     """The class of the user tower that `train` uses by default, with an absolute file path."""
+    public: dict[str, frozenset[str]] = {}
+    """The scenarios that a browser token may ask for, each with the attributes that it may read."""
+    public_events: frozenset[str] = PUBLIC_EVENTS
+    """The types of event that a browser token may record."""
 
     def resolve(self, request: Request, variant: Variant | None = None) -> ResolvedRequest:
         """The request over its variant, over its scenario, over the defaults."""
@@ -220,6 +227,18 @@ class Config(Struct, frozen=True):
             variant for experiment in self.experiments.values() for variant in experiment.variants
         )
         return {variant.release for variant in variants if variant.release}
+
+
+class _DefaultsTable(Scenario, kw_only=True, forbid_unknown_fields=True):
+    """`[defaults]`, as the file gives it."""
+
+    public_events: list[Text] | None = None
+
+
+class _ScenarioTable(Scenario, kw_only=True, forbid_unknown_fields=True):
+    """A scenario, as the file gives it. `public` is not inherited, so each opts in."""
+
+    public: bool = False
 
 
 class _VariantTable(Scenario, kw_only=True, forbid_unknown_fields=True):
@@ -271,12 +290,20 @@ def absolute_class_path(class_path: str, folder: Path) -> str:
 
 def _config(file: _File, home: Path) -> Config:
     events = {name.lower(): _event_weight(name, given) for name, given in file.events.items()}
-    defaults = ResolvedRequest().under(_converted(file.defaults, Scenario, "defaults"))
-    scenarios = {
-        name: defaults.under(table) for name, table in _named(file.scenarios, Scenario, "scenarios")
-    }
-    tower = file.tower and absolute_class_path(file.tower, home)
-    config = Config(events, defaults, scenarios, sources=_sources(file.sources, home), tower=tower)
+    defaults_table = _converted(file.defaults, _DefaultsTable, "defaults")
+    defaults = ResolvedRequest().under(defaults_table)
+    tables = _named(file.scenarios, _ScenarioTable, "scenarios")
+    scenarios = {name: defaults.under(table) for name, table in tables}
+    public = (name for name, table in tables if table.public)
+    config = Config(
+        events,
+        defaults,
+        scenarios,
+        sources=_sources(file.sources, home),
+        tower=file.tower and absolute_class_path(file.tower, home),
+        public={name: frozenset({"id", *scenarios[name].fields}) for name in public},
+        public_events=_public_events(defaults_table.public_events, events),
+    )
     for name, table in _named(file.experiments, _ExperimentTable, "experiments"):
         experiment = config.experiments[name] = _experiment(name, table, config)
         if table.running and config.running.setdefault(table.scenario, experiment).name != name:
@@ -285,6 +312,12 @@ def _config(file: _File, home: Path) -> Config:
                 "share a scenario. Set `running = false` on one, or make them variants of one."
             )
     return config
+
+
+def _public_events(given: list[str] | None, events: dict[str, EventWeight]) -> frozenset[str]:
+    if given is None:  # `[events]` can weigh a cart so much that it counts as a conversion.
+        return PUBLIC_EVENTS - buying_types(["purchase"], events)
+    return frozenset(name.strip().lower() for name in given)
 
 
 def _sources(tables: dict[str, Any], home: Path) -> dict[str, SourceConfig]:

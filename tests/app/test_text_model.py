@@ -3,11 +3,14 @@
 import random
 import shutil
 import time
+from contextlib import closing
 from pathlib import Path
 
+import jwt
 import numpy as np
 import pyarrow as pa
 import pytest
+from fastapi.testclient import TestClient
 from huggingface_hub import snapshot_download
 
 import shortlist
@@ -84,6 +87,25 @@ def test_written_items_are_found_and_placed_by_meaning(home):
         assert ids(engine.retrieve(seed="new", sources=["ann"]))[0] in KINDS["music"]
         engine.delete_item("new")
         assert "new" not in ids(engine.retrieve(query="jazz sax instrument"))
+
+
+def test_a_token_matches_by_meaning_only_if_it_may_read_all_that_was_encoded(home, monkeypatch):
+    with Engine.open(home) as engine:
+        engine.put_items([{"id": "Sofa", "fields": {"supplier": "Zanzibar clockmakers"}}])
+    assert run_cli("releases", "reindex", "--home", home).status == 0
+    (home / "shortlist.toml").write_text(
+        'scenarios.some = { public = true, fields = ["title"] }\n'
+        'scenarios.all = { public = true, fields = ["title", "supplier"] }'
+    )
+    monkeypatch.setenv("SHORTLIST_TOKEN_SECRET", secret := "s" * 32)
+    bearer = jwt.encode({"sub": "ana", "exp": 4_000_000_000}, secret)
+    with closing(shortlist.create_app(home, budget_ms=60_000)) as app:
+        http = TestClient(app, headers={"Authorization": f"Bearer {bearer}"})
+        some, every = (
+            http.get(f"/v1/retrieve?query=timepiece&scenario={name}").json()["items"]
+            for name in ("some", "all")
+        )
+    assert some == [] and "Sofa" in [item["id"] for item in every]
 
 
 def test_a_large_write_is_found_by_words_at_once_and_by_meaning_soon(home):

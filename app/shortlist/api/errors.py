@@ -11,6 +11,13 @@ class AccessError(ShortlistError):
     """The server needs a key, or another key, for this call."""
 
 
+class AliasedTokenError(InputError):
+    """A browser token's user has become an alias, so the token would reach another's history."""
+
+    def __init__(self, detail: str = "The token's user has logged in. Get a new token.") -> None:
+        super().__init__(detail)
+
+
 class OverloadError(UnavailableError):
     """The request was shed, because the queue ahead of it would use up its budget."""
 
@@ -18,7 +25,7 @@ class OverloadError(UnavailableError):
         super().__init__("The server is too busy to answer inside its budget. Try again shortly.")
 
 
-_STATUSES = {NotFoundError: 404, InputError: 422, UnavailableError: 503}
+_STATUSES = {AliasedTokenError: 401, NotFoundError: 404, InputError: 422, UnavailableError: 503}
 _ERRORS: dict[int, type[ShortlistError]] = {
     **dict.fromkeys(range(400, 500), InputError),
     **dict.fromkeys((401, 403), AccessError),

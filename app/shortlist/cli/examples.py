@@ -26,6 +26,7 @@ EXAMPLES = {
     "serve": {
         "shortlist serve": "Then open http://127.0.0.1:8080/docs.",
         "SHORTLIST_ADMIN_KEY=secret shortlist serve --host 0.0.0.0": "Serve other machines too.",
+        "shortlist serve --allow-origin https://www.example.com": "Let a site's pages call it.",
     },
     "recommend": {
         "shortlist recommend --user u1 -k 5": "Look at one user's items.",

@@ -21,6 +21,10 @@ Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
 
 Budget = Annotated[float, Option(min=0.01, help="What p99 is held to.")]
 
+AllowOrigin = Annotated[
+    list[str] | None, Option(metavar="URL", help="A site whose pages may call the API (CORS).")
+]
+
 _DEMO_HOME = Path(__file__).parents[1] / "demo" / "home"
 _DEMO_ADVICE = """\
 The demo shop's console is at {url}/ for your browser.
@@ -50,6 +54,7 @@ def serve(
     empty: Annotated[
         bool, Option("--empty", help="If there is no release yet, start with nothing, for writes.")
     ] = False,
+    allow_origin: AllowOrigin = None,
     image_origin: Annotated[
         list[str] | None,
         Option(metavar="URL", help="A site that the console may load items' pictures from."),
@@ -57,14 +62,15 @@ def serve(
     home: Home = DEFAULT_HOME,
 ) -> None:
     """Serve the live release over HTTP, and follow it as it changes."""
-    from shortlist.server import console_settings, supervisor
+    from shortlist.server import supervisor
+    from shortlist.server.origins import ALLOWED_ORIGINS, IMAGE_ORIGINS, set_origins
     from shortlist.server.supervisor import usable_cores
     from shortlist.server.worker import Settings
     from shortlist_index.search.gpu import may_have_gpu, open_gpu
     from shortlist_index.store.location import open_store
 
-    origins = console_settings.image_origins(image_origin or ())
-    os.environ[console_settings.IMAGE_ORIGINS] = " ".join(origins)  # For the workers.
+    set_origins(ALLOWED_ORIGINS, allow_origin)
+    set_origins(IMAGE_ORIGINS, image_origin)
     settings = Settings(
         home, host, port, workers or usable_cores(), budget_ms, logs_requests=log_requests
     )
@@ -85,6 +91,7 @@ def demo(
     write_data: Annotated[
         Path | None, Option(metavar="DIR", help="Write the shop's CSV files, to try `train` on.")
     ] = None,
+    allow_origin: AllowOrigin = None,
     _: UnusedHome = None,
 ) -> None:
     """Serve a small built-in shop, and print a request to try."""
@@ -96,8 +103,10 @@ def demo(
         return
 
     from shortlist.server import console_settings, supervisor
+    from shortlist.server.origins import ALLOWED_ORIGINS, set_origins
     from shortlist.server.worker import Settings
 
+    set_origins(ALLOWED_ORIGINS, allow_origin)
     for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
         os.environ.pop(name, None)
     stderr.print("Starting. The first run also compiles the search for this processor.")

@@ -222,12 +222,12 @@ class Engine:
         """Change users' fields, follows and aliases."""
         return self.write_users(parse(to_json({"users": [*users]}), UserChanges))
 
-    def write_events(self, body: Events) -> AcceptedEvents:
+    def write_events(self, body: Events, token_user: str | None = None) -> AcceptedEvents:
         """This and the next three take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
         events = writes.checked_events(body.events, now, self.view.schema.rating_scale)
-        stored = self._writer.append_events(events, now, self.view.schema)
+        stored = self._writer.append_events(events, now, self.view.schema, token_user)
         return AcceptedEvents(stored, len(events) - stored)
 
     def write_items(self, body: ItemChanges) -> Accepted:

@@ -269,7 +269,8 @@ def _rows_of(page: PageRequest, config: Config, budget_ms: float) -> list[_Assig
 
 
 def _in_row(place: int, error: InputError) -> InputError:
-    return InputError(f"In `rows[{place}]`: {error}")
+    """It keeps its type, which decides its HTTP status."""
+    return type(error)(f"In `rows[{place}]`: {error}")
 
 
 def _users_of(assignments: Iterable[_Assignment]) -> set[str]:

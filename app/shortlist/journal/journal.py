@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from shortlist.api.errors import AliasedTokenError
 from shortlist.api.schema import ERASED_PREFIX
 from shortlist.journal.attribution import Roles
 from shortlist.journal.changes import Changes, JournalPosition, read_changes, read_tombstones
@@ -66,9 +67,24 @@ class Journal:
 
     # Writing
 
-    def append_events(self, events: Sequence[Event], received: int, schema: ReleaseSchema) -> int:
-        """Returns how many were stored. `received` is the time given to events without one."""
-        return self.write(lambda transaction: transaction.add_events(events, received, schema))
+    def append_events(
+        self,
+        events: Sequence[Event],
+        received: int,
+        schema: ReleaseSchema,
+        token_user: str | None = None,
+    ) -> int:
+        """Returns how many were stored. `received` is the time given to events without one.
+
+        Raises AliasedTokenError if the user of the caller's token has become an alias.
+        """
+
+        def append(transaction: Transaction) -> int:
+            if token_user is not None and transaction.is_alias(token_user):
+                raise AliasedTokenError
+            return transaction.add_events(events, received, schema)
+
+        return self.write(append)
 
     def put_items(self, items: Sequence[ItemWrite], schema: ReleaseSchema) -> None:
         self.write(lambda transaction: transaction.put_items(items, schema))

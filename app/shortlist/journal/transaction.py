@@ -119,6 +119,9 @@ class Transaction:
         types = self._check_types("users", [write.fields for write in writes], schema)
         self._record_superseded([*chain(*(self._change_user(write, types) for write in writes))])
 
+    def is_alias(self, user_id: str) -> bool:
+        return self._group(user_id)[0].digest != self._digest(user_id)
+
     def add_login(self, login: Login) -> LoginRefusal | None:
         """Add an alias, or say why not. A refusal leaves the rest of the transaction standing."""
         group, adopted = self._group(login.user), self._group(login.alias)

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from shortlist.api.errors import AliasedTokenError
 from shortlist.api.schema import MAX_ID_BYTES, Flag, Request
 from shortlist.config import Config, ResolvedRequest
 from shortlist.retrieval.cursors import Cursor
@@ -60,6 +63,8 @@ class Decoder:
         users, user = self._users, NOBODY
         if request.user is not None:
             user = memo.call(request.user, users.find, as_id(request.user))
+        if request.token_fields is not None:
+            request = self._within_token(request, request.token_fields, user)
         events = memo.call(user.id, users.standing, user if events is None else User(events=events))
         seed_ids = request.seed if isinstance(request.seed, list) else [request.seed]
         seeds = self._rows(seed_ids) if seed_ids else NO_ROWS
@@ -86,11 +91,11 @@ class Decoder:
             blocked = np.concatenate([blocked, self._items.ids.rows_with(cursor.shown)])
 
         look_up = partial(value_of, self._items, users, seed_ids, user)
-        eligible = Eligible(self._items.filters.allowed(request.filter, look_up), blocked)
+        eligible = Eligible(self._allowed(request.filter, request, look_up), blocked)
         match = None
         if intent is SEARCH:
             match = self._items.text.match(
-                request.query, request.search_fields, eligible, request.k
+                request.query, request.search_fields, eligible, request.k, request.token_fields
             )
             eligible = Eligible(match.rows, blocked)
         vector = None if request.vector is None else as_vector(request.vector, self._items.width)
@@ -136,6 +141,28 @@ class Decoder:
             memo=memo,
         )
 
+    def _within_token(
+        self, request: ResolvedRequest, readable: frozenset[str], user: User
+    ) -> ResolvedRequest:
+        """The limits of a browser token that depend on the journal and on the release."""
+        if user.id != request.user:
+            raise AliasedTokenError
+        if not request.query:
+            return request
+        searched = filter(readable.__contains__, self._items.text.fields(request.search_fields))
+        return replace(request, search_fields=[*searched])
+
+    def _allowed(self, filter: dict[str, Any], request: ResolvedRequest, look_up: LookUp) -> Bitmap:
+        try:
+            return self._items.filters.allowed(filter, look_up)
+        except InputError:
+            if request.token_fields is None:
+                raise
+            # The token's own filter has been checked already, and this error lists every attribute.
+            raise InputError(
+                "The scenario's filter cannot be applied. Send this request with a key to see why."
+            ) from None
+
     def _rows(self, ids: Sequence[str | int]) -> Rows:
         texts = [*map(str, ids)]
         if max(map(len, texts), default=0) > MAX_ID_BYTES // 4:
@@ -159,7 +186,7 @@ class Decoder:
             for name in request.cap:
                 self._items.attributes.labels(name)
             key = "boost"
-            return [self._items.filters.allowed(boost.filter, look_up) for boost in request.boost]
+            return [self._allowed(boost.filter, request, look_up) for boost in request.boost]
         except InputError as error:
             raise InputError(f"In `{key}`: {error}") from None
 

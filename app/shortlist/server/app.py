@@ -16,12 +16,16 @@ from shortlist.engine import Engine
 from shortlist.server import logs
 from shortlist.server.auth import Authenticator
 from shortlist.server.bodies import NO_STORE, check_no_body, check_once, problem
+from shortlist.server.cors import with_cors
 from shortlist.server.metrics import Telemetry
+from shortlist.server.origins import ALLOWED_ORIGINS, origins
 from shortlist.server.routes import docs, retrieve
 from shortlist.server.routes.audience import audience_routes
 from shortlist.server.routes.console import console_routes
 from shortlist.server.routes.status import reporting_routes
 from shortlist.server.routes.writes import writing_routes
+from shortlist.server.token_policy import TokenPolicy
+from shortlist.server.tokens import TOKEN_USER
 from shortlist_index.errors import InputError, ShortlistError
 
 
@@ -45,19 +49,24 @@ class App(FastAPI):
         )
         self._metrics = Telemetry(shared_folder)
         self.authenticator = Authenticator(is_mounted)
-        self.retriever = retrieve.Retriever(engine, self._metrics)
+        self.origins, policy = origins(ALLOWED_ORIGINS), TokenPolicy(engine)
+        self._with_cors = with_cors(self._answer, self.origins)
+        self.retriever = retrieve.Retriever(engine, self._metrics, policy)
         self.include_router(console_routes(engine, self._metrics))
         self.include_router(reporting_routes(engine, self._metrics))
         self.include_router(audience_routes(engine))
-        self.include_router(writing_routes(engine))
+        self.include_router(writing_routes(engine, policy))
         self.include_router(docs.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
+        return await self._with_cors(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            self.authenticator.check(path, scope)
+            scope[TOKEN_USER] = self.authenticator.check(path, scope)
             if path in retrieve.PATHS:
                 return await self.retriever(scope, receive, send)
             return await super().__call__(scope, receive, partial(_send_uncached, send))

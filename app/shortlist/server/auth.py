@@ -1,9 +1,10 @@
-"""Authentication by API key. A server with no key serves only programs on its own machine."""
+"""Authentication by API key or browser token. A server with neither serves only its own machine."""
 
 import hmac
 import ipaddress
 import os
 from base64 import b64decode
+from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import urlsplit
 
@@ -11,6 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from shortlist.api import segment
+from shortlist.server.origins import ALLOWED_ORIGINS, origins
+from shortlist.server.tokens import TokenVerifier, token_secret
 
 READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
     f"SHORTLIST_{role}_KEY" for role in ("READ", "EVENTS", "ADMIN")
@@ -19,6 +22,7 @@ READ_KEY, EVENTS_KEY, ADMIN_KEY = KEYS = tuple(
 _SEGMENT = segment.PATH, segment.BATCH_PATH
 _RETRIEVING = dict.fromkeys(("/v1/retrieve", "/v1/page"), READ_KEY)
 _ALSO_ALLOWED = _RETRIEVING | dict.fromkeys(("/v1/events", *_SEGMENT), EVENTS_KEY)
+_FOR_BROWSERS = frozenset({*_RETRIEVING, "/v1/events"})
 _PROBES = frozenset({"/healthz", "/readyz"})
 _STATIC = frozenset(
     {"/docs", "/docs/swagger-ui.css", "/docs/swagger-ui-bundle.js", "/openapi.json"}
@@ -34,37 +38,52 @@ def keys() -> dict[str, bytes]:
     return {name: key for name in KEYS if (key := os.environ.get(name, "").strip().encode())}
 
 
+def needs_bearer() -> bool:
+    return bool(token_secret() or keys())
+
+
 class Authenticator:
     """The check of which callers may use which routes."""
 
     def __init__(self, is_mounted: bool = False) -> None:
         """A mounted app is as public as its backend, whatever a request's headers say."""
         self._keys, self._is_mounted = keys(), is_mounted
+        self._tokens = TokenVerifier(secret) if (secret := token_secret()) else None
+        self._origins = [origin.encode() for origin in origins(ALLOWED_ORIGINS)]
 
-    def check(self, path: str, scope: Scope) -> None:
-        """Raises HTTPException to refuse."""
+    def check(self, path: str, scope: Scope) -> str | None:
+        """Returns the user of the caller's token, if it has one. Raises HTTPException to refuse."""
         if path in _PROBES:
-            return
-        if self._keys:
+            return None
+        if self._keys or self._tokens:
             if not _is_static(path):
-                self._check_key(path, dict(scope["headers"]).get(b"authorization", b""))
+                return self._check_bearer(path, dict(scope["headers"]).get(b"authorization", b""))
         elif not self._is_mounted:
-            _check_local(scope["headers"])
+            _check_local(scope["headers"], self._origins if path in _FOR_BROWSERS else ())
         elif path not in _RETRIEVING:
             detail = f"With no key, a mounted app only retrieves. Set {ADMIN_KEY} in its backend."
             raise HTTPException(403, detail)
+        return None
 
-    def _check_key(self, path: str, authorization: bytes) -> None:
+    def _check_bearer(self, path: str, authorization: bytes) -> str | None:
         scheme, _, given = authorization.partition(b" ")
         if path in _SEGMENT and scheme.lower() == b"basic":
             scheme, given = b"bearer", _write_key(given)
-        held = [name for name, key in self._keys.items() if hmac.compare_digest(given.strip(), key)]
+        given = given.strip()
+        held = [name for name, key in self._keys.items() if hmac.compare_digest(given, key)]
         needed = _ALSO_ALLOWED.get(path, ADMIN_KEY)
-        if scheme.lower() != b"bearer" or not held:
-            detail = f"Send the server's {needed} as `Authorization: Bearer KEY`."
+        if scheme.lower() != b"bearer" or not (held or self._tokens):
+            either = "a token or " if self._tokens and path in _FOR_BROWSERS else ""
+            detail = f"Send {either}the server's {needed} as `Authorization: Bearer KEY`."
             raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        if self._tokens and not held:
+            user = self._tokens.user_of(given)
+            if path not in _FOR_BROWSERS:
+                raise HTTPException(403, f"This call needs {needed}, and not a browser's token.")
+            return user
         if needed not in held and ADMIN_KEY not in held:
             raise HTTPException(403, f"This call needs {needed}, and that key is {held[0]}.")
+        return None
 
 
 def _write_key(credentials: bytes) -> bytes:
@@ -86,13 +105,14 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _check_local(headers: list[tuple[bytes, bytes]]) -> None:
+def _check_local(headers: list[tuple[bytes, bytes]], allowed_origins: Sequence[bytes]) -> None:
     """A web page, or a proxy, can bring outsiders to a loopback port. Their headers show it."""
     for name, value in headers:
         if name == b"host":
             foreign = not _is_local_url(b"//" + value)
         elif name == b"origin":
-            foreign = value.partition(b"://")[2] != dict(headers).get(b"host")
+            is_own = value.partition(b"://")[2] == dict(headers).get(b"host")
+            foreign = not (is_own or value in allowed_origins)
         else:
             foreign = name in _FORWARDING
         if foreign:

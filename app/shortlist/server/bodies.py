@@ -23,6 +23,7 @@ from shortlist.api.schema import (
     invalid,
     parse,
 )
+from shortlist.server.tokens import INVALID_TOKEN
 from shortlist_index.errors import InputError, UnavailableError
 
 PROBLEM_JSON = "application/problem+json"
@@ -108,6 +109,8 @@ def problem(error: Exception, request_id: str | None = None) -> Response:
     status, detail, headers = status_of(error), str(error), None
     if isinstance(error, HTTPException):
         status, detail, headers = error.status_code, error.detail, error.headers
+    elif status == 401:
+        headers = INVALID_TOKEN
     elif status == 503:
         headers = {"Retry-After": "1"}
     elif status == 500:

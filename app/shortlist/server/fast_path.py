@@ -27,6 +27,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from shortlist.api.errors import OverloadError
 from shortlist.server.app import App
 from shortlist.server.bodies import check_encoding, problem
+from shortlist.server.cors import header_lines
 from shortlist.server.routes.retrieve import ARRIVED, CHEAP_BYTES, PAGE_PATH, PATH, PREVIEW
 
 MAX_HEAD_BYTES = 65_000
@@ -63,6 +64,7 @@ class _DirectCycle:
     message_event = asyncio.Event()
     response_complete = response_started = disconnected = False
     keep_alive = True
+    cors_lines = b""
 
 
 class FastPathProtocol(HttpToolsProtocol):
@@ -75,6 +77,7 @@ class FastPathProtocol(HttpToolsProtocol):
     def __init__(self, app: App, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._app, self._batcher = app, app.retriever.batcher
+        self._cors_lines = header_lines(app.origins)
         self._direct_body: bytes | None = None
         """None for a request that goes through ASGI."""
         self._head_without_upgrade = b""
@@ -140,6 +143,9 @@ class FastPathProtocol(HttpToolsProtocol):
         self._head_bytes = None
         if self._is_ordinary_retrieve():
             self._direct_body, self.cycle = b"", _DirectCycle()  # type: ignore[assignment]
+            if self._cors_lines:
+                origin = dict(self.headers).get(b"origin", b"")
+                self.cycle.cors_lines = self._cors_lines.get(origin, b"")  # type: ignore[attr-defined]
             return None
         self._direct_body = None
         if not self.parser.should_upgrade():
@@ -170,12 +176,13 @@ class FastPathProtocol(HttpToolsProtocol):
             is_body, is_page = self.url in _PATHS, self.url == _PAGE_PATH
             text = self._direct_body if is_body else self.url[len(_PATH) + 1 :]
             try:
-                self._app.authenticator.check(PAGE_PATH if is_page else PATH, self.scope)  # type: ignore[arg-type]
+                path = PAGE_PATH if is_page else PATH
+                token_user = self._app.authenticator.check(path, self.scope)  # type: ignore[arg-type]
                 if not text.isascii():
                     check_encoding(dict(self.headers), self._direct_body)
                 is_preview = PREVIEW in self.headers
                 answer = self._app.retriever.submit(
-                    text, is_body, self._arrived, is_preview, is_page
+                    text, is_body, self._arrived, is_preview, is_page, token_user
                 )
             except Exception as error:
                 self._refuse(self.cycle, self._app.problem(error))
@@ -216,7 +223,8 @@ class FastPathProtocol(HttpToolsProtocol):
             return
         ((_, date),) = self.server_state.default_headers  # uvicorn renews it once a second.
         between = b"\r\n" if cycle.keep_alive else b"\r\nconnection: close\r\n"
-        self.transport.write(b"".join((STATUS_LINE[status], b"date: ", date, between, rest)))
+        start = STATUS_LINE[status], cycle.cors_lines, b"date: ", date, between
+        self.transport.write(b"".join((*start, rest)))
         if not cycle.keep_alive:
             self.transport.close()
         elif self.pipeline:

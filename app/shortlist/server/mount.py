@@ -14,6 +14,8 @@ from shortlist.gpu.device import DeviceName
 from shortlist.server.app import App
 from shortlist.server.bodies import problem
 from shortlist.server.logs import logger
+from shortlist.server.origins import ALLOWED_ORIGINS, origins
+from shortlist.server.tokens import token_secret
 from shortlist_index.errors import ShortlistError, UnavailableError
 from shortlist_index.store.location import open_store
 
@@ -77,6 +79,8 @@ def create_app(
     key in the environment, it serves only retrieve and the probes.
     """
     home = Path(home).absolute()
-    open_store(home).live_folder()  # So that a wrong path or config stops the backend's start.
+    open_store(home).live_folder()  # So that a wrong path or setting stops the backend's start.
     read_config(home)
+    token_secret()
+    origins(ALLOWED_ORIGINS)
     return MountedApp(home, budget_ms, device)

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
-from shortlist.server.auth import ADMIN_KEY, is_loopback, keys
+from shortlist.server.auth import ADMIN_KEY, is_loopback, needs_bearer
 from shortlist.server.worker import (
     DRAIN_SECONDS,
     GPU_FAILURE,
@@ -125,7 +125,7 @@ class _Child(NamedTuple):
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     """Serve until interrupted. `on_ready` is given the URL once every worker is warm."""
-    if not is_loopback(settings.host) and not keys():
+    if not needs_bearer() and not is_loopback(settings.host):
         raise InputError(
             f"--host {settings.host} would let other machines read your users' data. "
             f"Set {ADMIN_KEY} to a long secret first, or use 127.0.0.1."

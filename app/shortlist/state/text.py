@@ -1,6 +1,6 @@
 """Text search: the current items that a query matches, by id, by words and by meaning."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 import pyarrow.compute as pc
@@ -42,17 +42,26 @@ class TextSearch:
 
     def fields(self, chosen: Sequence[str] | None) -> Sequence[str]:
         """Those that are searched, the title first."""
-        return chosen or text_fields(self._attributes.fields)
+        return text_fields(self._attributes.fields) if chosen is None else chosen
 
-    def match(self, text: str, chosen: Sequence[str] | None, eligible: Eligible, k: int) -> Match:
+    def match(
+        self,
+        text: str,
+        chosen: Sequence[str] | None,
+        eligible: Eligible,
+        k: int,
+        readable: Set[str] | None = None,
+    ) -> Match:
         """The allowed items that match, in the chosen fields or else in the usual ones.
 
         The item with that id ranks first, then those with every word, then the nearest in meaning,
         and last those with some of the words. The text model runs only if too few eligible items
-        hold every word.
+        hold every word, and only if the caller may read every attribute that it encoded.
         """
         present, fields, meanings = self._filters.present, self.fields(chosen), self._meanings
         if meanings and not {*meanings.fields()[:1]} & {*fields}:
+            meanings = None
+        if meanings and readable is not None and not readable >= {*meanings.fields()}:
             meanings = None
         is_word = meanings.model.is_word if meanings else lambda _: False
         by_words = self._words.match(text, fields, present, is_word)

@@ -19,6 +19,10 @@ FieldKind = Literal["text", "number", "boolean", "time", "list", "vector"]
 Operator = Literal["$gt", "$gte", "$lt", "$lte"]
 
 
+class UnknownFieldError(InputError):
+    """A filter names a field that the parser was not given."""
+
+
 @dataclass(frozen=True, slots=True)
 class FromNow:
     """A time relative to the request, such as "now-48h"."""
@@ -134,7 +138,7 @@ class _Parser:
             parts = [self.filter(part, depth + 1) for part in self._list(key, value)]
             return _combine(key, parts)  # type: ignore[arg-type]
         if key not in self._fields:
-            self._refuse(f"there is no field {_describe(key)}")
+            self._refuse(f"there is no field {_describe(key)}", UnknownFieldError)
         return self._conditions(key, value, depth)
 
     def _conditions(self, field: str, source: Any, depth: int) -> Clause:
@@ -187,7 +191,8 @@ class _Parser:
         if owner == "$user":
             return Variable("$user", name)
         if name not in self._fields:
-            self._refuse(f"$seed names {_describe(name)}, and there is no such field")
+            cause = f"$seed names {_describe(name)}, and there is no such field"
+            self._refuse(cause, UnknownFieldError)
         kinds = {self._fields[field], self._fields[name]}
         if len(kinds) > 1 and kinds not in ({"list", "text"}, {"list", "number"}):
             self._refuse(f"{field!r} cannot be compared with the seed's {name!r}")
@@ -254,9 +259,9 @@ class _Parser:
         if depth > MAX_DEPTH:
             raise InputError(f"`filter` is nested past the limit of depth {MAX_DEPTH}.")
 
-    def _refuse(self, cause: str) -> NoReturn:
+    def _refuse(self, cause: str, error: type[InputError] = InputError) -> NoReturn:
         fields = ", ".join(f"{name} ({kind})" for name, kind in self._fields.items())
-        raise InputError(f"In `filter`, {cause}. The fields are: {fields}.")
+        raise error(f"In `filter`, {cause}. The fields are: {fields}.")
 
 
 def _combine(operator: Literal["$and", "$or"], clauses: list[Clause]) -> Clause:

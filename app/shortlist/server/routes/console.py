@@ -18,6 +18,7 @@ from shortlist.release import summaries
 from shortlist.server import console_settings, heartbeats
 from shortlist.server.bodies import json_response, read_body
 from shortlist.server.metrics import Telemetry
+from shortlist.server.origins import IMAGE_ORIGINS, origins
 from shortlist_index.errors import InputError, ReleaseError
 from shortlist_index.store.location import open_store
 from shortlist_models.metrics import widest_margin
@@ -40,7 +41,7 @@ _Text = Annotated[str, Query(max_length=schema.MAX_ID_BYTES)]
 
 
 def console_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:
-    router, image_origins = APIRouter(include_in_schema=False), console_settings.image_origins()
+    router, image_origins = APIRouter(include_in_schema=False), origins(IMAGE_ORIGINS)
     router.include_router(_file_routes(image_origins))
     for calls in (
         _server_routes(engine, telemetry, image_origins),

@@ -27,6 +27,7 @@ _INTRODUCTION = (
     "**Authorize**. Ids are opaque strings, and times with no zone are UTC. An error is RFC 9457 "
     "problem details, whose `detail` names the cause and the fix."
 )
+_BEARER = "An API key. Retrieve, page and events also take a browser token."
 _ANSWERS: dict[type, object] = {
     schema.Answer: schema.Answer(
         [schema.Item("sku-0114", 4.58, ("ann", "related"), {"title": "Trail running shoes"})],
@@ -75,7 +76,8 @@ def documented(answer: type, body: type | None = None, example: object = None) -
 def complete(document: dict[str, Any]) -> dict[str, Any]:
     """Add the schemas, the key, and the retrieve and page routes, which FastAPI never sees."""
     schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)[1]
-    bearer = {"key": {"type": "http", "scheme": "bearer"}}
+    _open_objects(schemas)
+    bearer = {"key": {"type": "http", "scheme": "bearer", "description": _BEARER}}
     document["components"] = {"schemas": schemas, "securitySchemes": bearer}
     document["info"]["description"] = _INTRODUCTION
     document["security"] = [{"key": []}, {}]
@@ -103,6 +105,19 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
     paths = {"/v1/retrieve": retrieve, "/v1/page": {"post": whole_page}}
     document["paths"] = paths | document["paths"]
     return document
+
+
+def _open_objects(json_schema: object) -> None:
+    """Say outright that a free-form object, such as a filter, takes any key.
+
+    JSON Schema implies it, but generators of clients take such an object to be always empty.
+    """
+    if isinstance(json_schema, dict):
+        if json_schema.get("type") == "object" and "properties" not in json_schema:
+            json_schema.setdefault("additionalProperties", True)
+        json_schema = [*json_schema.values()]
+    for part in json_schema if isinstance(json_schema, list) else ():
+        _open_objects(part)
 
 
 def _content(kind: type, media_type: str = "application/json", example: object = None) -> Any:

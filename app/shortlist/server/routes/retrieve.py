@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from shortlist.api.errors import OverloadError
 from shortlist.api.page import PageRequest
+from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.engine.executor import Done
 from shortlist.retrieval.pipeline import Stopwatch
@@ -26,6 +27,8 @@ from shortlist.server.bodies import (
     request_from_query,
 )
 from shortlist.server.metrics import Telemetry
+from shortlist.server.token_policy import TokenPolicy
+from shortlist.server.tokens import TOKEN_USER
 from shortlist_index.errors import InputError
 
 PATH, PAGE_PATH = PATHS = "/v1/retrieve", "/v1/page"
@@ -47,8 +50,8 @@ class Retriever:
     Cheap requests go to the batcher. Costly ones take the slow path, one at a time, on a thread.
     """
 
-    def __init__(self, engine: Engine, telemetry: Telemetry) -> None:
-        self._engine, self._telemetry = engine, telemetry
+    def __init__(self, engine: Engine, telemetry: Telemetry, policy: TokenPolicy) -> None:
+        self._engine, self._telemetry, self._policy = engine, telemetry, policy
         self.batcher = Batcher(engine, telemetry)
         self._thread = ThreadPoolExecutor(1)
         self._costly_waiting = 0
@@ -68,16 +71,27 @@ class Retriever:
         text = await read_body(scope, receive) if is_post else scope["query_string"]
         if self.batcher.sheds(arrived):
             raise OverloadError
-        body = await self.submit(text, is_post, arrived, PREVIEW in scope["headers"], is_page)
+        is_preview = PREVIEW in scope["headers"]
+        body = await self.submit(text, is_post, arrived, is_preview, is_page, scope[TOKEN_USER])
         headers = [_JSON, NO_STORE, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     def submit(
-        self, text: bytes, is_body: bool, arrived: float, is_preview: bool, is_page: bool = False
+        self,
+        text: bytes,
+        is_body: bool,
+        arrived: float,
+        is_preview: bool,
+        is_page: bool = False,
+        token_user: str | None = None,
     ) -> asyncio.Future[bytes]:
         """Start on a request, given as a JSON body or else as a query string."""
+        parse: Callable[[bytes], Request]
         parse = _page_from_body if is_page else request_from_body if is_body else request_from_query
+        if token_user is not None:
+            self._policy.admit(token_user, len(text), is_preview)
+            parse = partial(self._policy.parse_request, parse, token_user)
         # Each key of a filter may be a pass over the catalogue.
         keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
         if len(text) > CHEAP_BYTES or keys > (_CHEAP_PAGE_KEYS if is_page else _CHEAP_KEYS):

@@ -24,6 +24,8 @@ from shortlist.api.writes import (
 from shortlist.engine import Engine
 from shortlist.server.bodies import json_response, read_body
 from shortlist.server.routes.docs import documented
+from shortlist.server.token_policy import TokenPolicy
+from shortlist.server.tokens import TOKEN_USER
 from shortlist_index.errors import UnavailableError
 
 _THREADS = 16
@@ -74,7 +76,7 @@ def _with_ids(body: Events, id_prefix: str | None) -> Events:
     return body
 
 
-def writing_routes(engine: Engine) -> APIRouter:
+def writing_routes(engine: Engine, policy: TokenPolicy) -> APIRouter:
     register_url_convertor("any_text", _AnyText())
     router, background = APIRouter(tags=["Write"]), _Background()
     # With an id, an example that was edited and sent again could be taken for a retry.
@@ -94,8 +96,17 @@ def writing_routes(engine: Engine) -> APIRouter:
     async def add_events(request: Request) -> Response:
         """Record what users did. It counts from the next request."""
         body = await read_body(request.scope, request.receive)
-        prefix = _id_prefix(request)
-        return await background(lambda: engine.write_events(_with_ids(parse(body, Events), prefix)))
+        prefix, token_user = _id_prefix(request), request.scope[TOKEN_USER]
+        if token_user is not None:
+            policy.admit(token_user, len(body))
+
+        def write() -> AcceptedEvents:
+            batch = parse(body, Events)
+            if token_user is not None:
+                policy.check_events(batch.events, token_user)
+            return engine.write_events(_with_ids(batch, prefix), token_user)
+
+        return await background(write)
 
     @router.post(segment.BATCH_PATH, include_in_schema=False)
     @router.post(segment.PATH, openapi_extra=documented(AcceptedCalls, SegmentCalls, call))
