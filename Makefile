@@ -4,19 +4,25 @@ VENV := .venv
 GPU_VENV := .venv-gpu
 BIN := $(VENV)/bin
 DEMO_HOME := app/shortlist/demo/home
+CLIENT := clients/typescript
+NPM := npm --prefix $(CLIENT) --silent
 
 # Take the first Python that is new enough: on macOS, python3 is often older than its neighbours.
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
 	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
 
-.PHONY: help bench demo install install-gpu test-gpu test lint format demo-release fixture-home
+.PHONY: help bench demo storefront install install-gpu test-gpu test lint format client client-types lint-client demo-release fixture-home
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.has-plain ## Serve the built-in shop, with no PyTorch; options go in ARGS="..."
 	$(BIN)/shortlist demo $(ARGS)
+
+storefront: $(VENV)/.has-plain $(CLIENT)/node_modules ## Run the example shop; it needs npm too
+	$(NPM) run build
+	$(BIN)/python -m examples.storefront $(ARGS)
 
 install: $(VENV)/.has-train $(VENV)/.has-load ## Install Shortlist with training and load testing
 	@echo "Installed. To put shortlist on your PATH: . $(BIN)/activate"
@@ -33,7 +39,7 @@ test-gpu: install-gpu ## Run the search tests on a GPU
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest pytest-xdist
 	REQUIRE_GPU=1 $(GPU_VENV)/bin/pytest -m gpu tests/index/test_fused_scan.py tests/index/test_search.py tests/app/test_devices.py
 
-test: lint ## Run the linters, then the tests
+test: lint lint-client ## Run the linters, then the tests; it needs Node and npm too
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
@@ -45,6 +51,16 @@ lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
 format: $(VENV)/.has-dev ## Format the code and apply the safe lint fixes
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+client: $(CLIENT)/node_modules ## Build the TypeScript client, and pack it for npm install
+	cd $(CLIENT) && npm pack
+
+client-types: $(VENV)/.has-dev $(CLIENT)/node_modules ## Regenerate its types from the OpenAPI document
+	$(BIN)/python -m tests.typescript
+
+lint-client: $(CLIENT)/node_modules ## Check its style and types
+	$(NPM) run lint
+	$(NPM) run build
 
 demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves
 	shop=$$(mktemp -d) && trap 'rm -rf "$$shop"' EXIT && \
@@ -72,6 +88,10 @@ STAMPS := $(addprefix $(VENV)/.has-,plain train load dev bench)
 
 $(STAMPS): $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".$(filter-out [plain],[$*])"
+	@touch $@
+
+$(CLIENT)/node_modules: $(CLIENT)/package.json
+	cd $(CLIENT) && npm install --ignore-scripts
 	@touch $@
 
 # Two runs of pip in one environment would trip over each other.
