@@ -272,13 +272,17 @@ export interface paths {
                      *       ],
                      *       "rows": [
                      *         {
-                     *           "scenario": "home"
+                     *           "intent": "again"
                      *         },
                      *         {
-                     *           "scenario": "buy-again"
+                     *           "filter": {
+                     *             "in_stock": true
+                     *           }
                      *         },
                      *         {
-                     *           "scenario": "new-in"
+                     *           "sources": [
+                     *             "fresh"
+                     *           ]
                      *         }
                      *       ]
                      *     }

@@ -99,7 +99,7 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
         "post": common | documented(schema.Answer, schema.Request, example),
         "get": common | documented(schema.Answer) | {"parameters": parameters},
     }
-    rows = [{"scenario": "home"}, {"scenario": "buy-again"}, {"scenario": "new-in"}]
+    rows = [{"intent": "again"}, {"filter": {"in_stock": True}}, {"sources": ["fresh"]}]
     whole_page = common | documented(page.PageAnswer, page.PageRequest, example | {"rows": rows})
     whole_page["summary"] = "Retrieve the rows of a page, with no item in two of them"
     paths = {"/v1/retrieve": retrieve, "/v1/page": {"post": whole_page}}
