@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
 from shortlist import Engine, InputError, create_app
+from shortlist.build.pipeline import publish_empty
 from shortlist.config import read_config
 from shortlist.server import tokens
 from shortlist.server.app import App
@@ -364,6 +365,16 @@ def test_a_token_records_only_its_users_browsing(browser, admin):
         assert browser.events({}, event).status_code == 403, event
     assert browser.events(*[{}] * 1001).status_code == 403
     assert len(admin.call("GET", f"v1/users/{browser.user}").json()["history"]) == 4
+
+
+def test_a_token_cannot_add_to_a_catalogue_that_events_make(mounted, tmp_path):
+    assert Caller(mounted).events({"item": "made up"}).status_code == 200  # It has an items file.
+    publish_empty(tmp_path)
+    recs, http = mount(tmp_path, **ENVIRONMENT)
+    recs.engine.put_items([{"id": "sku-0001"}])
+    assert Caller(http).events({}, {"item": "made up"}).status_code == 403
+    assert Caller(http).events({}).status_code == 200
+    recs.close()
 
 
 def test_a_user_cannot_flood_the_journal_even_with_a_new_token(http, browser, admin):

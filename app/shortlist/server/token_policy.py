@@ -92,6 +92,15 @@ class TokenPolicy:
             if scenario and scenario not in config.scenarios:
                 _refuse(f"the `request_id` of `events[{index}]`, which is of no scenario")
         self._events.spend(user, len(events))
+        if not self._engine.view.release.metadata.lineage.listed_items:
+            self._check_items_exist(events)
+
+    def _check_items_exist(self, events: Sequence[Event]) -> None:
+        """With no items file, the next build would offer a made-up item to every user."""
+        with self._engine.current() as view:
+            is_unknown = view.items.ids.rows([str(event.item) for event in events]) < 0
+        if is_unknown.any():
+            _refuse(f"the unknown item of `events[{is_unknown.argmax()}]`. Put the item first")
 
     def _restricted_row(self, row: Request, page: Request, user: str) -> Request:
         """A request on its own is given as its own page."""

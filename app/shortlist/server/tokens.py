@@ -32,7 +32,7 @@ def token_secret() -> bytes:
 
 
 class TokenVerifier:
-    """The check of tokens. PyJWT takes a third of a request's time, so good ones are remembered."""
+    """The check of tokens. PyJWT is slow beside a request, so good ones are remembered."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
