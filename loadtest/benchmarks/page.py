@@ -2,15 +2,18 @@
 
 import os
 import random
+import shutil
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Annotated, Any
 
 import typer
 
+import shortlist
 from benchmarks.features import Body, Shop, shop_of
 from benchmarks.harness.connection import Call, connected
 from benchmarks.harness.output import print_table, run_benchmark
@@ -19,6 +22,7 @@ from shortlist import Client, Engine, PageAnswer
 from shortlist.api.schema import Answer, parse
 
 PAGES_A_ROUND = 20
+DEMO_HOME = Path(shortlist.__file__).parent / "demo" / "home"
 
 Interface = tuple[Callable[..., Answer], Callable[..., PageAnswer]]
 """Its `retrieve` and its `page`."""
@@ -88,13 +92,7 @@ def microseconds(
     return statistics.median(took[0][1:]), statistics.median(took[1][1:])  # The first warms up.
 
 
-def main(
-    home: Annotated[Path, typer.Argument(help="A home folder whose live release has users.")],
-    rounds: Annotated[int, typer.Option(min=1, help=f"Each has {PAGES_A_ROUND} pages.")] = 50,
-) -> None:
-    require("taskset")
-    server_core, own_core = two_cores()
-    os.sched_setaffinity(0, {own_core})
+def time_pages(home: Path, server_core: int, rounds: int) -> None:
     command = serve_command(home, "--device=cpu", "--budget-ms=9999")
     with serving(pinned(server_core, command)) as server, Engine.open(home) as engine:
         shop, table = shop_of(engine, random.Random(0)), []
@@ -103,6 +101,20 @@ def main(
                 calls, page = microseconds(interface, layout, shop, rounds)
                 table.append([name, title, f"{calls:,.0f}", f"{page:,.0f}", f"{page / calls:.2f}"])
     print_table(["Through", "Page", "Five calls, µs", "One page, µs", "Share"], table)
+
+
+def main(
+    home: Annotated[
+        Path, typer.Argument(help="A home whose live release has users. By default, the demo's.")
+    ] = DEMO_HOME,
+    rounds: Annotated[int, typer.Option(min=1, help=f"Each has {PAGES_A_ROUND} pages.")] = 50,
+) -> None:
+    require("taskset")
+    server_core, own_core = two_cores()
+    os.sched_setaffinity(0, {own_core})
+    with TemporaryDirectory() as scratch:
+        shutil.copytree(home / "releases", Path(scratch, "releases"))
+        time_pages(Path(scratch), server_core, rounds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,15 @@ from shortlist.release import Metric
 from shortlist.retrieval.memo import key_of
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.registry import SourceRegistry
-from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Matrix, is_usable, unit_length
+from shortlist_index.arrays import (
+    LARGEST_VALUE,
+    NO_ROWS,
+    Floats,
+    Matrix,
+    Rows,
+    is_usable,
+    unit_length,
+)
 from shortlist_index.kernels.compiler import kernel
 from shortlist_models.onnx.feeds import Tables, UserState
 from shortlist_models.onnx.session import ModelError
@@ -40,7 +48,7 @@ class TowerStage:
             elif not len(query.seeds):
                 embedded[index] = _flagged(query, "cold_start")
             # The mean is zero while the seeds are still waiting for their vectors.
-            elif (mean := self._tables.item_vectors(query.seeds).mean(axis=0)).any():
+            elif (mean := query.memo.call(query.seeds.tobytes(), self._mean, query.seeds)).any():
                 embedded[index] = self._with(query, "vector", mean)
             if query.subject is not query.user and query.is_blended:
                 user = query.user._replace(seeds=NO_ROWS)
@@ -53,6 +61,9 @@ class TowerStage:
                 _flagged(query, "degraded") if vector is None else self._with(query, field, vector)
             )
         return embedded
+
+    def _mean(self, seeds: Rows) -> Floats:
+        return self._tables.item_vectors(seeds).mean(axis=0)
 
     def _with(self, query: Query, field: str, vector: Floats) -> Query:
         return replace(query, **{field: unit_length(vector) if self._is_cosine else vector})

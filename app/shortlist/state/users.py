@@ -339,7 +339,8 @@ class Users:
             return NO_ROWS
         type_weight = self._type_weights[events.type]
         is_bought = self._is_buying[events.type] & (type_weight * events.weight > 0)
-        return events.item[is_bought & ~np.isin(events.item, events.item[type_weight == HIDE])]
+        bought, hidden = events.item[is_bought], events.item[type_weight == HIDE]
+        return bought[~np.isin(bought, hidden)] if len(hidden) else bought
 
     def shown(self, events: UserHistory | None) -> Rows:
         """The items of the impressions."""

@@ -68,7 +68,7 @@ class SourceRegistry:
         self, seen: Rows, names: Sequence[str], events: UserHistory | None
     ) -> Rows:
         for name in names:
-            if len(repeatable := self.by_name[name].repeatable(events)):
+            if len(seen) and len(repeatable := self.by_name[name].repeatable(events)):
                 seen = seen[~np.isin(seen, repeatable)]
         return seen
 
