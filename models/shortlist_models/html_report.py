@@ -1,6 +1,7 @@
 """Reports as one HTML file, with SVG plots and no script. All text is escaped here."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
+body { max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0; font-size: 1.6rem } h2 { margin-top: 2rem; font-size: 1.15rem }
 h1 + p { margin-top: 0; opacity: .7 }
 table { display: block; overflow-x: auto; border-collapse: collapse; white-space: nowrap }
@@ -67,7 +68,9 @@ def page(title: str, sections: Iterable[str], subject: str = "") -> str:
 
 
 def heading(text: str) -> str:
-    return f"<h2>{escape(text)}</h2>"
+    """What is in backticks is set as code."""
+    marked = re.sub("`([^`]*)`", r"<code>\1</code>", escape(text))
+    return f"<h2>{marked}</h2>"
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -47,8 +47,8 @@ def test_the_legend_has_each_line_by_its_name_and_colour():
 
 
 def test_a_page_has_a_viewport_its_subject_and_the_date():
-    page = html_report.page("Test", [], "Release <v2>")
-    assert 'name="viewport"' in page
+    page = html_report.page("Test", [html_report.heading("Tested `<next>`")], "Release <v2>")
+    assert 'name="viewport"' in page and "Tested <code>&lt;next&gt;</code>" in page
     assert re.search(r"Release &lt;v2&gt; · \d{4}-\d\d-\d\d", page)
 
 
