@@ -45,7 +45,7 @@ export function showCards(list, { items, fields, decisive, catalogue, subject, o
       html(
         "div",
         html("div.score", bar(drawnParts(item)), html("b", format.fixed(item.score))),
-        html("ul.legend", Object.entries(ownParts(item)).map(part)),
+        html("ul.legend", Object.entries(ownParts(item)).map(part), base(item)),
       ),
       html(
         "footer",
@@ -75,6 +75,11 @@ const corner = (element) => ({ x: element.offsetLeft, y: element.offsetTop });
 
 const part = ([name, value]) =>
   series(name, html("li", html("span.clipped", labelOf(name)), html("span", format.signed(value))));
+
+/** It has no bar, since it decides nothing. It is listed so that the figures add up to the score. */
+const base = ({ parts }) =>
+  parts?.base != null &&
+  html("li.base", html("span.clipped", "Base"), html("span", format.signed(parts.base)));
 
 function movement(places) {
   if (Number.isNaN(places)) return badge("new", "good");
