@@ -120,19 +120,40 @@ def server(home, pictures):
         yield server
 
 
-@pytest.fixture
-def page(browser, server, pictures):
+@pytest.fixture(scope="module")
+def unlocked_page(browser, server, pictures):
+    """Shared, since opening a page takes longer than most of these tests."""
     with watched_page(browser, server.url, pictures) as page:
+        page.goto(f"{server.url}/#releases")
+        enter(page, "Admin key", KEY)
+        expect(page.get_by_role("heading", name="Releases")).to_be_visible()
         yield page
+
+
+@pytest.fixture
+def page(unlocked_page):
+    size = unlocked_page.viewport_size
+    yield unlocked_page
+    unlocked_page.unroute_all(behavior="ignoreErrors")
+    unlocked_page.set_viewport_size(size)
 
 
 @pytest.fixture
 def visit(page, server):
     def visit(view):
-        page.goto(f"{server.url}/#{view}")
-        enter(page, "Admin key", KEY)
+        """By way of another view, so that it is drawn anew and keeps nothing of the last test."""
+        for address in ("releases" if view == "overview" else "overview", view):
+            page.goto(f"{server.url}/#{address}")
+            link = page.locator(f"nav [data-view={address.partition('?')[0]}]")
+            expect(link).to_have_attribute("aria-current", "page")
 
     return visit
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with running("demo") as server:
+        yield server
 
 
 @pytest.fixture
@@ -224,8 +245,9 @@ def test_sample_traffic_outlasts_a_refusal_fills_the_overview_and_stops(page, vi
     eventually(lambda: charted() == server.get("/v1/status").json()["latency"]["count"])
 
 
-def test_only_the_admin_key_unlocks_it_and_that_is_not_stored(page, server):
-    page.goto(server.url)
+def test_only_the_admin_key_unlocks_it_and_that_is_not_stored(page, visit):
+    visit("overview")
+    page.reload()
     expect(page.get_by_label("Admin key")).to_be_focused()
     enter(page, "Admin key", "wrong ключ")
     expect(page.get_by_role("alert")).to_have_text("The server does not know that key.")
@@ -233,8 +255,6 @@ def test_only_the_admin_key_unlocks_it_and_that_is_not_stored(page, server):
     expect(page.get_by_role("alert")).to_contain_text("that key is SHORTLIST_READ_KEY")
     enter(page, "Admin key", KEY)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-    page.reload()
-    expect(page.get_by_label("Admin key")).to_be_visible()
 
 
 def test_a_title_that_is_markup_stays_text(page, visit):
@@ -281,7 +301,7 @@ def test_a_card_gives_its_cause_in_words_and_parts_that_make_up_its_score(page, 
     )
     base, glossary = parts.pop("base"), page.get_by_role("region", name="What the scores mean")
     expect(card.locator(".legend li")).to_contain_text(
-        [f"{abs(own):.2f}" for own in parts.values()]
+        [f"{abs(own):.2f}" for own in (*parts.values(), base)]
     )
     expect(glossary).to_contain_text(f"{abs(base):.2f}, the score of an average candidate")
     for name in parts:
@@ -465,6 +485,7 @@ def test_trying_a_user_writes_nothing_and_enrols_nobody(page, visit, server, exp
 
 def test_the_keyboard_is_enough(page, visit, server):
     visit("try?user=")
+    expect_answers(page, server)
     page.get_by_label("User", exact=True).focus()
     for key in ("Tab", "Tab"):
         page.keyboard.press(key)
@@ -517,7 +538,7 @@ def test_each_own_source_has_a_label_and_a_colour_of_its_own(page, visit, own):
     in_shares = colours(shares.locator("rect[data-series]"))
     assert len({*in_shares.values()}) == len(in_shares) > len(own)
 
-    go_to(page, "Try it")
+    visit("try?user=ana")
     card = page.locator(".card", has_text=own[-1]).first
     expect(card.locator(".legend li")).to_contain_text(own)
     expect(page.locator(".glossary")).to_contain_text(f"({own[-1]}): A source of your own.")
@@ -546,6 +567,14 @@ def test_promote_and_rollback_change_what_is_served_from_any_side(page, visit, s
     confirm(page, "Roll back to v1", "Roll back")
     expect(page.get_by_text("This server is serving v1.")).to_be_visible()
     assert server.get("/v1/status").json()["release"] == "v1"
+
+
+def test_an_open_answer_follows_the_live_release(page, visit, home):
+    visit("try?user=ana")
+    expect(page.locator(".facts")).to_contain_text("release v1")
+    for release in ("v2", "v1"):
+        open_store(home).promote(release)
+        expect(page.locator(".facts")).to_contain_text(f"release {release}")
 
 
 def test_every_view_says_why_a_release_or_the_settings_are_not_in_use(page, visit, home):
@@ -636,6 +665,7 @@ def test_insights_show_each_scenario_by_day(page, visit, server):
 def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment):
     page.set_viewport_size({"width": 340, "height": 640})
     visit("try?user=ana")
+    page.evaluate("() => scrollTo(0, 0)")
     expect(page.locator(".card .title").first).to_be_in_viewport(ratio=1)
     for view in VIEWS:
         go_to(page, view)
@@ -646,34 +676,47 @@ def test_every_view_fits_a_phone_and_follows_the_scheme(page, visit, experiment)
         expect(page.locator("body")).to_have_css("background-color", colour)
 
 
-def test_the_demo_has_labelled_figures_and_its_examples_work_in_any_order(browser):
-    def execute(call):
-        call.locator(".opblock-summary-control").dispatch_event("click")
-        call.locator(".responses-table .response").first.wait_for()
-        expect(call.locator(".opblock-loading-animation")).to_have_count(0)
-        for box in call.locator("textarea.body-param__text, [data-param-in=path] input").all():
-            expect(box).not_to_have_value("")  # Swagger UI fills the examples in a moment later.
-        with page.expect_response(lambda _: True) as sent:
-            call.locator(".execute").dispatch_event("click")
-        assert sent.value.ok, (sent.value.url, sent.value.text())
-
-    with running("demo") as server, watched_page(browser, server.url, "data:") as page:
-        page.goto(f"{server.url}/#insights")
+def test_the_demo_has_labelled_figures_and_its_examples_can_be_edited(browser, demo):
+    with watched_page(browser, demo.url, "data:") as page:
+        page.goto(f"{demo.url}/#insights")
         expect(page.get_by_text("Generated data")).to_be_visible()
         expect(page.get_by_role("region", name="By scenario")).to_contain_text("product-page")
         go_to(page, "Experiments")
         expect(page.get_by_role("region", name="generated-traffic")).to_contain_text("Value per")
 
         page.get_by_role("link", name="API reference").click()
-        page.locator(".opblock").first.wait_for()
-        for call in reversed(page.locator(".opblock").all()):  # Deletions first, and then reads.
-            execute(call)
-            call.locator(".opblock-summary-control").dispatch_event("click")
-        operation = server.get("/openapi.json").json()["paths"]["/v1/events"]["post"]
-        (event,) = operation["requestBody"]["content"]["application/json"]["example"]["events"]
-        for edit in ({"user": "u2"}, {"user": "u2", "value": 5}):
-            receipt = server.post("/v1/events", json={"events": [event | edit]})
-            assert receipt.json() == {"accepted": 1, "duplicates": 0}
+        call = page.locator(".opblock-post:has([data-path='/v1/events'])")
+        call.locator(".opblock-summary-control").dispatch_event("click")
+        box = call.locator("textarea.body-param__text")
+        expect(box).to_have_value(re.compile('"u1"'))
+        with page.expect_response("**/v1/events") as sent:
+            call.locator(".execute").dispatch_event("click")
+        edited = demo.post("/v1/events", json=json.loads(box.input_value().replace("u1", "u2")))
+        assert sent.value.json() == edited.json() == {"accepted": 1, "duplicates": 0}
+
+
+def test_the_examples_of_the_api_reference_work_on_the_demo_in_any_order(demo):
+    def examples(operation, place):
+        """Swagger UI would make up a value for a required parameter that has no example."""
+        return {
+            parameter["name"]: parameter.get("example")
+            or next(iter(parameter["examples"].values()))["value"]
+            for parameter in operation.get("parameters", [])
+            if parameter["in"] == place and (parameter.get("required") or "example" in parameter)
+        }
+
+    paths = demo.get("/openapi.json").json()["paths"]
+    calls = [(method, path) for path in paths for method in paths[path]]
+    for method, path in [*reversed(calls), *calls]:
+        operation = paths[path][method]
+        body = operation.get("requestBody")
+        response = demo.request(
+            method,
+            path.format(**examples(operation, "path")),
+            params=examples(operation, "query"),
+            json=body and body["content"]["application/json"]["example"],
+        )
+        assert response.is_success, (method, path, response.text)
 
 
 def test_it_works_under_the_prefix_of_a_mounted_app(browser, home, monkeypatch, request):
