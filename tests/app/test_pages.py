@@ -13,7 +13,7 @@ from shortlist.config import CONFIG_FILE
 from shortlist.engine import Job
 from shortlist.retrieval.cursors import MAX_ITEMS
 from shortlist.retrieval.pipeline import Stopwatch
-from tests.servers import serving
+from tests.servers import eventually, serving
 from tests.shops import fan, ids, import_release, post
 
 CONFIG = """
@@ -28,6 +28,8 @@ pin = [{ id = "i300", position = 2 }, { id = "i900", position = 13 }]
 [scenarios.exploring]
 explore = 0.5
 """
+KEY = "reader"
+BEARER = {"Authorization": f"Bearer {KEY}"}
 ITEMS = [f"i{number}" for number in range(1500)]
 
 
@@ -52,7 +54,8 @@ def engine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with serving(engine.home, workers=2) as server:
+    with serving(engine.home, workers=2, SHORTLIST_READ_KEY=KEY) as server:
+        server.headers.update(BEARER)
         yield server
 
 
@@ -73,7 +76,7 @@ def all_ids(answers):
 def test_the_client_and_the_engine_give_the_same_page_on_the_fast_and_the_slow_path(server, engine):
     for k in (3, 400):
         rows = [{}, {"fields": ["title", "price"]}, {"seed": "i148", "scenario": "same-brand"}]
-        with Client(server.url) as client:
+        with Client(server.url, key=KEY) as client:
             page = client.page(rows, user="u1", k=k, explain=True)
         assert [*map(ids, page.rows)] == [*map(ids, engine.page(rows, user="u1", k=k).rows)]
         assert len({*all_ids(page.rows)}) == len(all_ids(page.rows)) > 2 * k
@@ -146,6 +149,7 @@ def test_rows_that_an_experiment_gives_to_another_release_share_no_item(tmp_path
     with Engine.open(home) as engine:
         rows = [{}, {"scenario": "old"}, {}]
         page = engine.page(rows, user="ana", vector=[1, 0], sources=["ann"], k=5)
+        eventually(lambda: engine.experiments().experiments[0].variants[-1].users == 1)
     assert [row.release == earlier for row in page.rows] == [False, True, False]
     assert [row.variant for row in page.rows] == [None, "earlier", None]
     assert all_ids(page.rows) == ITEMS[:15]
@@ -178,7 +182,7 @@ def test_any_worker_continues_a_cursor_in_a_get_up_to_the_limit(server):
     workers, cursor, shown = server.connections(), "", []
     while cursor is not None:
         workers.reverse()
-        answer = workers[0].get(f"/v1/retrieve?user=u1&k=111&exclude_seen=false&cursor={cursor}")
+        answer = workers[0].get(f"/v1/retrieve?user=u1&k=111&cursor={cursor}", headers=BEARER)
         assert len(str(answer.url)) < 7000  # nginx takes 8,192 by default.
         cursor = answer.json()["cursor"]
         shown += [item["id"] for item in answer.json()["items"]]

@@ -108,6 +108,16 @@ def test_a_token_matches_by_meaning_only_if_it_may_read_all_that_was_encoded(hom
     assert some == [] and "Sofa" in [item["id"] for item in every]
 
 
+def test_a_cursor_goes_on_past_the_items_that_one_search_finds_by_meaning(home, monkeypatch):
+    with Engine.open(home) as engine:
+        put(engine, a="Bicycle", b="Bicycle", c="Bicycle", d="Bicycle")
+        monkeypatch.setattr("shortlist.state.text.BY_MEANING", 2)
+        first = engine.retrieve(query="bike", k=2, cursor="")
+        assert first.cursor
+        second = engine.retrieve(query="bike", k=2, cursor=first.cursor)
+    assert {*ids(first), *ids(second)} == {"a", "b", "c", "d"}
+
+
 def test_a_large_write_is_found_by_words_at_once_and_by_meaning_soon(home):
     with Engine.open(home) as engine:
         put(engine, **{f"n{number}": f"Saxophone {number}" for number in range(30)})

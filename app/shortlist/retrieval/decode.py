@@ -94,8 +94,9 @@ class Decoder:
         eligible = Eligible(self._allowed(request.filter, request, look_up), blocked)
         match = None
         if intent is SEARCH:
+            wanted = request.k + bool(cursor)  # One more shows whether there is a next page.
             match = self._items.text.match(
-                request.query, request.search_fields, eligible, request.k, request.token_fields
+                request.query, request.search_fields, eligible, wanted, request.token_fields
             )
             eligible = Eligible(match.rows, blocked)
         vector = None if request.vector is None else as_vector(request.vector, self._items.width)
