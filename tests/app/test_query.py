@@ -241,6 +241,14 @@ def test_the_next_search_sees_every_write(furniture):
         check_against_brute_force(engine, items, rng, user=f"u{step % 40}")
 
 
+def test_the_shorter_of_two_equal_titles_leads_as_they_are_written(furniture):
+    engine, _, _ = furniture
+    for short, long in (("a", "b"), ("b", "a")):
+        titles = {short: "Stool", long: "Stool in beech"}
+        engine.put_items([{"id": own, "fields": {"title": titles[own]}} for own in "ab"])
+        assert ids(engine.retrieve(query="stool")) == [short, long]
+
+
 def test_a_word_that_only_a_deleted_item_held_counts_as_a_typo(furniture):
     engine, _, _ = furniture
     engine.put_items([{"id": "odd", "fields": {"colour": "chain"}}])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shortlist.journal.fields import FieldTypes
 from shortlist.journal.records import WrittenValue
-from shortlist_index.arrays import NO_ROWS, Rows, grown
+from shortlist_index.arrays import NO_ROWS, Floats, Rows, grown, values_at
 from shortlist_index.catalogue.catalogue import Catalogue, Columns, plain_values
 from shortlist_index.catalogue.ids import UNKNOWN, Fingerprints, IdMap, fingerprints_of
 from shortlist_index.catalogue.values import (
@@ -185,6 +185,7 @@ class Attributes(Columns):
         self._written: dict[str, dict[int, Any]] = {}
         """By field, then by row."""
         self._labels: dict[str, Labels] = {}
+        self._released_lengths: dict[str, Floats] = {}
 
     def write(self, row: int, fields: Mapping[str, WrittenValue], after: int) -> None:
         """Apply those of the fields that were written after that position."""
@@ -232,6 +233,19 @@ class Attributes(Columns):
             if changed or values.type != arrow_type(self._types[name]):
                 return patched(values, [*changed], [*changed.values()], self._types[name])
         return values
+
+    def lengths(self, name: str, rows: Rows) -> Floats:
+        """Of a text attribute's current values, in bytes. Unlike `take`, it copies no text."""
+        if name not in self._released_lengths:
+            coded = pc.dictionary_encode(self.column(name))
+            released = pc.binary_length(coded.dictionary).take(coded.indices).fill_null(0)
+            self._released_lengths[name] = released.to_numpy().astype(np.float32)
+        lengths = values_at(self._released_lengths[name], rows)
+        if written := self._written.get(name):
+            for index, row in enumerate(rows.tolist()):
+                if row in written:
+                    lengths[index] = len((written[row] or "").encode())
+        return lengths
 
     def values(self, rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
         """The named attributes of each row, with None where one is missing."""

@@ -3,13 +3,12 @@
 from collections.abc import Sequence, Set
 
 import numpy as np
-import pyarrow.compute as pc
 
 from shortlist.state.attributes import Attributes, LiveIds
 from shortlist.state.filters import Filters
 from shortlist.state.meanings import Meanings
 from shortlist.state.words import Words
-from shortlist_index.arrays import Counts, Hits, Rows
+from shortlist_index.arrays import Floats, Hits, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.text.fields import text_fields
@@ -19,6 +18,8 @@ from shortlist_index.text.match import Match
 BY_MEANING = 100
 """How many items a query may match by meaning alone, unless it asks for more."""
 
+_ENOUGH_PAGES = 2
+"""Items with every word rank first. If they fill this many pages, no others would be shown."""
 _LONGEST_CHANCE_ID = 4
 """A query as short as "300" or "post" may be an id by chance, so its word ranks first."""
 _BAND_BITS = 4
@@ -66,11 +67,10 @@ class TextSearch:
         is_word = meanings.model.is_word if meanings else lambda _: False
         by_words = self._words.match(text, fields, present, is_word)
         rows, with_every_word, with_whole_last_word, criteria, as_typed = by_words
-        wanted = max(k, BY_MEANING)
         if meanings and any(map(str.isalpha, text)):
             complete = Bitmap(with_every_word & eligible.allowed.bits, present.size)
-            if Eligible(complete, eligible.blocked_rows()).count < wanted:
-                near = meanings.nearest(text, wanted, eligible)
+            if Eligible(complete, eligible.blocked_rows()).count < _ENOUGH_PAGES * k:
+                near = meanings.nearest(text, max(k, BY_MEANING), eligible)
                 is_other = ~complete.holds(near.rows)
                 others = Hits(near.rows[is_other], near.scores[is_other])
                 is_near, *bands = _bands(others, present.size)
@@ -83,12 +83,12 @@ class TextSearch:
         allowed = Bitmap(rows & eligible.allowed.bits, present.size)
         return Match.of(allowed, criteria, Bitmap(as_typed.copy(), present.size))
 
-    def title_lengths(self, rows: Rows, chosen: Sequence[str] | None) -> Counts:
-        """In bytes. They are all zero if the first searched field is no text."""
+    def title_lengths(self, rows: Rows, chosen: Sequence[str] | None) -> Floats:
+        """In bytes. They are all zero if the first searched field is the id, or no text."""
         title = next(iter(self.fields(chosen)), "id")
-        if self._attributes.fields[title] != "text":
-            return np.zeros(len(rows), np.int32)
-        return pc.binary_length(self._attributes.take(title, rows)).fill_null(0).to_numpy()
+        if title == "id" or self._attributes.fields[title] != "text":
+            return np.zeros(len(rows), np.float32)
+        return self._attributes.lengths(title, rows)
 
     def _named(self, text: str) -> Rows:
         """The item with that id, or else with that id in capitals or in small letters."""
