@@ -6,6 +6,7 @@ step, so it needs no training and includes the latest events.
 """
 
 from collections.abc import Sequence
+from mmap import ACCESS_COPY, mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,13 @@ class Interests(NamedTuple):
 
     def dot(self, weights: Floats) -> Floats:
         return _dot(self.offsets, self.items, self.values, weights)
+
+
+def room_for(event_count: int) -> Rows:
+    """Memory for `interests`. A mapping is freed without the GIL, which an array would hold for
+    10 ms at 20M events.
+    """
+    return np.frombuffer(mmap(-1, 8 * event_count + 4, access=ACCESS_COPY), np.int32)
 
 
 def item_counts(blocks: Sequence[Interests], item_count: int) -> Floats:
@@ -124,13 +132,17 @@ def interests(
     is_left_out: Mask,
     item_count: int,
     cutoff: int,
+    out: Rows,
 ) -> tuple[Offsets, Rows, Floats, Times, Counts, Times]:
-    """The fields of Interests: the items with a positive that was not undone, and not hidden."""
+    """The fields of Interests: the items with a positive that was not undone, and not hidden.
+
+    The items and their values are kept in `out`, which `room_for` makes.
+    """
     user_count = len(offsets) - 1
-    starts, items = np.zeros(user_count + 1, np.int64), np.empty(len(item), np.int32)
+    starts, items = np.zeros(user_count + 1, np.int64), out[: len(item)]
     latest, earlier_latest = np.zeros(user_count, np.int64), np.zeros(user_count, np.int64)
     earlier_count, standing = np.zeros(user_count, np.int32), np.zeros(item_count, np.int32)
-    values, size = np.empty(len(item), np.float32), 0
+    values, size = out[len(item) :].view(np.float32), 0
     for user in range(user_count):
         first, stop = offsets[user], offsets[user if is_left_out[user] else user + 1]
         for event in range(first, stop):

@@ -146,9 +146,8 @@ def test_the_fit_is_the_ridge_regression_of_the_seed_on_what_stands_of_the_other
     matrix = matrix**0.25
     events = items.astype(np.int32), np.zeros_like(items), types.astype(np.uint16)
     columns = *(column.ravel() for column in events), np.ones(6000, np.float32), type_weights
-    block = lookalike.Interests(
-        *lookalike.interests(np.arange(0, 6001, 12), *columns, np.zeros(500, np.bool_), 30, 0)
-    )
+    others = np.zeros(500, np.bool_), 30, 0, lookalike.room_for(6000)
+    block = lookalike.Interests(*lookalike.interests(np.arange(0, 6001, 12), *columns, *others))
     counts = lookalike.item_counts([block], 30)
     assert counts.tolist() == (matrix > 0).sum(axis=0).tolist()
     weights = lookalike.fit([block], counts, np.eye(30, dtype=np.float32)[0], np.array([0]))

@@ -88,7 +88,12 @@ class AudienceSearch:
         released, changed = blocks = [
             Interests(
                 *lookalike.interests(
-                    *events, self._type_weights, left_out, self._item_count, cutoff
+                    *events,
+                    self._type_weights,
+                    left_out,
+                    self._item_count,
+                    cutoff,
+                    lookalike.room_for(len(events.item)),
                 )
             )
             for events, left_out in (
