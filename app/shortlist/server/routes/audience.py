@@ -1,6 +1,9 @@
 """The route that finds the users for some items."""
 
 import asyncio
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter, Request, Response
 
@@ -15,11 +18,8 @@ _MAX_WAITING = 8
 
 
 def audience_routes(engine: Engine) -> APIRouter:
-    router, turn, places = (
-        APIRouter(tags=["Retrieve"]),
-        asyncio.Lock(),
-        asyncio.Semaphore(_MAX_WAITING),
-    )
+    router, places = APIRouter(tags=["Retrieve"]), asyncio.Semaphore(_MAX_WAITING)
+    thread = ThreadPoolExecutor(1, "audience", initializer=_lower_priority)
     example = {"seed": ["sku-0148"], "k": 5}
 
     @router.post("/v1/audience", openapi_extra=documented(Audience, AudienceRequest, example))
@@ -28,10 +28,15 @@ def audience_routes(engine: Engine) -> APIRouter:
         body = await read_body(request.scope, request.receive)
         if places.locked():
             raise UnavailableError("Too many audiences are waiting. Ask again shortly.")
-        async with places, turn:  # Each reads every user, so one runs at a time, off the loop.
-            found = await asyncio.to_thread(
-                lambda: engine.find_audience(parse(body, AudienceRequest))
+        async with places:  # Each reads every user, so one runs at a time, off the loop.
+            found = await asyncio.get_running_loop().run_in_executor(
+                thread, lambda: engine.find_audience(parse(body, AudienceRequest))
             )
         return Response(found, media_type="application/json")
 
     return router
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # Elsewhere, this would slow the whole process.
+        os.nice(10)
