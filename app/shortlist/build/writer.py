@@ -33,9 +33,9 @@ from shortlist_index import times
 from shortlist_index.arrays import Matrix
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.catalogue.values import FieldType, Subject
-from shortlist_index.search.builder import IndexBuilder
+from shortlist_index.search.builder import VECTORS, IndexBuilder
 from shortlist_index.search.partition import CHUNK_ROWS, sample_rows
-from shortlist_index.store.files import save_arrays, save_json, save_table
+from shortlist_index.store.files import load_array, save_arrays, save_json, save_table
 from shortlist_models.counts.baskets import basket_neighbours, is_in_basket
 from shortlist_models.counts.content import ContentIndex
 from shortlist_models.counts.neighbours import item_neighbours
@@ -105,7 +105,7 @@ def write_release(
     fitted_sources: tuple[str, ...] = ()
     if context.config.sources and model.origin != "empty":
         context.progress.announce("Fitting your sources")
-        interactions = _interactions(weighed(events, context.config.events), items)
+        interactions = _interactions(weighed(events, context.config.events), items, folder)
         fitted_sources = fit_plugins(context.config.sources, interactions, folder)
     metadata = ReleaseMetadata(
         fitted_sources=fitted_sources,
@@ -144,10 +144,11 @@ def trial_release(dataset: Dataset, model: Model, context: BuildContext) -> Iter
         yield context.view(Release.draft(folder))
 
 
-def _interactions(events: Events, items: pa.Table) -> Interactions:
+def _interactions(events: Events, items: pa.Table, folder: Path) -> Interactions:
     user_count = int(events.user.max(initial=-1)) + 1
     kept = events.where(events.is_positive())
-    return Interactions(kept.user, kept.item, kept.time, kept.weight, user_count, len(items), items)
+    columns = kept.user, kept.item, kept.time, kept.weight
+    return Interactions(*columns, user_count, len(items), items, load_array(folder / VECTORS))
 
 
 def sample_requests(view: View, count: int) -> list[Request]:

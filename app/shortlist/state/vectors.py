@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Rows, grown
+from shortlist_index.arrays import NO_ROWS, Floats, Hits, Matrix, Offsets, Rows, grown
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.kernels.dot import dot_rows, take_rows
@@ -40,6 +40,9 @@ class Vectors:
         self._row_of: Rows = np.zeros(1, np.int32)
         self._usable: Rows = NO_ROWS
         self._slot_count = 1
+        self.revision = 0
+        """It rises each time that vectors are written."""
+        self._revision_of: Offsets = np.zeros(1, np.int64)
 
     def reserve(self, size: int) -> None:
         """Make room for rows up to `size`."""
@@ -54,6 +57,9 @@ class Vectors:
         self._row_of = grown(self._row_of, self._slot_count)
         self._row_of[slots] = new
         self._delta[self._slot_of[rows]] = vectors
+        self.revision += 1
+        self._revision_of = grown(self._revision_of, self._slot_count)
+        self._revision_of[self._slot_of[rows]] = self.revision
         has_vector = vectors.any(axis=1)
         self.waiting.difference_update(rows[has_vector].tolist())
         self.waiting.update(rows[~has_vector].tolist())
@@ -62,6 +68,10 @@ class Vectors:
         if len(replaced := new[new < self._count]):
             self._indexed &= ~Bitmap.of_rows(replaced, self._count)
             self._searchable.clear()
+
+    def written_since(self, revision: int) -> Rows:
+        """The rows whose vectors were written after that revision. The release's own is 0."""
+        return self._row_of[np.flatnonzero(self._revision_of > revision)]
 
     def take(self, rows: Rows) -> Matrix:
         """Zeros for a negative row, and for one with no vector."""

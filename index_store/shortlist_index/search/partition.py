@@ -64,7 +64,7 @@ def _kmeans(sample: Matrix, count: int) -> Matrix:
     """Lloyd's algorithm. NumPy's BLAS runs it three times as fast as the BLAS in Faiss's wheel."""
     centroids = sample[sample_rows(len(sample), count)]
     for _ in range(_KMEANS_ROUNDS):
-        cells = _nearest(sample, centroids)
+        cells = nearest(sample, centroids)
         order = np.argsort(cells)
         used, starts = np.unique(cells[order], return_index=True)
         centroids[used] = [sample[rows].mean(axis=0) for rows in np.split(order, starts[1:])]
@@ -78,28 +78,29 @@ def _assigner(sample: Matrix, centroids: Matrix) -> Callable[[Matrix], Rows]:
     that hold the sample's vectors from that group.
     """
     group_centroids = _kmeans(centroids, 1 + len(centroids) // _CELLS_PER_GROUP)
-    sample_groups, sample_cells = _nearest(sample, group_centroids), _nearest(sample, centroids)
+    sample_groups, sample_cells = nearest(sample, group_centroids), nearest(sample, centroids)
     known = np.unique(sample_groups)
     choices = [np.unique(sample_cells[sample_groups == group]) for group in known]
 
     def assign(vectors: Matrix) -> Rows:
-        cells, groups = np.empty(len(vectors), np.int32), _nearest(vectors, group_centroids[known])
+        cells, groups = np.empty(len(vectors), np.int32), nearest(vectors, group_centroids[known])
         for group, likely in enumerate(choices):
             members = np.flatnonzero(groups == group)
-            cells[members] = likely[_nearest(vectors[members], centroids[likely])]
+            cells[members] = likely[nearest(vectors[members], centroids[likely])]
         return cells
 
     return assign
 
 
-def _nearest(vectors: Matrix, centroids: Matrix) -> Rows:
+def nearest(vectors: Matrix, centroids: Matrix) -> Rows:
+    """The number of the centroid that is nearest to each vector."""
     columns, half_squares = centroids.T.copy(), (centroids**2).sum(axis=1) / 2
-    nearest = np.empty(len(vectors), np.int32)
+    found = np.empty(len(vectors), np.int32)
     for start in range(0, len(vectors), _ROWS_IN_CACHE):
         similarity = vectors[start : start + _ROWS_IN_CACHE] @ columns
         similarity -= half_squares
-        nearest[start : start + _ROWS_IN_CACHE] = similarity.argmax(axis=1)
-    return nearest
+        found[start : start + _ROWS_IN_CACHE] = similarity.argmax(axis=1)
+    return found
 
 
 def chunks(rows: Rows) -> list[Rows]:

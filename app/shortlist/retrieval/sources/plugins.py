@@ -12,7 +12,7 @@ from shortlist.config import SourceConfig
 from shortlist.release import Release
 from shortlist.retrieval.query import Proposal, Query
 from shortlist.retrieval.sources.protocol import Interactions, Source
-from shortlist.state.attributes import LiveIds
+from shortlist.state.items import Items
 from shortlist_index.arrays import NO_HITS
 from shortlist_index.errors import InputError
 from shortlist_models.plugins import describe, load_class
@@ -20,6 +20,8 @@ from shortlist_models.plugins import describe, load_class
 logger = logging.getLogger(__name__)
 
 ENTRY_POINTS = "shortlist.sources"
+_INCLUDED = {"generative": "shortlist.retrieval.sources.generative:Generative"}
+"""The sources that come with Shortlist, but that cost nothing until shortlist.toml names them."""
 _FOLDER = "sources"
 _FAILED = Proposal(*NO_HITS, is_degraded=True)
 
@@ -39,7 +41,7 @@ def fit_plugins(
 
 
 def load_plugins(
-    configs: Mapping[str, SourceConfig], release: Release, ids: LiveIds
+    configs: Mapping[str, SourceConfig], release: Release, items: Items
 ) -> dict[str, Source]:
     """One that needs fitting is left out until a release has been built with it."""
     loaded: dict[str, Source] = {}
@@ -47,7 +49,8 @@ def load_plugins(
         source = _make(name, config)
         if name in release.metadata.fitted_sources or not _needs_fitting(source):
             with _blaming(name, "be loaded"):
-                source.load(release.folder / _FOLDER / name, ids)
+                source.item_vectors = items.vectors
+                source.load(release.folder / _FOLDER / name, items.ids)
                 loaded[name] = GuardedSource(name, source)
     return loaded
 
@@ -103,7 +106,8 @@ def _make(name: str, config: SourceConfig) -> Source:
 
 
 def _entry_point(name: str) -> str | None:
-    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}.get(name)
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    return (_INCLUDED | installed).get(name)
 
 
 def _needs_fitting(source: Source) -> bool:

@@ -12,6 +12,7 @@ from shortlist.config import ResolvedRequest
 from shortlist.retrieval.query import Proposal, Query
 from shortlist.state.attributes import LiveIds
 from shortlist.state.users import UserHistory
+from shortlist.state.vectors import Vectors
 from shortlist_index.arrays import NO_ROWS, Floats, Matrix, Rows, Times
 
 LATE_FROM = 0.35
@@ -35,6 +36,8 @@ class Interactions:
     item_count: int
     catalogue: pa.Table
     """The items' ids and attributes, a line for each row."""
+    vectors: Matrix
+    """The items' vectors, by row. One that has none has zeros."""
 
 
 class Source:
@@ -55,6 +58,8 @@ class Source:
     """The share of its budget that a request may wait before this source is left out."""
     stage = "sources"
     """The stage that its time counts towards."""
+    item_vectors: Vectors
+    """With those of live writes. A source of shortlist.toml is given them before `load`."""
 
     def fit(self, interactions: Interactions, folder: Path) -> None:
         """Learn during a build, and save the result in `folder`, which goes into the release."""

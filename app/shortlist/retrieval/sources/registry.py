@@ -23,7 +23,7 @@ class SourceRegistry:
 
     def __init__(self, view: View, has_learned_blend: bool) -> None:
         release, items, configs = view.release, view.items, view.config.sources
-        plugins = load_plugins(configs, release, items.ids)
+        plugins = load_plugins(configs, release, items)
         self.by_name: dict[str, Source] = {
             "ann": builtin.Ann(items.vectors),
             "related": builtin.Related(release.neighbours, has_learned_blend),

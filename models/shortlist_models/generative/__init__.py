@@ -1,0 +1,1 @@
+"""Generative retrieval: semantic ids, their tree, and the model that decodes them."""
