@@ -39,8 +39,9 @@ test-gpu: install-gpu ## Run the search tests on a GPU
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest pytest-xdist
 	REQUIRE_GPU=1 $(GPU_VENV)/bin/pytest -m gpu tests/index/test_fused_scan.py tests/index/test_search.py tests/app/test_devices.py
 
+# Each worker has one core. With more, OpenMP and OpenBLAS spin while they wait for the other.
 test: lint lint-client ## Run the linters, then the tests; it needs Node and npm too
-	$(BIN)/pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The fixtures that every test may use."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -23,6 +24,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime for 
 DATABASES = ["sqlite", "postgres"]
 sqlite_only = pytest.mark.parametrize("each_database", ["sqlite"], indirect=True)
 """For a test that copies or searches SQLite's files, or that hardly touches the journal."""
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(items):
+    """Send the tests that share a file's fixtures to one worker, so that each is built once."""
+    for item in items:
+        fixtures = item._fixtureinfo.name2fixturedefs.values()
+        shares = any(overrides[-1].scope == "module" for overrides in fixtures)
+        if shares and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk every library's objects.
 
 
 class Result(NamedTuple):

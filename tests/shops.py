@@ -27,6 +27,14 @@ def import_release(home, items, vectors, events=(), *options):
     return home
 
 
+def keep_shoppers(folder, count):
+    """Cut the demo shop's log down to its first shoppers, who take less time to train on."""
+    header, *rows = (folder / "events.csv").read_text().splitlines(keepends=True)
+    kept = {f"u{number + 1}" for number in range(count)}
+    rows = [row for row in rows if row.partition(",")[0] in kept]
+    (folder / "events.csv").write_text("".join([header, *rows]))
+
+
 def to_toml(value):
     """As an inline value."""
     if isinstance(value, dict):

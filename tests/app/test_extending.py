@@ -8,7 +8,7 @@ import pytest
 
 from shortlist import Engine, InputError
 from tests.servers import demo_home
-from tests.shops import fan, ids, import_release, post
+from tests.shops import fan, ids, import_release, keep_shoppers, post
 from tests.test_docs import ROOT, blocks, run
 
 PAGE = ROOT / "docs" / "extending.md"
@@ -20,6 +20,7 @@ def followed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extending")
     set_up, build, *_ = blocks(PAGE, "bash")
     run(set_up, folder)
+    keep_shoppers(folder / "shop", 300)
     (folder / "shortlist-data" / "ease.py").write_text(blocks(PAGE, "python")[0])
     (folder / "shortlist-data" / "shortlist.toml").write_text(blocks(PAGE, "toml")[0])
     quick = build.replace("--items", "--epochs 1 --dim 8 --items")
@@ -36,7 +37,6 @@ def add_to_config(home, text):
         file.write(text)
 
 
-@pytest.mark.xdist_group("ease")
 class TestTheExample:
     def test_it_ranks_as_ease_does(self, home):
         engine = Engine.open(home)
@@ -108,7 +108,9 @@ def test_the_pages_tower_is_the_example_and_trains(tmp_path):
     set_up, _, train = blocks(PAGE, "bash")
     (tmp_path / "gru_tower.py").write_text(code := blocks(PAGE, "python")[1])
     assert (ROOT / "examples" / "gru_tower.py").read_text().endswith(code)
-    run(set_up + train.replace("--items", "--epochs 1 --dim 8 --items"), tmp_path)
+    run(set_up, tmp_path)
+    keep_shoppers(tmp_path / "shop", 80)
+    run(train.replace("--items", "--epochs 1 --dim 8 --items"), tmp_path)
     assert Engine.open(tmp_path / "shortlist-data").view.release.metadata.tower_class == "GruTower"
 
 

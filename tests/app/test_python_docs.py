@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 from tests.servers import running
+from tests.shops import keep_shoppers
 from tests.test_docs import ROOT, blocks
 
 
 def test_the_python_page_runs_from_top_to_bottom(cli, tmp_path):
     cli("demo", "--write-data", tmp_path)
+    keep_shoppers(tmp_path, 200)
     check = """
 from fastapi.testclient import TestClient
 assert built.live and built.release == "v1" and len(answers[2].items) == 100

@@ -165,6 +165,7 @@ def test_files_come_from_an_archive(tmp_path):
     assert pairs(read_dataset([place], None, None, ReadOptions())[0]) == [("a", "x")]
 
 
+@pytest.mark.xdist_group("s3")
 def test_files_come_from_an_object_store(s3):
     store = fsspec.filesystem("s3")
     for part in (10, 2):
