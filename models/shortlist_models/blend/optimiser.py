@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from shortlist_index.arrays import Floats, Mask, Matrix
 from shortlist_models.blend.model import BlendModel
@@ -56,16 +57,23 @@ class Optimiser:
     ) -> BlendModel:
         """Adam, with a learning rate that decays to zero. The prior fades as examples grow."""
         means, squares = ([np.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        for step in range(1, steps + 1):
-            rate = _LEARNING_RATE * (1 - step / steps)
-            for weight, prior_mean, gradient, mean, square in zip(
-                self.weights, self._prior_means, gradients_of_batch(), means, squares, strict=True
-            ):
-                gradient += _PRIOR_STRENGTH / examples * (weight - prior_mean)
-                mean += 0.1 * (gradient - mean)
-                square += 0.01 * (gradient**2 - square)
-                direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
-                weight -= rate * direction
+        # The matrices are small, and on a busy machine BLAS's threads would wait for each other.
+        with threadpool_limits(1, "blas"):
+            for step in range(1, steps + 1):
+                rate = _LEARNING_RATE * (1 - step / steps)
+                for weight, prior_mean, gradient, mean, square in zip(
+                    self.weights,
+                    self._prior_means,
+                    gradients_of_batch(),
+                    means,
+                    squares,
+                    strict=True,
+                ):
+                    gradient += _PRIOR_STRENGTH / examples * (weight - prior_mean)
+                    mean += 0.1 * (gradient - mean)
+                    square += 0.01 * (gradient**2 - square)
+                    direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+                    weight -= rate * direction
 
         linear, hidden, bias, output = self.weights[:4]
         hidden = hidden * self._scale  # The scaling moves into the weights.
