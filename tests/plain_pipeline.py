@@ -8,6 +8,7 @@ It leaves out the journal, budgets, exploration, `following` and users' own sour
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -443,6 +444,8 @@ class PlainPipeline:
             contents = self.release.contents / 127  # Unit vectors, stored in 8 bits.
             features["ann.like_content"] = contents[rows] @ contents[query.recent[-5:]].mean(0)
 
+        features |= self.attention(query, rows)
+
         related, sums = self.related_scores(query), self.neighbour_sums(query)
         features["related.lead"] = share_of_top(np.array([related.get(r, 0) for r in rows])) ** 0.5
         for relation in RELATIONS:
@@ -495,6 +498,38 @@ class PlainPipeline:
             features[f"{name}.rank"] = np.array([earliness.get(row, 0) for row in rows])
             features[f"{name}.scaled_score"] = np.sign(scores) * share_of_top(np.abs(scores))
         return features
+
+    def attention(self, query, rows):
+        """Each head's sum over the latest items, in each space."""
+        spaces = {
+            "ann.vector": (self.vectors, 16),
+            "ann.content": (self.release.contents / 127, 16),
+            "content.tfidf": (self.dense_tfidf, 128),
+        }
+        features = {}
+        for space, (table, count) in spaces.items():
+            usual = np.mean(query.weights[-count:] or 1)
+            weights = np.array([*query.weights, *[usual] * len(query.seeds)][::-1][:count])
+            items = [*query.history, *query.seeds][::-1][:count]
+            similarities = np.zeros((len(rows), len(items)))
+            if len(table):
+                similarities = (table[rows] @ table[items].T).clip(0)
+            for head, power, decay in (("overall", 1, 0), ("recent", 2, 1.5), ("closest", 4, 0.3)):
+                by_item = (
+                    weights
+                    / (weights.mean() if items else 1)
+                    / np.arange(1, len(items) + 1) ** decay
+                )
+                features[f"{space}_{head}"] = (similarities**power @ by_item) ** (1 / power)
+            features[f"{space}_overall"] /= max(len(items), 1)
+        return features
+
+    @cached_property
+    def dense_tfidf(self):
+        offsets, tokens, weights = self.release.content_index.vectors
+        table = np.zeros((max(len(offsets) - 1, 0), tokens.max(initial=0) + 1))
+        table[np.repeat(np.arange(len(table)), np.diff(offsets)), tokens] = weights
+        return table
 
     def like_latest(self, query, rows):
         if not query.recent:
@@ -560,7 +595,9 @@ class PlainPipeline:
             return weighted_sum(fixed) + tilt
         inputs = np.stack([features[name] for name in model.features], axis=1)
         if query.intent == "repeats":
-            is_overrated = [name.startswith(("ann.", "related.")) for name in model.features]
+            is_overrated = [
+                name.startswith(("ann.", "related.", "content.")) for name in model.features
+            ]
             inputs[np.ix_(features["history.had"] > 0, is_overrated)] = 0
         hidden = np.reshape(model.hidden, (-1, len(model.features)))
         units = np.maximum(inputs @ hidden.T + model.bias, 0)

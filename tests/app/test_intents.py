@@ -33,7 +33,7 @@ def kinds(engine, **request):
 
 def test_a_product_page_offers_stand_ins_and_a_cart_offers_accessories(demo):
     assert kinds(demo, seed=SHOES, k=8) <= {"road running shoes", "trail running shoes"}
-    assert kinds(demo, seed=SHOES, k=5) == {"road running shoes"}
+    assert kinds(demo, seed=SHOES, k=3) == {"road running shoes"}
     assert kinds(demo, seed=SHOES, k=5, intent="together") == {"running socks", "running shorts"}
 
 

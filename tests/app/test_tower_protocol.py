@@ -67,3 +67,23 @@ def test_a_faulty_tower_is_refused_with_its_line(tmp_path):
     code.write_text(EXAMPLE.read_text().replace("states, _ =", "states ="))
     with pytest.raises(InputError, match=r"GruTower failed in forward.*faulty\.py, line \d+"):
         train(write_log(tmp_path), home=tmp_path, training=TrainOptions(tower=f"{code}:GruTower"))
+
+
+def test_the_attention_tower_is_served_with_the_gaps_between_live_events(tmp_path):
+    """After `start` and `cue`, those who took a day go on to `slow`, and the others to `quick`."""
+    lines = ["user_id,item_id,timestamp"]
+    for user in range(400):
+        gap, last = (86_400, "slow") if user % 2 else (5, "quick")
+        steps = zip(("start", "cue", last), (0, gap, gap + 60), strict=True)
+        lines += [f"u{user},{item},{1_700_000_000 + 1000 * user + time}" for item, time in steps]
+    (tmp_path / "log.csv").write_text("\n".join(lines))
+    options = TrainOptions(dim=16, epochs=6, batch_size=64, tower="attention")
+    train(tmp_path / "log.csv", home=tmp_path, training=options)
+    with Engine.open(tmp_path, budget_ms=60_000) as engine:
+        assert engine.view.release.metadata.training.tower == "attention"
+        for user, time in (("slow", "2024-01-02T00:00:00Z"), ("quick", "2024-01-01T00:00:05Z")):
+            engine.add_events(
+                {"user": user, "item": item, "time": own}
+                for item, own in (("start", "2024-01-01T00:00:00Z"), ("cue", time))
+            )
+            assert ids(engine.retrieve(user=user, k=1, sources=["ann"])) == [user]

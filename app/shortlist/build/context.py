@@ -30,6 +30,8 @@ class Progress:
     """Called with the name of each step as it starts."""
     advance: Callable[[int, int, float | None], None] = lambda *_: None
     """Called with the work done, the total, and the latest loss if there is one."""
+    explain: Callable[[str], None] = lambda _: None
+    """Called with a sentence about each choice that the build makes for itself."""
 
 
 SILENT = Progress()

@@ -19,6 +19,7 @@ from shortlist_models.data.dataset import Dataset
 from shortlist_models.onnx.feeds import TOWER_FILE, VECTOR_FEEDS
 from shortlist_models.onnx.session import open_session
 from shortlist_models.ranker.model import RANKER_FILE, RankerSettings
+from shortlist_models.two_tower.choice import choose_tower
 from shortlist_models.two_tower.context import MISSING_NUMBER
 from shortlist_models.two_tower.launch import (
     CHECKPOINT_FILE,
@@ -65,7 +66,8 @@ def train_model(
     if not task.incremental:
         holdout = choose_holdout(context.log(dataset))
         model = train_from_scratch(dataset, holdout, options, context, fits_ranker=not ranker)
-        model = replace(model, training=replace(options, tower=None, text_model=None))
+        tower = None if options.own_tower else options.tower
+        model = replace(model, training=replace(options, tower=tower, text_model=None))
     elif live:
         model = train_incrementally(dataset, live, new_to(live, dataset), options, context)
     else:
@@ -74,7 +76,7 @@ def train_model(
     if ranker_file:
         copy_onnx(ranker_file, context.model_folder / RANKER_FILE)
         model = replace(model, ranker=ranker, verdict=None)
-    return replace(model, tower_class=options.tower and options.tower.rpartition(":")[2])
+    return replace(model, tower_class=options.own_tower and options.own_tower.rpartition(":")[2])
 
 
 @one_trainer()
@@ -89,6 +91,10 @@ def train_from_scratch(
 ) -> Model:
     """Train without the holdout, fit the blend and the ranker on it, and then learn from it too."""
     weighted = _for_towers(dataset, context)
+    if not options.tower and options.layers == TrainOptions.layers:
+        tower, reason = choose_tower(weighted.events)
+        context.progress.explain(f"The user tower is `{tower}`, because {reason}.")
+        options = replace(options, tower=tower)
     context.progress.announce("Training")
     model = _train_towers(
         TrainingJob(weighted, options, holdout.held if holdout else None), context
@@ -127,7 +133,7 @@ def train_incrementally(
 
 
 def with_tower(options: TrainOptions, config: Config) -> TrainOptions:
-    """Settle the user tower: the one in the options, else the config's, else the built-in one."""
+    """Settle the user tower: the one in the options, else the config's, else none, to be chosen."""
     tower = options.tower or config.tower or BUILT_IN
     return replace(options, tower=None if tower == BUILT_IN else absolute_class_path(tower, Path()))
 
@@ -138,7 +144,7 @@ def _check_tower_is_named(options: TrainOptions, config: Config, live: Release |
         raise InputError(
             f"The live release was trained with your tower {name}, but none is named now. Set "
             f'tower = "FILE.py:{name}" at the top of {CONFIG_FILE}, or pass it as --tower. '
-            f"To return to the built-in tower, pass --tower {BUILT_IN}."
+            f"To return to a built-in tower, pass --tower {BUILT_IN}."
         )
 
 
@@ -176,5 +182,5 @@ def _train_towers(job: TrainingJob, context: BuildContext) -> Model:
     file = context.model_folder / TOWER_FILE
     inputs = open_session(file).get_inputs()
     numbers = {spec.name: str(MISSING_NUMBER) for spec in inputs if spec.type == "tensor(double)"}
-    feeds = {} if job.options.tower else {"history_mask": "history_weights"}
+    feeds = {} if job.options.own_tower else {"history_mask": "history_weights"}
     return Model(vectors, describe_tower(file, TowerOptions(feeds, numbers), job.dataset))

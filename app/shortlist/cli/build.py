@@ -153,7 +153,12 @@ def progress_bars() -> Iterator["Progress"]:
     from shortlist.build.context import Progress
 
     with steps() as bars:
-        yield Progress(lambda report: print_understood(report, stderr), bars.announce, bars.advance)
+        yield Progress(
+            lambda report: print_understood(report, stderr),
+            bars.announce,
+            bars.advance,
+            stderr.print,
+        )
 
 
 def _report(built: "Built", home: Path, json: bool) -> None:

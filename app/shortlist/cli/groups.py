@@ -127,21 +127,23 @@ class Learning:
     dim: Annotated[int, _in("The model", "The vectors' width.", min=2, max=1024)] = TrainOptions.dim
     seed: Annotated[int, _in("The model", "The same seed gives the same model.", min=0)] = 0
     layers: Annotated[
-        str, _in("The model", "The user tower's hidden layers, such as 1024,512.", "A,B")
+        str, _in("The model", "The pooled tower's hidden layers, such as 1024,512.", "A,B")
     ] = ",".join(map(str, TrainOptions.layers))
     uniform_negatives: Annotated[
         int, _in("The model", "Items drawn at random for each step.", min=0, max=65_536)
     ] = TrainOptions.uniform_negatives
     batch_size: Annotated[
-        int, _in("The model", "Examples in a step, over all ranks.", min=1, max=65_536)
-    ] = TrainOptions.batch_size
+        int | None, _in("The model", "Examples in a step, over all ranks.", min=1, max=65_536)
+    ] = None
     logq: Annotated[bool, _in("The model", "Correct for how often an item is sampled.")] = True
     device: Annotated[
         Literal["cpu", "cuda"], _in("The model", "Where to train; cuda in mixed precision.")
     ] = "cpu"
     tower: Annotated[
         str | None,
-        _in("The model", "Your own user tower: file.py:Class, module:Class or builtin.", "CLASS"),
+        _in(
+            "The model", "The user tower: pooled, attention, or your own as file.py:Class.", "TOWER"
+        ),
     ] = None
     text_model: Annotated[
         str | None,

@@ -100,7 +100,9 @@ class Decoder:
             )
             eligible = Eligible(match.rows, blocked)
         vector = None if request.vector is None else as_vector(request.vector, self._items.width)
-        state = UserState(history, seeds, user.id, user.row, user.written, request.context, weights)
+        state = UserState(
+            history, seeds, user.id, user.row, user.written, request.context, weights, times
+        )
         subject = UserState(NO_ROWS, seeds) if intent.subject == "seed" else state
         lacks_seed = (
             request.intent and not match and INTENTS[request.intent].subject != intent.subject
@@ -124,7 +126,6 @@ class Decoder:
             intent,
             state,
             subject,
-            times,
             events,
             user.follows,
             eligible,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from shortlist.retrieval import interaction
 from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE, Intent
 from shortlist.retrieval.neighbourhood import related_features
 from shortlist.retrieval.query import Proposals, Query
@@ -66,6 +67,10 @@ class FeatureGroup(NamedTuple):
     compute: Callable[[Candidates, ItemTables, Matrix], None]
 
 
+Compare = Callable[[ItemTables, Rows, Rows], Matrix]
+"""The similarities [rows, items] of some rows with some items."""
+
+
 def _search(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The lead over the search's hundredth result; the score; and the gap to the search's best."""
     for query, proposals, start, end in candidates.by_query:
@@ -105,6 +110,34 @@ def _history(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
             out[1, start:end] = similarity(tables.contents, rows, recent)
 
 
+def _attention(
+    candidates: Candidates, tables: ItemTables, out: Matrix, count: int, compare: Compare
+) -> None:
+    for query, _, start, end in candidates.by_query:
+        items, weights = interaction.latest(query.user, count)
+        if len(items):
+            similarities = compare(tables, candidates.rows[start:end], items)
+            interaction.attend(similarities, weights, out, start)
+
+
+def _by_vector(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
+    return interaction.products(tables.vectors.take(rows), tables.vectors.take(items))
+
+
+def _by_content(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
+    own, others = (interaction.contents_at(tables.contents, some) for some in (rows, items))
+    return interaction.products(own, others)
+
+
+def _by_tfidf(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
+    return interaction.tfidf_cosines(tables.content_index.vectors, rows, items)
+
+
+def _attention_group(prefix: str, count: int, compare: Compare) -> FeatureGroup:
+    names = tuple(f"{prefix}_{head}" for head in interaction.HEADS)
+    return FeatureGroup(names, partial(_attention, count=count, compare=compare))
+
+
 def _request(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The logs of the numbers of history items and of seeds, and how well known the seeds are."""
     for query, _, start, end in candidates.by_query:
@@ -142,9 +175,7 @@ def _content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
 
 def _repeats(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     for query, _, start, end in candidates.by_query:
-        features = repeat_features(
-            candidates.rows[start:end], query.user, query.times, tables.repeat_rates
-        )
+        features = repeat_features(candidates.rows[start:end], query.user, tables.repeat_rates)
         out[:, start:end] = features[: len(out)]
 
 
@@ -191,6 +222,9 @@ GROUPS = (
         ("popular.damped_share", "trending.damped_share", *_PRIORS), partial(_counts, roots=2)
     ),
     FeatureGroup(("ann.like_latest", "ann.like_content"), _history),
+    _attention_group("ann.vector", interaction.DENSE_ITEMS, _by_vector),
+    _attention_group("ann.content", interaction.DENSE_ITEMS, _by_content),
+    _attention_group("content.tfidf", interaction.SPARSE_ITEMS, _by_tfidf),
     FeatureGroup(("base.history", "base.seeds", "base.evidence"), _request),
     FeatureGroup(("ann.taste", "ann.relative_taste"), _taste),
     FeatureGroup(("content.cosine", "content.near_match", "content.when_unknown"), _content),
@@ -201,7 +235,7 @@ GROUPS = (
 
 def learned_features(intent: Intent, sources: Sequence[str]) -> list[str]:
     """What an intent's blend is fitted on, with those of any sources beyond its own."""
-    prefixes = tuple(name for name in intent.features if name.endswith("."))
+    prefixes = tuple(name for name in intent.features if name.endswith((".", "_")))
     known = (name for group in GROUPS for name in group.names)
     own = [name for name in known if name in intent.features or name.startswith(prefixes)]
     others = (source for source in sources if source not in intent.sources)

@@ -23,7 +23,7 @@ class Intent(Struct, frozen=True):
     name: str
     sources: tuple[str, ...]
     features: tuple[str, ...]
-    """What its blend is fitted on. A name that ends in a dot stands for all that start with it."""
+    """What its blend is fitted on. A name that ends in . or _ stands for all that start so."""
     baseline: str
     """The source that is the classic answer to its question."""
     case: str
@@ -47,6 +47,7 @@ class Intent(Struct, frozen=True):
 
 
 _SEARCH = ("ann.lead", "ann.score", "ann.gap", "ann.like_latest", "ann.like_content")
+_ATTENTION = ("ann.vector_", "ann.content_", "content.tfidf_")
 _COUNTS = (
     *("popular.damped_share", "trending.damped_share", "trending.quick", "trending.slow"),
     "fresh.first_event",
@@ -55,7 +56,7 @@ _COUNTS = (
 NEXT = Intent(
     "next",
     ("ann", "related", "popular", "trending"),
-    (*_SEARCH, "related.", *_COUNTS, "base.history"),
+    (*_SEARCH, *_ATTENTION, "related.", *_COUNTS, "base.history"),
     baseline="popular",
     case="a new item of a user who has earlier events",
     takes_own_sources=True,
@@ -64,7 +65,7 @@ REPEATS = Intent(
     "repeats",
     (*NEXT.sources, "history"),
     (*NEXT.features, "history."),
-    only_for_new=("ann.", "related."),
+    only_for_new=("ann.", "related.", "content."),
     baseline="history",
     case="an event of a user who has earlier ones",
     takes_own_sources=True,
@@ -73,7 +74,16 @@ REPEATS = Intent(
 SIMILAR = Intent(
     "similar",
     ("ann", "related", "basket", "content"),
-    (*_SEARCH, "related.", "basket.", "content.", "popular.damped_share", "base.evidence"),
+    (
+        *_SEARCH,
+        "related.",
+        "basket.",
+        "content.cosine",
+        "content.near_match",
+        "content.when_unknown",
+        "popular.damped_share",
+        "base.evidence",
+    ),
     baseline="related",
     case="two items that were looked at in one visit",
     subject="seed",

@@ -12,7 +12,7 @@ from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import Intent
 from shortlist.retrieval.memo import NO_MEMO, Memo
 from shortlist.state.users import UserHistory
-from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows, Times
+from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
@@ -44,8 +44,6 @@ class Query(Struct, frozen=True):
     """What a model may be told: the history, the seeds, the user's id and fields, the context."""
     subject: UserState
     """What the answer is about: `user`, or only its seeds if the intent is about those."""
-    times: Times
-    """Of the history's events, or 0 where there is none."""
     events: UserHistory | None
     """All of the user's stored events, of any type."""
     follows: Sequence[str]

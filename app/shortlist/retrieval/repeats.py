@@ -27,10 +27,10 @@ _NEGLIGIBLE = 1e-9
 """Decay stops here, before numbers become slow subnormals."""
 
 
-def repeat_features(rows: Rows, user: UserState, times: Times, rates: Floats) -> Matrix:
-    """REPEAT_FEATURES of those rows. `times` are those of the user's history."""
+def repeat_features(rows: Rows, user: UserState, rates: Floats) -> Matrix:
+    """REPEAT_FEATURES of those rows."""
     latest = slice(-_LATEST_EVENTS, None)
-    past = user.history[latest], user.weights[latest], times[latest]
+    past = user.history[latest], user.weights[latest], user.times[latest]
     return _features(rows, *past, user.seeds[-MOST_SEEDS:], rates)
 
 

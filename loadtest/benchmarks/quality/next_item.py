@@ -76,6 +76,10 @@ LOGS = {
     "beauty": Log(
         "events.csv.gz", "last", "items.csv", published=Published("WEARec", 0.1041, 0.0614)
     ),
+    "beauty-with-titles": Log(
+        "events.csv.gz", "last", "items.csv", published=Published("ConsRec", 0.1249, 0.0641)
+    ),
+    "ml-1m": Log("events.csv.gz", "last", published=Published("HSTU-large", 0.3642, 0.2164)),
     "toys": Log(
         "events.csv.gz", "last", "items.csv", published=Published("BSARec", 0.1078, 0.0663)
     ),

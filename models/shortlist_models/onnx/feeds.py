@@ -10,13 +10,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import NO_HITS, NO_ROWS, Floats, Rows
+from shortlist_index.arrays import NO_HITS, NO_ROWS, Floats, Rows, Times
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.times import SECOND
 
 Scalar = str | int | float | bool
 TOWER_FILE = "user_tower.onnx"
 
 PADDING = -1
+_NO_TIMES = np.zeros(0, np.int64)
 
 HISTORY_FEEDS = (
     "history_ids",
@@ -24,6 +26,7 @@ HISTORY_FEEDS = (
     "history_vectors",
     "history_mask",
     "history_weights",
+    "history_gaps",
 )
 FEEDS = (
     *HISTORY_FEEDS,
@@ -77,6 +80,8 @@ class UserState(NamedTuple):
     context: Mapping[str, Scalar] = {}
     weights: Floats = NO_HITS.scores
     """How much each item of the history counts, as `damped` gives it."""
+    times: Times = _NO_TIMES
+    """Of the history's events, or 0 where there is none."""
 
     def weights_then_seeds(self, length: int) -> Floats:
         """The latest weights, if the seeds follow the history. A seed gets the history's mean."""
@@ -86,11 +91,26 @@ class UserState(NamedTuple):
         usual = np.full(len(self.seeds), own.mean() if len(own) else 1, np.float32)
         return np.concatenate([own, usual])[-length:]
 
+    def gaps_then_seeds(self, length: int) -> Floats:
+        """The latest gaps between events, if the seeds follow the history at once."""
+        own = gaps_of(self.times[-length - 1 :])
+        return np.concatenate([own, np.zeros(len(self.seeds), np.float32)])[-length:]
+
 
 @kernel
 def damped(weights: Floats) -> Floats:
     """Events' weights as a history counts them, so that one huge order does not drown the rest."""
     return np.minimum(np.maximum(np.sqrt(weights), np.float32(0.1)), np.float32(10))
+
+
+@kernel
+def gaps_of(times: Times) -> Floats:
+    """The seconds since the event before, or 0 if either has no time."""
+    gaps = np.zeros(len(times), np.float32)
+    for event in range(1, len(times)):
+        if times[event] and times[event - 1]:
+            gaps[event] = max(times[event] - times[event - 1], 0) / SECOND
+    return gaps
 
 
 class Tables(Protocol):
@@ -179,7 +199,9 @@ class Input:
             return np.count_nonzero(batch.history != PADDING, axis=1)
         if subject in ("history", "seed"):
             if form == "weights":
-                return self._weights(batch).ravel()
+                return self._laid_out(batch, UserState.weights_then_seeds).ravel()
+            if form == "gaps":
+                return self._laid_out(batch, UserState.gaps_then_seeds).ravel()
             rows = batch.history.ravel() if subject == "history" else batch.seed()
             if form.startswith("vector"):
                 vectors = tables.item_vectors(rows)
@@ -202,15 +224,15 @@ class Input:
             return self._or_default(tables.user_values(users, name))
         return self._or_default([user.context.get(name) for user in users])
 
-    def _weights(self, batch: Batch) -> Floats:
-        """Laid out as the history is."""
-        weights, length = np.zeros(batch.history.shape, np.float32), batch.history.shape[1]
+    def _laid_out(self, batch: Batch, latest: Callable[[UserState, int], Floats]) -> Floats:
+        """A value for each event, laid out as the history is."""
+        values, length = np.zeros(batch.history.shape, np.float32), batch.history.shape[1]
         for index, user in enumerate(batch.users):
-            is_alone = not len(user.seeds) or self.settings.takes_seed()
-            own = user.weights[-length:] if is_alone else user.weights_then_seeds(length)
+            is_apart = len(user.seeds) and self.settings.takes_seed()
+            own = latest(user._replace(seeds=NO_ROWS) if is_apart else user, length)
             start = length - len(own) if self.settings.padding_side == "left" else 0
-            weights[index, start : start + len(own)] = own
-        return weights
+            values[index, start : start + len(own)] = own
+        return values
 
     def _ids(self, ids: Sequence[str | None]) -> list[Scalar]:
         values = (None if id is None else self.cast_id(id) for id in ids)

@@ -64,7 +64,7 @@ Contents = np.ndarray[tuple[int, int], np.dtype[np.int8]]
 NO_CONTENTS: Contents = np.zeros((0, 0), np.int8)
 RECENT_ITEMS = 5
 
-_SCALE = 127
+CONTENT_SCALE = 127
 _CONTENTS_AT_ONCE = 65_536
 
 
@@ -73,7 +73,7 @@ def contents_of(items: pa.Table, embed: Callable[[pa.Table], Matrix]) -> Content
         embed(items.slice(start, _CONTENTS_AT_ONCE))
         for start in range(0, len(items), _CONTENTS_AT_ONCE)
     )
-    return np.vstack([np.rint(part * _SCALE).astype(np.int8) for part in parts])
+    return np.vstack([np.rint(part * CONTENT_SCALE).astype(np.int8) for part in parts])
 
 
 @kernel
@@ -87,7 +87,10 @@ def similarity(contents: Contents, rows: Rows, history: Rows) -> Floats:
     for row in recent:
         for column in range(width if row < len(contents) else 0):
             total[column] += contents[row, column]
-    scores, scale = np.zeros(len(rows), np.float32), np.float32(1 / _SCALE**2 / max(len(recent), 1))
+    scores, scale = (
+        np.zeros(len(rows), np.float32),
+        np.float32(1 / CONTENT_SCALE**2 / max(len(recent), 1)),
+    )
     for index in range(len(rows)):
         if rows[index] < len(contents):
             content, product = contents[rows[index]], np.float32(0)

@@ -33,7 +33,8 @@ def save_checkpoint(model: TwoTowers, folder: Path) -> None:
     }
     tensors |= model.dense.state_dict()
     for name, parameter in model.dense.named_parameters():
-        state = model.optimiser.state[parameter]  # Empty for one that has had no gradient.
+        # Empty for one that has had no gradient, and for Muon's, whose momentum soon comes back.
+        state = model.optimiser.state.get(parameter, {})
         tensors |= {f"{name}.{part}": values for part, values in state.items()}
     arrays: dict[str, Any] = {name: values.cpu().numpy() for name, values in tensors.items()}
     arrays |= {f"frequency.{name}": values for name, values in vars(model.frequency).items()}

@@ -15,7 +15,7 @@ from shortlist_models.data.timeline import (
     starts_user,
     strongest_weight,
 )
-from shortlist_models.onnx.feeds import damped
+from shortlist_models.onnx.feeds import damped, gaps_of
 
 PADDING = -1
 WEEK_US = 7 * 86_400 * 1_000_000
@@ -32,11 +32,44 @@ class Batch(NamedTuple):
     """Item rows [batch, length], oldest first, with `PADDING` on the left."""
     history_weights: Floats
     """As a server gives them, and 0 for padding."""
+    gaps: Floats
+    """The seconds between each event of a history and the one before it."""
+    history_bounds: Offsets
+    """[batch, 2]: where each user's events start among the positives, and the history ends."""
     target: Rows
     weeks_ago: Rows
     weight: Floats
     event: Offsets
     """Where each target is in the log."""
+
+    def take(self, examples: slice) -> "Batch":
+        return Batch._make(values[examples] for values in self)
+
+    def packed(self) -> "Packing":
+        """The histories in a few rows. Examples that are near in the log share their events."""
+        ends, length = self.history_bounds[:, 1], self.history.shape[1]
+        row_ends, left = list[int](), np.sort(ends)
+        while len(left):
+            row_ends.insert(0, left[-1])
+            left = left[left <= left[-1] - length]
+        row = np.searchsorted(row_ends, ends)
+        column = length - 1 - (np.array(row_ends)[row] - ends)
+        columns = column[:, None] + np.arange(1 - length, 1)
+        is_kept = (columns >= 0) & (self.history != PADDING)
+        source = np.full((len(row_ends), length), PADDING)
+        source.ravel()[(row[:, None] * length + columns)[is_kept]] = np.flatnonzero(is_kept)
+        return Packing(source, self.history_bounds[source // length, 0], row * length + column)
+
+
+class Packing(NamedTuple):
+    """A batch's histories as stretches of the log, which may each hold several users."""
+
+    source: Offsets
+    """[rows, length]: where each event is in the batch's flattened histories, or `PADDING`."""
+    user: Offsets
+    """[rows, length]: a number for each event's user."""
+    latest: Offsets
+    """Where each example's latest event is in the flattened rows."""
 
 
 class Examples:
@@ -66,7 +99,9 @@ class Examples:
         if has_past.any() and not keeps_first:  # With none, popularity is all there is to learn.
             targets, start, end = targets[has_past], start[has_past], end[has_past]
         self._item, self._history_start, self._history_end = events.item, start, end
-        self._event_weights = damped(events.weight)
+        self._event_weights, self._gaps = damped(events.weight), np.zeros(len(events), np.float32)
+        if events.time is not None:
+            self._gaps = gaps_of(events.time) * ~starts_user(events)
         self.target, self.event = events.item[targets], positives[targets]
         self.has_events = np.bincount(events.item, minlength=item_count) > 0
         weight = strongest_weight(events, item_count)[targets]
@@ -91,14 +126,30 @@ class Examples:
     def history_lengths(self, chosen: Offsets) -> Offsets:
         return self._history_end[chosen] - self._history_start[chosen]
 
+    def shuffled(self, chosen: Offsets, window: int, random: np.random.Generator) -> Offsets:
+        """In random order, but the examples of each stretch of `window` events stay together."""
+        if window == 1:
+            return random.permutation(chosen)
+        chosen, shift = np.sort(chosen), random.integers(window)
+        is_first = np.diff((self._history_end[chosen] + shift) // window, prepend=-1) != 0
+        place = random.permutation(len(chosen))[latest_mark(is_first)]
+        return chosen[np.argsort(place, kind="stable")]
+
     def batch(self, chosen: Offsets, length: int) -> Batch:
         chosen = chosen[np.argsort(self.history_lengths(chosen), kind="stable")]
-        start = self._history_start[chosen, None]
-        places = self._history_end[chosen, None] + np.arange(-length, 0)
-        history = np.where(places >= start, self._item[np.maximum(places, start)], PADDING)
-        weights = self._event_weights[np.maximum(places, start)] * (places >= start)
-        target, event = self.target[chosen], self.event[chosen]
-        return Batch(history, weights, target, self._weeks_ago[chosen], self._weight[chosen], event)
+        start, end = self._history_start[chosen, None], self._history_end[chosen, None]
+        places = end + np.arange(-length, 0)
+        is_real, places = places >= start, np.maximum(places, start)
+        return Batch(
+            np.where(is_real, self._item[places], PADDING),
+            self._event_weights[places] * is_real,
+            self._gaps[places],
+            np.hstack([start, end]),
+            self.target[chosen],
+            self._weeks_ago[chosen],
+            self._weight[chosen],
+            self.event[chosen],
+        )
 
 
 def in_batches(chosen: Offsets, size: int) -> list[Offsets]:

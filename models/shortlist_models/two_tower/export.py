@@ -32,7 +32,6 @@ from shortlist_models.two_tower.context import MISSING_NUMBER
 from shortlist_models.two_tower.model import TwoTowers
 from shortlist_models.two_tower.towers import CustomTower, UserTower, as_query, unit
 
-INPUTS = ("history_vectors", "history_mask", "context")
 CHECKED_BATCH_SIZES = (1, 2, 33)
 TOLERANCE = 1e-4
 _ML = "ai.onnx.ml"
@@ -50,12 +49,19 @@ class ServedTower(nn.Module):
     def of(cls, model: TwoTowers) -> "ServedTower":
         return cls(model.users, model.trend.cpu()(torch.tensor(0)).detach())
 
-    def forward(self, history: Tensor, mask: Tensor, context: Tensor | None = None) -> Tensor:
-        return as_query(self.tower(history, mask, context), self.trend)
+    def forward(
+        self,
+        history_vectors: Tensor,
+        history_mask: Tensor,
+        history_gaps: Tensor | None = None,
+        context: Tensor | None = None,
+    ) -> Tensor:
+        more = [] if history_gaps is None else [history_gaps]
+        return as_query(self.tower(history_vectors, history_mask, context, *more), self.trend)
 
     @torch.no_grad()
-    def queries(self, *inputs: Floats) -> Floats:
-        queries: Floats = self(*map(torch.tensor, inputs)).numpy()
+    def queries(self, inputs: Inputs) -> Floats:
+        queries: Floats = self(**_tensors(inputs)).numpy()
         return queries
 
 
@@ -63,7 +69,9 @@ def export_towers(model: TwoTowers, item_vectors: Floats, folder: Path) -> None:
     """Write both towers into `folder`. This moves the model to the CPU, and so ends training."""
     model.context_table.weights = model.context_table.weights.cpu()
     context = model.layout.context
-    example = _random_inputs(item_vectors, 2, model.history_length, bool(context.columns))
+    example = _random_inputs(
+        model.users, item_vectors, 2, model.history_length, bool(context.columns)
+    )
     graph = _user_tower_graph(ServedTower.of(model), example)
     if context.columns:
         _add_context_inputs(graph, context, model.context_table.weights.numpy())
@@ -82,31 +90,36 @@ def check_export(model: TwoTowers, item_vectors: Floats, path: Path) -> None:
     """Compare the file with the trained model, on random histories and the log's own context."""
     served = ServedTower.of(model)
     for batch_size in CHECKED_BATCH_SIZES:
-        inputs = _random_inputs(item_vectors, batch_size, model.history_length, False)
+        inputs = _random_inputs(model.users, item_vectors, batch_size, model.history_length, False)
         events = np.random.default_rng(0).choice(model.examples.event, batch_size)
-        feeds = dict(zip(INPUTS, inputs, strict=False)) | model.context.feeds(events)
+        feeds = inputs | model.context.feeds(events)
         if model.layout.context.columns:
             with torch.no_grad():
-                inputs.append(model.context_table.embed(model.context.bags(events)).numpy())
-        _compare(served.tower, served.queries(*inputs), path, feeds)
+                inputs["context"] = model.context_table.embed(model.context.bags(events)).numpy()
+        _compare(served.tower, served.queries(inputs), path, feeds)
 
 
 def check_custom_tower(path: str, dim: int, length: int, has_context: bool) -> None:
     """Take an untrained tower through a backward pass and an export, to find its faults early."""
     tower = CustomTower(path, dim, length)
     vectors = unit(torch.randn(256, dim)).numpy()
-    batches = [_random_inputs(vectors, size, length, has_context) for size in CHECKED_BATCH_SIZES]
-    history, mask, *context = map(torch.tensor, batches[-1])
+    batches = [
+        _random_inputs(tower, vectors, size, length, has_context) for size in CHECKED_BATCH_SIZES
+    ]
+    history, mask, *context = _tensors(batches[-1]).values()
     output = tower(history.requires_grad_().clone(), mask, context[0] if context else None)
     with tower.blamed("failed in the backward pass"):
         output.sum().backward()
 
     served = ServedTower(tower, torch.zeros(dim))
-    together = served.queries(*batches[-1])
+    together = served.queries(batches[-1])
     if not np.isfinite(together).all():
         raise tower.error("returned NaN or infinity. Note that a history may be all padding.")
-    rows = zip(*(values[:, None] for values in batches[-1]), strict=True)
-    if not np.allclose(np.vstack([served.queries(*row) for row in rows]), together, atol=TOLERANCE):
+    rows = (
+        {name: values[[row]] for name, values in batches[-1].items()}
+        for row in range(len(together))
+    )
+    if not np.allclose(np.vstack([*map(served.queries, rows)]), together, atol=TOLERANCE):
         raise tower.error(
             "gives a user another vector alone than in a batch. In eval mode, it must not draw "
             "random numbers or mix the rows of a batch. Is `batch_first=True` missing?"
@@ -114,7 +127,7 @@ def check_custom_tower(path: str, dim: int, length: int, has_context: bool) -> N
     with TemporaryDirectory() as folder:
         onnx.save(_user_tower_graph(served, batches[1]), file := Path(folder, TOWER_FILE))
         for inputs in batches:
-            _compare(tower, served.queries(*inputs), file, dict(zip(INPUTS, inputs, strict=False)))
+            _compare(tower, served.queries(inputs), file, inputs)
 
 
 def _compare(tower: UserTower, expected: Floats, path: Path, feeds: Inputs) -> None:
@@ -155,7 +168,7 @@ def _blaming(tower: UserTower, problem: str) -> Iterator[None]:
         raise tower.error(f"{problem}: {describe(cause)}") from None
 
 
-def _user_tower_graph(served: ServedTower, example: list[Floats]) -> onnx.ModelProto:
+def _user_tower_graph(served: ServedTower, example: Inputs) -> onnx.ModelProto:
     """`example` has two rows or more, since a batch of 1 could be taken for a fixed size."""
     for logger in ("torch.onnx", "torch.fx.experimental.symbolic_shapes"):
         logging.getLogger(logger).setLevel(logging.ERROR)
@@ -166,10 +179,10 @@ def _user_tower_graph(served: ServedTower, example: list[Floats]) -> onnx.ModelP
     ):
         program = torch.onnx.export(
             served,
-            tuple(map(torch.tensor, example)),
-            input_names=INPUTS[: len(example)],
+            kwargs=_tensors(example),
+            input_names=[*example],
             output_names=["query"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},) * len(example),
+            dynamic_shapes={key: {0: torch.export.Dim("batch")} for key in example},
             verbose=False,
         )
     assert program is not None
@@ -179,12 +192,21 @@ def _user_tower_graph(served: ServedTower, example: list[Floats]) -> onnx.ModelP
     return graph
 
 
-def _random_inputs(vectors: Floats, count: int, length: int, has_context: bool) -> list[Floats]:
-    """A user tower's arguments, with histories that range from full to empty."""
-    rows = np.random.default_rng(0).integers(len(vectors), size=(count, length))
+def _random_inputs(
+    tower: UserTower, vectors: Floats, count: int, length: int, has_context: bool
+) -> Inputs:
+    """The arguments of its ServedTower, with histories that range from full to empty."""
+    random = np.random.default_rng(0)
+    rows = random.integers(len(vectors), size=(count, length))
     mask = (np.arange(length) >= np.linspace(0, length, count)[:, None]).astype(np.float32)
-    context = [vectors[rows[:, 0]]] if has_context else []
-    return [vectors[rows] * mask[:, :, None], mask, *context]
+    inputs = {"history_vectors": vectors[rows] * mask[:, :, None], "history_mask": mask}
+    if tower.reads_gaps:
+        inputs["history_gaps"] = random.lognormal(5, 4, mask.shape).astype(np.float32) * mask
+    return inputs | ({"context": vectors[rows[:, 0]]} if has_context else {})
+
+
+def _tensors(inputs: Inputs) -> dict[str, Tensor]:
+    return {name: torch.tensor(values) for name, values in inputs.items()}
 
 
 def _item_tower_graph(embeddings: Floats) -> onnx.ModelProto:

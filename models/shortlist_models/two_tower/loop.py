@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Mask, Offsets, Times
@@ -25,12 +26,16 @@ VALIDATION_NEGATIVES = 16_384
 
 
 def fit(
-    job: TrainingJob, progress: Progress, hparams: Hyperparameters, ranks: Ranks = Ranks()
+    job: TrainingJob,
+    progress: Progress,
+    hparams: Hyperparameters | None = None,
+    ranks: Ranks = Ranks(),
 ) -> TwoTowers:
     options = job.options
     torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
     torch.manual_seed(options.seed)
     known = initial_layout(job)
+    hparams = hparams or Hyperparameters.of(options.own_tower or known.tower)
     with _on_device(options.device), ranks.process_group(options.device) as group:
         model = TwoTowers(job.dataset, known, options, hparams, job.held)
         if group.rank:  # All ranks start from the same weights, but draw their own dropout.
@@ -81,8 +86,9 @@ class EarlyStopping:
         model.users.eval()
         ranks = []
         for batch in self._batches:
-            logits, own = model.logits(batch, np.union1d(self._negatives, batch.target))
-            ranks.append((mask_own_items(logits, own) > logits.gather(1, own[:, -1:])).sum(dim=1))
+            logits, history, target = model.logits(batch, np.union1d(self._negatives, batch.target))
+            logits = mask_own_items(logits, history)
+            ranks.append((logits > logits.gather(1, target[:, None])).sum(dim=1))
         model.users.train()
         return 1 / np.log2(torch.cat(ranks).cpu().numpy() + 2)
 
@@ -106,7 +112,7 @@ class _TrainingLoop:
     def from_scratch(self, early_stopping: EarlyStopping | None) -> None:
         hparams, everything = self._hparams, np.arange(len(self._examples))
         self._count_targets(everything)
-        batches = self._shuffled(everything)
+        batches = self._epochs(everything)
         total = hparams.step_count(len(self._batches(everything)), self._options.epochs)
         validation_interval = max(total // hparams.usual_epochs, 1)
         for step in range(total):
@@ -124,7 +130,7 @@ class _TrainingLoop:
 
     def fine_tune(self, warm_start: WarmStart, times: Times | None) -> None:
         hparams, is_new = self._hparams, warm_start.new[self._examples.event]
-        new, old = self._random.permutation(np.flatnonzero(is_new)), np.flatnonzero(~is_new)
+        new, old = self._shuffled(np.flatnonzero(is_new)), np.flatnonzero(~is_new)
         if not self._model.frequency.now:
             self._count_targets(old)
         if warm_start.in_time_order:
@@ -137,8 +143,8 @@ class _TrainingLoop:
             return
         batches, count = [], min(int(hparams.final_replay * len(new)), len(old))
         for _ in range(hparams.final_passes):
-            mixed = np.concatenate([new, self._random.choice(old, count, replace=False)])
-            batches += self._batches(self._random.permutation(mixed))
+            mixed = np.concatenate([new, self._shuffled(old)[:count]])
+            batches += self._batches(self._shuffled(mixed))
         self._anneal(batches, hparams.final_lr_scale)
 
     def _step(self, chosen: Offsets, lr_scale: float) -> float:
@@ -170,19 +176,22 @@ class _TrainingLoop:
             self._model.frequency.observe(self._model.keys[self._examples.target[part]])
 
     def _batches(self, chosen: Offsets) -> list[Offsets]:
-        return in_batches(chosen, self._options.batch_size)
+        return in_batches(chosen, self._options.batch_size or self._hparams.batch_size)
 
-    def _shuffled(self, chosen: Offsets) -> Iterator[Offsets]:
+    def _shuffled(self, chosen: Offsets) -> Offsets:
+        return self._examples.shuffled(chosen, self._hparams.window, self._random)
+
+    def _epochs(self, chosen: Offsets) -> Iterator[Offsets]:
         while True:
-            yield from self._batches(self._random.permutation(chosen))
+            yield from self._batches(self._shuffled(chosen))
 
 
 def initial_layout(job: TrainingJob) -> Layout:
     """An empty layout, or that of the warm start's checkpoint if the options agree with it."""
     options = job.options
-    if not job.warm_start:
-        return Layout(options.dim, options.layers)
-    known = saved_layout(job.warm_start.folder)
+    known = Layout(options.dim, options.layers)
+    if job.warm_start:
+        known = saved_layout(job.warm_start.folder)
     for name in ("dim", "layers"):
         given, kept = getattr(options, name), getattr(known, name)
         if given not in (kept, getattr(TrainOptions, name)):
@@ -190,7 +199,7 @@ def initial_layout(job: TrainingJob) -> Layout:
                 f"--{name} is {given}, but the live release was trained with {kept}. "
                 f"Drop --{name}, or drop --incremental."
             )
-    return known
+    return replace(known, tower=options.tower) if options.tower and not options.own_tower else known
 
 
 @contextmanager

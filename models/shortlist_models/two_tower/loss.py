@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 MASKED = -1e4
 """A logit that adds nothing to a softmax. Minus infinity would give NaN when all are masked."""
@@ -18,23 +17,17 @@ def log_inclusion(share: Tensor, batch_size: int, uniform_count: int, item_count
     return torch.log(-torch.expm1(log_missed)).float()
 
 
-def correct_for_sampling(logits: Tensor, log_q: Tensor) -> Tensor:
-    """A candidate that is drawn with probability q stands for 1/q items like it."""
-    return logits - log_q
+def correct_for_sampling(logits: Tensor, log_q: Tensor, target: Tensor) -> Tensor:
+    """A negative that is drawn with probability q stands for 1/q items like it.
 
-
-def sampled_softmax_loss(positive: Tensor, negative: Tensor) -> Tensor:
-    """Each positive logit's loss [batch] against its row of negatives [batch, candidates].
-
-    A positive is always present, so only the negatives come corrected for sampling.
+    Each row's `target` column is always present, so it stays as it is. This works in place.
     """
-    return functional.softplus(negative.logsumexp(dim=1) - positive)
+    return logits.sub_(log_q).scatter_add_(1, target[:, None], log_q[target, None])
 
 
 def mask_own_items(logits: Tensor, own_columns: Tensor) -> Tensor:
-    """Hide each row's own items [batch, any] among its logits [batch, candidates].
+    """Hide each row's own items [batch, any] among its logits [batch, candidates], in place.
 
     Column -1 stands for an item that is no candidate.
     """
-    penalty = logits.new_zeros(len(logits), logits.shape[1] + 1)
-    return logits + penalty.scatter_(1, own_columns + 1, MASKED)[:, 1:]
+    return logits.scatter_add_(1, own_columns.clamp(min=0), (own_columns >= 0) * MASKED)

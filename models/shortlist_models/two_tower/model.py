@@ -7,15 +7,18 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.nn import functional
 
-from shortlist_index.arrays import Mask, Offsets, Rows
+from shortlist_index.arrays import Mask, Rows
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.tokens import Vocabulary
 from shortlist_models.two_tower import loss
+from shortlist_models.two_tower.attention import AttentionTower
 from shortlist_models.two_tower.context import ContextFeatures
 from shortlist_models.two_tower.examples import PADDING, Batch, Examples
 from shortlist_models.two_tower.frequency import FrequencyEstimator
-from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
+from shortlist_models.two_tower.muon import Muon
+from shortlist_models.two_tower.options import BuiltInTower, Hyperparameters, TrainOptions
 from shortlist_models.two_tower.ranks import SINGLE_RANK, RankGroup
 from shortlist_models.two_tower.table import SparseTable
 from shortlist_models.two_tower.towers import (
@@ -38,6 +41,8 @@ class Layout(msgspec.Struct, frozen=True):
     items: Vocabulary = Vocabulary()
     context: Vocabulary = msgspec.field(default=Vocabulary(), name="circumstances")
     week_end: int | None = None
+    tower: BuiltInTower = "pooled"
+    """The built-in tower, unless the user names their own."""
 
 
 class TwoTowers:
@@ -68,16 +73,13 @@ class TwoTowers:
             vocabulary,
             context,
             self.examples.week_end,
+            known.tower,
         )
 
         bags, token_count = vocabulary.encode(dataset.items), vocabulary.starts()[-1]
         self.items = ItemTower(bags, token_count, self.examples.has_events, dim, hparams)
         self.history_length = hparams.history_length
-        self.users: UserTower = (
-            CustomTower(options.tower, dim, hparams.history_length)
-            if options.tower
-            else PoolingTower(dim, known.layers, hparams)
-        )
+        self.users = _user_tower(known, options, hparams)
         self.trend = Trend(self.examples.weekly_users, dim)
         self.context_table = SparseTable(torch.zeros(context.starts()[-1], dim))
         self.dense = nn.ModuleDict({"users": self.users, "trend": self.trend})
@@ -87,13 +89,21 @@ class TwoTowers:
             "told": self.context_table,
         }
         """By the names that checkpoints store them under."""
-        self.optimiser = torch.optim.AdamW(
-            self.dense.parameters(), weight_decay=hparams.weight_decay, fused=True
-        )
+        layers = [own for own in self.users.modules() if isinstance(own, nn.Linear)]
+        matrices = [layer.weight for layer in layers if hparams.muon_learning_rate]
+        others = [own for own in self.dense.parameters() if own not in {*matrices}]
+        decay = hparams.weight_decay
+        self.optimiser = torch.optim.AdamW(others, weight_decay=decay, fused=True)
+        self._optimisers: list[tuple[torch.optim.Optimizer, float]] = [
+            (self.optimiser, hparams.learning_rate)
+        ]
+        if matrices:
+            self._optimisers.append((Muon(matrices, decay), hparams.muon_learning_rate))
         ids = (id.encode() for id in dataset.items["id"].to_pylist())
         self.keys = np.fromiter(map(xxhash.xxh3_64_intdigest, ids), np.uint64, item_count)
         """Hashes of the items' ids. Unlike rows, they hold from one build to the next."""
         self.frequency = FrequencyEstimator.empty(min(4 * item_count, MAX_SLOTS))
+        self._place_of = np.zeros(item_count + 1, np.int32)
 
     def loss(self, batch: Batch, uniform: Rows, group: RankGroup = SINGLE_RANK) -> Tensor:
         """Rank each target among the batch's other targets and the uniformly drawn items.
@@ -103,34 +113,34 @@ class TwoTowers:
         """
         size, shard = len(batch.target), group.shard(len(batch.target))
         candidates = np.union1d(batch.target, uniform)
-        logits, own = self.logits(batch, candidates, shard)
-        negative = logits
+        logits, history, target = self.logits(batch, candidates, shard)
         if self._options.logq:
             share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
             log_q = loss.log_inclusion(share, size, len(uniform), len(self.keys))
-            negative = loss.correct_for_sampling(logits, log_q)
-        losses = loss.sampled_softmax_loss(
-            logits.gather(1, own[:, -1:])[:, 0], loss.mask_own_items(negative, own)
+            logits = loss.correct_for_sampling(logits, log_q, target)
+        losses = functional.cross_entropy(
+            loss.mask_own_items(logits, history), target, reduction="none"
         )
         weight = torch.as_tensor(batch.weight)
         return (losses * weight[shard]).sum() / weight.sum() * (group.rank < size)
 
     def logits(
         self, batch: Batch, candidates: Rows, shard: slice = slice(None)
-    ) -> tuple[Tensor, Tensor]:
-        """[batch, candidates], and the columns of each row's history and, last, its target.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[batch, candidates], and the columns of each row's history and of its target.
 
-        Those are no negatives: the user chose them. -1 stands for an item that is no candidate.
+        A history's items are no negatives. -1 stands for an item that is no candidate.
         The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
         """
-        rows, places = _number_rows(candidates, np.column_stack([batch.history, batch.target]))
+        rows, places = self._number_rows(candidates, np.column_stack([batch.history, batch.target]))
         vectors = self.items.vectors(rows, self._hparams.id_dropout * self.users.training)
-        places = places[shard]
-        weights, context = batch.history_weights[shard], self._embed_context(batch, shard)
-        encoded = self.users.encode(vectors, places[:, :-1], weights, context)
-        queries = as_query(encoded, self.trend(torch.as_tensor(batch.weeks_ago[shard])))
+        places, context = places[shard], self._embed_context(batch, shard)
+        own = batch.take(shard)._replace(history=places[:, :-1])
+        encoded = self.users.encode(vectors, own, context)
+        queries = as_query(encoded, self.trend(torch.as_tensor(own.weeks_ago)))
         logits = (queries / self._hparams.temperature) @ vectors[: len(candidates)].T
-        return logits.float(), torch.as_tensor(np.where(places < len(candidates), places, -1))
+        columns = torch.as_tensor(np.where(places < len(candidates), places, -1)).long()
+        return logits.float(), columns[:, :-1], columns[:, -1]
 
     def gradients(self) -> list[Tensor]:
         """What `loss` has left: of the tables, only the rows that the batch used."""
@@ -139,9 +149,10 @@ class TwoTowers:
         return [gradient for gradient in found if gradient is not None]
 
     def step(self, lr_scale: float) -> None:
-        self.optimiser.param_groups[0]["lr"] = lr_scale * self._hparams.learning_rate
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        for optimiser, rate in self._optimisers:
+            optimiser.param_groups[0]["lr"] = lr_scale * rate
+            optimiser.step()
+            optimiser.zero_grad()
         for table in self.tables.values():
             table.step(lr_scale * self._hparams.table_learning_rate, self._hparams.weight_decay)
 
@@ -154,14 +165,19 @@ class TwoTowers:
             bags = bags._replace(weights=bags.weights * (draws >= self._hparams.context_dropout))
         return self.context_table.embed(bags)[shard]
 
+    def _number_rows(self, candidates: Rows, own: Rows) -> tuple[Rows, Rows]:
+        """List a step's distinct items, candidates first, and find `own` in that list."""
+        place_of, flat = self._place_of, own.ravel()
+        place_of[flat] = places = np.arange(len(flat), dtype=np.int32)
+        place_of[candidates] = place_of[PADDING] = PADDING
+        rows = np.concatenate([candidates, flat[place_of[flat] == places]])
+        place_of[rows] = np.arange(len(rows))
+        return rows, place_of[own]
 
-def _number_rows(candidates: Rows, own: Rows) -> tuple[Rows, Offsets]:
-    """List a step's distinct items, candidates first, and find `own` in that list."""
-    is_real = own != PADDING
-    distinct, inverse = np.unique(np.concatenate([candidates, own[is_real]]), return_inverse=True)
-    is_other = np.ones(len(distinct), np.bool_)
-    is_other[inverse[: len(candidates)]] = False
-    order = np.argsort(is_other, kind="stable")
-    places = np.full(own.shape, PADDING)
-    places[is_real] = np.argsort(order)[inverse[len(candidates) :]]
-    return distinct[order], places
+
+def _user_tower(layout: Layout, options: TrainOptions, hparams: Hyperparameters) -> UserTower:
+    if options.own_tower:
+        return CustomTower(options.own_tower, layout.dim, hparams.history_length)
+    if layout.tower == "attention":
+        return AttentionTower(layout.dim, hparams)
+    return PoolingTower(layout.dim, layout.layers, hparams)

@@ -1,9 +1,11 @@
 """The training options that a user can set, and the fixed hyperparameters."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from shortlist_index.errors import InputError
+
+BuiltInTower = Literal["pooled", "attention"]
 
 
 @dataclass(frozen=True)
@@ -16,17 +18,15 @@ class TrainOptions:
     dim: int = 128
     """The width of the item and query vectors."""
     layers: tuple[int, ...] = (256,)
-    """The built-in user tower's hidden layers."""
+    """The pooled tower's hidden layers."""
     uniform_negatives: int = 512
-    batch_size: int = 512
-    """The most examples in a step, over all ranks."""
+    batch_size: int | None = None
+    """The most examples in a step, over all ranks. None is 512, or 1,024 for attention."""
     logq: bool = True
     device: Literal["cpu", "cuda"] = "cpu"
     tower: str | None = None
-    """A user tower to train in place of the built-in one: `file.py:Class` or `module:Class`.
-
-    It names code to run, so a release must not store it.
-    """
+    """The user tower: `pooled`, `attention`, or your own as `file.py:Class` or `module:Class`.
+    By default it is chosen to suit the log."""
     text_model: str | None = None
     """A sentence encoder in ONNX: a name on Hugging Face, or a folder. By default the live
     release's is kept, and "none" drops it."""
@@ -36,14 +36,18 @@ class TrainOptions:
             raise InputError("`dim` takes 2 or more, and `layers` one or more positive sizes.")
         if min(self.seed, self.uniform_negatives) < 0:
             raise InputError("`seed` and `uniform_negatives` cannot be negative.")
-        if self.batch_size < 1 or (self.epochs is not None and self.epochs < 1):
+        if any(count is not None and count < 1 for count in (self.batch_size, self.epochs)):
             raise InputError("`batch_size` and `epochs` take 1 or more.")
-        if self.tower and self.layers != TrainOptions.layers:
-            raise InputError("`layers` shapes the built-in user tower, so `tower` excludes it.")
+        if self.tower not in (None, "pooled") and self.layers != TrainOptions.layers:
+            raise InputError("`layers` shapes the pooled user tower, so `tower` excludes it.")
+
+    @property
+    def own_tower(self) -> str | None:
+        """The class of the user's own tower. It names code to run, so no release may store it."""
+        return None if self.tower in get_args(BuiltInTower) else self.tower
 
 
 MIN_STEPS = 30
-MAX_USUAL_STEPS = 6_000
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,22 @@ class Hyperparameters:
     pools: int = 3
     pool_dropout: float = 0.15
     hidden_dropout: float = 0.3
+    attention_layers: int = 2
+    attention_dropout: float = 0.1
     id_dropout: float = 0.1
     context_dropout: float = 0.1
     initial_scale: float = 0.1
 
     temperature: float = 0.1
 
+    batch_size: int = 512
+    window: int = 1
+    """A batch holds all the examples of each of its stretches of this many events."""
     usual_epochs: int = 6
+    max_usual_steps: int = 6_000
     learning_rate: float = 6e-3
+    muon_learning_rate: float = 0
+    """If set, Muon trains the user tower's matrices. It halves the steps that attention needs."""
     table_learning_rate: float = 1e-2
     weight_decay: float = 0.05
     warm_up_share: float = 0.05
@@ -72,11 +84,24 @@ class Hyperparameters:
     final_lr_scale: float = 0.5
     incremental_lr_scale: float = 0.3
 
+    @classmethod
+    def of(cls, tower: str | None) -> "Hyperparameters":
+        if tower != "attention":
+            return cls()
+        return cls(
+            temperature=0.06,
+            muon_learning_rate=0.01,
+            batch_size=1024,
+            window=cls.history_length,
+            usual_epochs=10,
+            max_usual_steps=10_000,
+        )
+
     def step_count(self, steps_per_epoch: int, epochs: int | None) -> int:
         """By default a small log gets more passes, and a large one fewer, but at least one."""
         if epochs is not None:
             return epochs * steps_per_epoch
-        usual = min(self.usual_epochs * steps_per_epoch, MAX_USUAL_STEPS)
+        usual = min(self.usual_epochs * steps_per_epoch, self.max_usual_steps)
         return max(usual, steps_per_epoch, MIN_STEPS)
 
     def lr_scale(self, step: int, step_count: int) -> float:

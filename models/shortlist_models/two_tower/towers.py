@@ -15,7 +15,7 @@ from shortlist_index.arrays import Floats, Mask, Offsets, Rows
 from shortlist_index.errors import InputError
 from shortlist_models.plugins import describe, load_class
 from shortlist_models.tokens import Bags
-from shortlist_models.two_tower.examples import PADDING
+from shortlist_models.two_tower.examples import PADDING, Batch
 from shortlist_models.two_tower.options import Hyperparameters
 from shortlist_models.two_tower.table import SparseTable
 
@@ -59,7 +59,7 @@ class ItemTower:
         return vectors
 
 
-def gather(vectors: Tensor, history: Offsets) -> tuple[Tensor, Tensor]:
+def gather(vectors: Tensor, history: Rows) -> tuple[Tensor, Tensor]:
     """The vectors [batch, length, dim] and the mask of histories that index into `vectors`."""
     places = torch.as_tensor(history)
     gathered = vectors.index_select(0, places.clamp(min=0).flatten())
@@ -68,6 +68,9 @@ def gather(vectors: Tensor, history: Offsets) -> tuple[Tensor, Tensor]:
 
 class UserTower(nn.Module):
     """A model that turns each user's history into one vector. Its protocol is `forward`."""
+
+    reads_gaps = False
+    """Whether `forward` also takes the times between events."""
 
     def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
         """One vector [batch, dim] for each user, of any length.
@@ -78,17 +81,15 @@ class UserTower(nn.Module):
         """
         raise NotImplementedError
 
-    def encode(
-        self, vectors: Tensor, history: Offsets, weights: Floats, context: Tensor | None
-    ) -> Tensor:
-        """`forward` on a training batch, whose histories index into `vectors`, shortest first."""
-        gathered, mask = gather(vectors, history)
+    def encode(self, vectors: Tensor, batch: Batch, context: Tensor | None) -> Tensor:
+        """`forward` on a training batch, whose histories index into `vectors`."""
+        gathered, mask = gather(vectors, batch.history)
         encoded: Tensor = self(gathered * mask[..., None], mask.float(), context)
         return encoded
 
 
 class PoolingTower(UserTower):
-    """The built-in user tower: sums of the history at several decay rates, and a residual MLP.
+    """The pooled tower: sums of the history at several decay rates, and a residual MLP.
 
     Its `mask` holds each item's weight in place of 1.
     """
@@ -110,15 +111,15 @@ class PoolingTower(UserTower):
     def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
         return self._mix(self._pool(history, mask), context)
 
-    def encode(
-        self, vectors: Tensor, history: Offsets, weights: Floats, context: Tensor | None
-    ) -> Tensor:
+    def encode(self, vectors: Tensor, batch: Batch, context: Tensor | None) -> Tensor:
         """Each group of similar lengths skips most of its padding."""
-        pools = []
+        history, pools = batch.history, []
         for group in np.array_split(np.arange(len(history)), min(LENGTH_GROUPS, len(history))):
             width = max(int((history[group[-1]] != PADDING).sum()), 1)
             gathered, _ = gather(vectors, history[group, -width:])
-            pools.append(self._pool(gathered, torch.as_tensor(weights[group, -width:])))
+            pools.append(
+                self._pool(gathered, torch.as_tensor(batch.history_weights[group, -width:]))
+            )
         return self._mix(torch.cat(pools), context)
 
     def _pool(self, history: Tensor, mask: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def follow() -> None:
     ranks = Ranks.join()
     try:
         for job in ranks.jobs():
-            fit(job, lambda *_: None, Hyperparameters(), ranks)
+            fit(job, lambda *_: None, ranks=ranks)
     except ShortlistError as error:
         print(f"Error on rank {ranks.rank}: {error}", file=sys.stderr, flush=True)
         os._exit(2)
@@ -68,14 +68,14 @@ def _train(
     from shortlist_models.two_tower.loop import fit, initial_layout
 
     try:
-        # A warm start that is not in time message is the final pass of a tower that was checked.
-        if job.options.tower and (not job.warm_start or job.warm_start.in_time_order):
+        # A warm start that is not in time order is the final pass of a tower that was checked.
+        if job.options.own_tower and (not job.warm_start or job.warm_start.in_time_order):
             known = initial_layout(job)
             has_context = bool(ContextFeatures(job.dataset, known.context).vocabulary.columns)
             length = Hyperparameters.history_length
-            check_custom_tower(job.options.tower, known.dim, length, has_context)
+            check_custom_tower(job.options.own_tower, known.dim, length, has_context)
         ranks.broadcast(job)
-        model = fit(job, lambda *step: send(Step(*step), replies), Hyperparameters(), ranks)
+        model = fit(job, lambda *step: send(Step(*step), replies), ranks=ranks)
         save_checkpoint(model, folder)
         vectors = model.items.all_vectors()
         export_towers(model, vectors, folder)

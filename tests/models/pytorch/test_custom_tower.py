@@ -14,7 +14,6 @@ from shortlist_models.two_tower.export import check_custom_tower, export_towers
 from shortlist_models.two_tower.launch import CHECKPOINT_FILE, TrainingJob, WarmStart
 from shortlist_models.two_tower.loop import fit
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
-from shortlist_models.two_tower.towers import PoolingTower, gather
 from tests.models.logs import shop
 
 QUICK = Hyperparameters(history_length=4)
@@ -108,11 +107,3 @@ def test_a_changed_tower_is_trained_on_the_whole_log(tmp_path, before):
         model.users.module.unused = nn.Parameter(torch.zeros(3))
     save_checkpoint(model, tmp_path)
     assert train("Tower", tmp_path)[1] == step_count > 0
-
-
-def test_the_built_in_towers_fast_encoding_equals_its_forward():
-    tower, vectors, context = PoolingTower(8, (5,), QUICK).eval(), torch.randn(44, 8), None
-    history = train(None)[0].examples.batch(np.arange(99), 4).history.astype(np.int64)
-    weights = np.random.default_rng(0).random(history.shape, np.float32) * (history >= 0)
-    plain = tower(gather(vectors, history)[0], torch.tensor(weights), context)
-    torch.testing.assert_close(tower.encode(vectors, history, weights, context), plain)

@@ -25,9 +25,10 @@ def model_and_batch(events, item_count):
     return model, batch
 
 
-def test_correction_lifts_the_rare_item():
-    corrected = loss.correct_for_sampling(torch.zeros(2), torch.tensor([0.8, 0.2]).log())
-    assert corrected.tolist() == pytest.approx([0.223, 1.609], abs=1e-3)
+def test_correction_lifts_the_rare_item_and_leaves_the_target():
+    log_q = torch.tensor([0.8, 0.2, 0.5]).log()
+    corrected = loss.correct_for_sampling(torch.zeros(1, 3), log_q, target=torch.tensor([2]))
+    assert corrected[0].tolist() == pytest.approx([0.223, 1.609, 0], abs=1e-3)
 
 
 def test_q_is_the_chance_of_either_draw_even_for_an_item_never_seen():

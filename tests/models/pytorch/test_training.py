@@ -32,7 +32,12 @@ def fit_quickly(dataset, seed=0, epochs=3):
 def scores_after(model, item):
     vectors = model.items.all_vectors()
     mask = np.array([[0, 0, 0, 1]], np.float32)
-    return vectors @ ServedTower.of(model).queries(vectors[[[item] * 4]], mask)[0]
+    return (
+        vectors
+        @ ServedTower.of(model).queries(
+            {"history_vectors": vectors[[[item] * 4]], "history_mask": mask}
+        )[0]
+    )
 
 
 def fine_tune(folder, dataset, new, in_time_order=True, hparams=QUICK, **options):
