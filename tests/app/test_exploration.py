@@ -98,7 +98,9 @@ def test_one_user_neither_ends_an_items_exploration_nor_wins_it(engine, cli, typ
     post(engine, *(("bot", "i20", name) for _ in range(500) for name in types))
     post(engine, *(("person", "i21", name) for name in types))
     assert cli("releases", "reindex", "--home", engine.home).status == 0
-    request = {"scenario": "some", "k": 4, "filter": {"id": {"$in": [f"i{n}" for n in range(22)]}}}
+    # With only three items to explore, each is drawn often enough for the counts to compare.
+    allowed = [f"i{number}" for number in (1, 2, 3, 4, 19, 20, 21)]
+    request = {"scenario": "some", "k": 4, "filter": {"id": {"$in": allowed}}}
     for opened in (engine, Engine.open(engine.home)):
         counts = Counter(item.id for item in explored(opened, 600, **request))
-        assert 0 < counts["i20"] < 2 * counts["i21"] < 4 * counts["i20"]
+        assert 50 < counts["i20"] < 2 * counts["i21"] < 4 * counts["i20"]
