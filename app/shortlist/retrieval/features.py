@@ -130,7 +130,7 @@ def _by_content(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
 
 
 def _by_tfidf(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
-    return interaction.tfidf_cosines(tables.content_index.vectors, rows, items)
+    return interaction.tfidf_cosines(*tables.content_index.vectors, rows, items)
 
 
 def _attention_group(prefix: str, count: int, compare: Compare) -> FeatureGroup:

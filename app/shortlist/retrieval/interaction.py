@@ -12,7 +12,6 @@ from shortlist_index.arrays import Floats, Matrix, Offsets, Rows
 from shortlist_index.kernels.compiler import kernel, prefetch
 from shortlist_models.onnx.feeds import UserState
 from shortlist_models.onnx.item_tower import CONTENT_SCALE, Contents
-from shortlist_models.tokens import Bags
 
 HEADS = ("overall", "recent", "closest")
 """Their powers are 1, 2 and 4."""
@@ -27,18 +26,12 @@ _BY_AGE = np.float32(1 + np.arange(SPARSE_ITEMS)) ** -np.array(_DECAYS, np.float
 
 def latest(user: UserState, count: int) -> tuple[Rows, Floats]:
     """The latest items, newest first, and their weights."""
-    rows = np.concatenate([user.history[-count:], user.seeds])[-count:]
-    return rows[::-1].copy(), user.weights_then_seeds(count)[::-1].copy()
+    return user.history_then_seeds(count)[::-1].copy(), user.weights_then_seeds(count)[::-1].copy()
 
 
 def attend(similarities: Matrix, weights: Floats, out: Matrix, start: int) -> None:
     """Write each head's value, from `start` on. `similarities` is [candidates, latest items]."""
     _attend(similarities, weights, _BY_AGE, out, start)
-
-
-def tfidf_cosines(vectors: Bags, rows: Rows, items: Rows) -> Matrix:
-    """[rows, items], less the last items if they are past MOST_TOKENS."""
-    return _cosines(*vectors, rows, items)
 
 
 @kernel
@@ -94,8 +87,13 @@ def _attend(similarities: Matrix, weights: Floats, by_age: Matrix, out: Matrix, 
 
 
 @kernel
-def _cosines(offsets: Offsets, tokens: Rows, weights: Floats, rows: Rows, items: Rows) -> Matrix:
-    """The items' tokens become the lines of a dense table, which each row then sums."""
+def tfidf_cosines(
+    offsets: Offsets, tokens: Rows, weights: Floats, rows: Rows, items: Rows
+) -> Matrix:
+    """[rows, items], less the last items if they are past MOST_TOKENS.
+
+    The items' tokens become the lines of a dense table, which each row then sums.
+    """
     known, count, entries = len(offsets) - 1, 0, 0
     for item in items:
         own = offsets[item + 1] - offsets[item] if item < known else 0

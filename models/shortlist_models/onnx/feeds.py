@@ -83,6 +83,11 @@ class UserState(NamedTuple):
     times: Times = _NO_TIMES
     """Of the history's events, or 0 where there is none."""
 
+    def history_then_seeds(self, length: int) -> Rows:
+        """The latest items, if the seeds follow the history."""
+        own = self.history[-length:]
+        return np.concatenate([own, self.seeds])[-length:] if len(self.seeds) else own
+
     def weights_then_seeds(self, length: int) -> Floats:
         """The latest weights, if the seeds follow the history. A seed gets the history's mean."""
         own = self.weights[-length:]

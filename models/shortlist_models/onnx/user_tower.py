@@ -50,7 +50,7 @@ class MeanTower:
     def embed(self, users: Sequence[UserState], tables: Tables) -> Matrix:
         means = []
         for user in users:
-            rows = _then_seeds(user)[-self.history_length :]
+            rows = user.history_then_seeds(self.history_length)
             weights = self._weights[-len(rows) :] * user.weights_then_seeds(self.history_length)
             means.append(weights @ tables.item_vectors(rows) / weights.sum())
         return np.array(means, np.float32)
@@ -103,7 +103,8 @@ class FedModel:
         padded = np.empty((len(users), length), np.int32)
         padded.fill(PADDING)  # Quicker than np.full.
         for index, user in enumerate(users):
-            rows = (user.history if self._takes_seed else _then_seeds(user))[-length:]
+            # To a tower with no input for it, the item on screen is the latest of the history.
+            rows = user.history[-length:] if self._takes_seed else user.history_then_seeds(length)
             start = length - len(rows) if self._pads_left else 0
             padded[index, start : start + len(rows)] = rows
         return padded
@@ -139,8 +140,3 @@ class OnnxTower(FedModel):
     def run_through(self, wrap: Callable[[Session], Session]) -> None:
         """Use a session that wraps this one, such as one that tries a GPU first."""
         self._session = wrap(self._session)
-
-
-def _then_seeds(user: UserState) -> Rows:
-    """To a tower with no input for it, the item on screen is the latest of the history."""
-    return np.concatenate([user.history, user.seeds]) if len(user.seeds) else user.history
