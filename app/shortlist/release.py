@@ -1,4 +1,19 @@
-"""A release: one immutable folder with everything that answers need, opened eagerly and mapped."""
+"""A release: one immutable folder with everything that answers need, opened eagerly and mapped.
+
+manifest.json       the format's version, and an XXH3-128 checksum of every other file
+about.json          the embedding space, feeds, blends, quality, and position in the journal
+user_tower.onnx, item_tower.*, checkpoint.*    the model, and what --incremental continues from
+vectors.npy, index.json and the index's files  item vectors, and their index with its recall
+items.*, users.*    attributes in Arrow, and the maps from ids to rows
+histories.*         every user's events
+neighbours.*, baskets.*, tfidf*, repeat_rates.npy, popular.*, trending.*, fresh.*  sources' lists
+words.*             the inverted index that a `query` searches
+text_model.*, text/ the text model and its vectors of the items, if there is one
+ranker.onnx         the ranker, if there is one
+sources/NAME/       what each of a user's own sources saved
+source.txt          in a rebuild, the id of the release that it was built from
+merge.json          what the next build needs to merge its files with the journal
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Filtered top-K on a GPU beside PyTorch, and then whole requests through HTTP beside the CPU."""
+"""Filtered top-K on a GPU beside PyTorch, and then whole requests through HTTP beside the CPU.
+
+The targets, which nobody has measured yet: the scan takes at most 1.2 ms for one query and 5 ms for
+256, at twice PyTorch's speed and a recall of 0.99. The server answers 15,000 requests a second,
+with p99 under 20 ms.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator

@@ -16,7 +16,7 @@ class JournalStatus(Returned):
 
 
 class Percentiles(Returned):
-    """A count of answers, with their median and 99th-percentile times."""
+    """A count of answers, and their times since arrival, rounded up by at most 4.5%."""
 
     count: int
     p50_ms: float | None
@@ -118,22 +118,34 @@ class VariantReport(Returned):
     release: str | None
     users: int
     conversion: Annotated[Estimate | None, described("The share of users who reached the goal.")]
-    click_rate: Annotated[Estimate | None, described("Clicks for each impression.")]
+    click_rate: Annotated[
+        Estimate | None,
+        described(
+            "Clicks for each impression, without those whose `request_id` is another scenario's. "
+            "Null until five users have each."
+        ),
+    ]
     value: Annotated[
         Estimate | None, described("Spent per user, after refunds. Null until anyone has spent.")
     ]
     slow: Annotated[Estimate | None, described("The share of first answers, late or degraded.")]
-    p50_ms: float | None
+    p50_ms: Annotated[float | None, described("Of each user's first answer, as is `p99_ms`.")]
     p99_ms: float | None
     items_shown: Annotated[
         int, described("Distinct, in the first ten of `coverage_users` answers.")
     ]
-    finding: Finding | None = None
-    conversion_change: Estimate | None = None
+    finding: Annotated[
+        Finding | None, described("Not yet known until each side expects five conversions.")
+    ] = None
+    conversion_change: Annotated[Estimate | None, described("Its rate less the control's.")] = None
     click_rate_change: Estimate | None = None
     value_change: Estimate | None = None
-    latency: Guardrail | None = None
-    coverage: Guardrail | None = None
+    latency: Annotated[
+        Guardrail | None, described("Breached if `slow` is significantly above the control's.")
+    ] = None
+    coverage: Annotated[
+        Guardrail | None, described("Breached if `items_shown` is under 80% of the control's.")
+    ] = None
 
 
 class ExperimentReport(Returned):
@@ -148,7 +160,7 @@ class ExperimentReport(Returned):
     planned_users: int
     crossed_users: Annotated[int, described("Who met two variants, under ids that a login joined.")]
     coverage_users: int
-    sample_ratio_p: float
+    sample_ratio_p: Annotated[float, described("Of a chi-squared test of the split by shares.")]
     sample_ratio_ok: bool
     control: str
     variants: list[VariantReport]

@@ -46,4 +46,13 @@ class AcceptedCalls(AcceptedEvents, kw_only=True):
 
     aliases: Annotated[int, described("Logins that were recorded, now or before.")]
     skipped: Annotated[int, described("Calls that had no effect.")]
-    skipped_for: Annotated[dict[SkipReason, int], described("Those calls, by their reason.")]
+    skipped_for: Annotated[
+        dict[SkipReason, int],
+        described(
+            "Those calls, by their reason. `no_product`: a `track` call names none. `other_call`: "
+            "it is neither a `track` call nor a login with both ids. `alias_refused`: the alias is "
+            "another user's, or passes a limit. `erased`: the login is from before an erasure. "
+            "`too_many_types`: it passes the limit of new event types. `invalid`: it has no user, "
+            "an unreadable time, or an id or a name that is too long."
+        ),
+    ]

@@ -1182,7 +1182,7 @@ export interface components {
             aliases: number;
             /** @description Calls that had no effect. */
             skipped: number;
-            /** @description Those calls, by their reason. */
+            /** @description Those calls, by their reason. `no_product`: a `track` call names none. `other_call`: it is neither a `track` call nor a login with both ids. `alias_refused`: the alias is another user's, or passes a limit. `erased`: the login is from before an erasure. `too_many_types`: it passes the limit of new event types. `invalid`: it has no user, an unreadable time, or an id or a name that is too long. */
             skipped_for: {
                 [key: string]: number;
             };
@@ -1198,7 +1198,7 @@ export interface components {
         };
         /**
          * Percentiles
-         * @description A count of answers, with their median and 99th-percentile times.
+         * @description A count of answers, and their times since arrival, rounded up by at most 4.5%.
          */
         Percentiles: {
             count: number;
@@ -1333,27 +1333,40 @@ export interface components {
             users: number;
             /** @description The share of users who reached the goal. */
             conversion: components["schemas"]["Estimate"] | null;
-            /** @description Clicks for each impression. */
+            /** @description Clicks for each impression, without those whose `request_id` is another scenario's. Null until five users have each. */
             click_rate: components["schemas"]["Estimate"] | null;
             /** @description Spent per user, after refunds. Null until anyone has spent. */
             value: components["schemas"]["Estimate"] | null;
             /** @description The share of first answers, late or degraded. */
             slow: components["schemas"]["Estimate"] | null;
+            /** @description Of each user's first answer, as is `p99_ms`. */
             p50_ms: number | null;
             p99_ms: number | null;
             /** @description Distinct, in the first ten of `coverage_users` answers. */
             items_shown: number;
-            /** @default null */
+            /**
+             * @description Not yet known until each side expects five conversions.
+             * @default null
+             */
             finding?: ("better" | "invalid" | "not yet known" | "worse") | null;
-            /** @default null */
+            /**
+             * @description Its rate less the control's.
+             * @default null
+             */
             conversion_change?: components["schemas"]["Estimate"] | null;
             /** @default null */
             click_rate_change?: components["schemas"]["Estimate"] | null;
             /** @default null */
             value_change?: components["schemas"]["Estimate"] | null;
-            /** @default null */
+            /**
+             * @description Breached if `slow` is significantly above the control's.
+             * @default null
+             */
             latency?: ("breached" | "held" | "not yet known") | null;
-            /** @default null */
+            /**
+             * @description Breached if `items_shown` is under 80% of the control's.
+             * @default null
+             */
             coverage?: ("breached" | "held" | "not yet known") | null;
         };
         /**
@@ -1371,6 +1384,7 @@ export interface components {
             /** @description Who met two variants, under ids that a login joined. */
             crossed_users: number;
             coverage_users: number;
+            /** @description Of a chi-squared test of the split by shares. */
             sample_ratio_p: number;
             sample_ratio_ok: boolean;
             control: string;

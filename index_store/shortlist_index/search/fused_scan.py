@@ -6,6 +6,10 @@ reach as the query needs. The third scans every row, and appends the allowed one
 buffer of fixed size. A query that overflows its buffer, or falls short, joins another pass.
 
 Everything goes to CUDA's default stream, and the copies block, so no step can overtake another.
+
+Rounding cost no recall in a trial of the same arithmetic in NumPy. It was 1.0000 for 64 queries at
+k = 10, 100 and 1,000, and with a 10% filter at the last two. The vectors were the benchmarks'
+million, and those trained on Diginetica and Ta-Feng. Each query was the mean of three items.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""What callers get from a server that is overloaded, that loses a worker, or that runs for long."""
+"""What callers get from a server that is overloaded, that loses a worker, or that runs for long.
+
+It needs Linux, two cores and wrk, and takes about 23 minutes, or 3 with --soak-minutes 0. Capacity
+is wrk's throughput with 16 connections. Requests then arrive at random at twice that rate, and then
+at half of it. The server's own p99 is a few milliseconds lower than the client's, since the kernel
+records arrival times in ticks and the time to send an answer is not counted.
+"""
 
 import os
 import time

@@ -1,6 +1,7 @@
 """What a text model adds to recommendations on Beauty, for items with events and with none.
 
-Each user's last event is held out. A tenth of the items also lose all their events.
+Each user's last event is held out. A tenth of the items also lose all their events. It reads
+items-with-titles.csv, which is Beauty's items.csv with a `title` column.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""The click model alone on the Open Bandit Dataset, with its metrics checked by scikit-learn."""
+"""The click model alone on the Open Bandit Dataset, with its metrics checked by scikit-learn.
+
+It reads the sample of the men's campaign: its item file as items-men.csv, and its logs, gzipped,
+as bts-men.csv.gz and random-men.csv.gz.
+"""
 
 from pathlib import Path
 
