@@ -66,6 +66,13 @@ def write(report, home, run):
         say("version", version)
 
 
+def commit_and_hang(report, home):
+    writer = Journal(home)
+    commit = writer._commit
+    writer._commit = lambda group: (commit(group), report("committed"), time.sleep(60))
+    write_batch(writer, "u")
+
+
 def erase(report, home, run):
     writer = Journal(home)
     for number in itertools.count():

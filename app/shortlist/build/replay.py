@@ -10,7 +10,7 @@ from shortlist.build.cases import DEPTH, Case, Log
 from shortlist.build.holdout import rows_by_id
 from shortlist.retrieval.pipeline import Pipeline
 from shortlist.retrieval.query import Query
-from shortlist.state.users import UserHistory
+from shortlist.state.recent_events import UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import Counts, Mask, Offsets, Rows
 from shortlist_models.metrics import PerCase, ndcg, recall

@@ -52,6 +52,7 @@ from shortlist_index.errors import InputError, ShortlistError
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.2
+_PAUSE_BETWEEN_SLICES = 0.002
 _BATCH_SIZE = 64
 """Other threads get their turn between batches."""
 _decode_answer = msgspec.json.Decoder(Answer).decode
@@ -324,6 +325,14 @@ class Engine:
         with suppress(JournalError), self.current():
             pass
 
+    def read_long_histories(self) -> None:
+        """Read ahead for the users whose next request would otherwise wait for their history."""
+        for user_id in self.view.long_histories(self._writer):
+            while not self._closed.wait(_PAUSE_BETWEEN_SLICES):
+                with self._reading:
+                    if not self.view.update(self._reader, [user_id]):
+                        break
+
     def refresh(self) -> None:
         """Take up a new release or config now. Otherwise that happens within a second."""
         with self._refreshing:
@@ -359,6 +368,7 @@ def _watch(
                 alive.refresh()
                 with suppress(JournalError):
                     count.step(alive.view.config.events, alive.view.position)
+                    alive.read_long_histories()
         except Exception:  # The next release may be sound, so the thread must go on.
             logger.exception("Following the home folder failed.")
         alive = None

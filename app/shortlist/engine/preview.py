@@ -16,7 +16,8 @@ from shortlist.engine import records
 from shortlist.engine.engine import Engine
 from shortlist.engine.executor import Job
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.state.users import NO_EVENTS, User
+from shortlist.state.recent_events import NO_EVENTS
+from shortlist.state.users import User
 from shortlist.state.view import View
 from shortlist_index.arrays import Mask
 from shortlist_index.catalogue.filters import FieldKind

@@ -88,6 +88,7 @@ class ReleaseWatcher:
         view = View(release, config, self._device, journal.identity)
         journal.skip_to(view.absorbed)
         view.catch_up(journal)
+        view.catch_up(journal, view.long_histories(journal))
         return Pipeline(view)
 
     def _variant_release(self, key: str, name: str, loaded: Sequence[Release]) -> Release:

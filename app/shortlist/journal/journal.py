@@ -5,12 +5,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from time import sleep
 from typing import Any, Self, TypeVar
 
 from shortlist.api.errors import AliasedTokenError
 from shortlist.api.schema import ERASED_PREFIX
 from shortlist.journal.attribution import Roles
-from shortlist.journal.changes import Changes, JournalPosition, read_changes, read_tombstones
+from shortlist.journal.changes import (
+    EVENTS_PER_SLICE,
+    RECENT_EVENTS,
+    Changes,
+    JournalPosition,
+    read_changes,
+    read_long_histories,
+    read_tombstones,
+)
+from shortlist.journal.counters import COUNTERS_FILE, SharedCounters
 from shortlist.journal.database import JournalError, read_head
 from shortlist.journal.fields import ReleaseSchema
 from shortlist.journal.location import BUILD_TIMEOUT_SECONDS, journal_exists, open_database
@@ -34,6 +44,9 @@ WRITE_TIMEOUT_SECONDS = 5
 _KEEP_SUPERSEDED = 90 * times.DAY
 """How long superseded values are remembered. No export is expected to be older than this."""
 
+_SECONDS_PER_SLICE = 0.0025
+"""How long a large write gives the readers to take in each slice of it."""
+
 Result = TypeVar("Result")
 _PendingWrite = tuple[Callable[[Transaction], Any], Future[Any]]
 
@@ -50,6 +63,7 @@ class Journal:
         self.db = open_database(home, timeout)
         ((self.identity,),) = self.db.run("SELECT identity FROM head")
         self.is_remote = self.db.is_remote
+        self._counters = None if self.is_remote else SharedCounters(home / COUNTERS_FILE)
         self.last_written = 0
         """The journal's position after this connection's latest write."""
         self._pending: deque[_PendingWrite] = deque()
@@ -58,6 +72,8 @@ class Journal:
     def close(self) -> None:
         with self._committing:
             self.db.close()
+            if self._counters:
+                self._counters.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,17 +122,24 @@ class Journal:
         """Apply a change by group commit: one thread commits every change that is waiting."""
         done: Future[Result] = Future()
         self._pending.append((change, done))
+        reads_before = self._counters and self._counters.reads
         with self._committing:
             if not done.done():
                 self._commit([self._pending.popleft() for _ in range(len(self._pending))])
-        return done.result()
+        result = done.result()
+        if self._counters:
+            _require(self._counters, self.last_written, self._counters.reads != reads_before)
+        return result
 
     def _commit(self, group: list[_PendingWrite]) -> None:
         try:
             with self.db.writing():
                 transaction = Transaction(self.db, self.identity)
                 results = [change(transaction) for change, _ in group]
-                self.last_written = transaction.finish()
+                position = transaction.finish()
+                if self._counters:
+                    self._counters.offer(position)
+            self.last_written = position
         except Exception as error:  # Raised again in each caller.
             for change, done in group:
                 if not isinstance(error, JournalError) and len(group) > 1:
@@ -129,11 +152,24 @@ class Journal:
 
     # Reading
 
+    def is_at(self, position: int) -> bool:
+        """Whether it is known, with no query, that nothing was written after that position."""
+        if self._counters is None:
+            return False
+        self._counters.note_read()
+        return self._counters.offered <= position
+
     def head(self) -> Head:
         return read_head(self.db)
 
     def changes_since(self, position: JournalPosition) -> Changes:
-        return read_changes(self.db, self.identity, position)
+        required = self._counters.required if self._counters else None
+        return read_changes(self.db, self.identity, position, required)
+
+    def long_histories(self, since: int, until: int) -> list[str]:
+        """The few users with the most events between those positions, if they have very many."""
+        with self._committing:
+            return read_long_histories(self.db, since, until)
 
     def snapshot(self, with_history: bool = True) -> Snapshot:
         """Without history it holds only the items and the fields' types, which is quick."""
@@ -200,6 +236,15 @@ class Journal:
         if owed:
             self.purge(thoroughly=True)
             self.write(lambda transaction: transaction.note_wiped(owed))
+
+
+def _require(counters: SharedCounters, position: int, has_readers: bool) -> None:
+    """Oblige readers to count the events up to there: a slice at a time, so that none stalls."""
+    while has_readers and 2 * EVENTS_PER_SLICE < position - counters.required <= RECENT_EVENTS:
+        counters.require(min(counters.required + EVENTS_PER_SLICE, position))
+        sleep(_SECONDS_PER_SLICE)
+    if position > counters.required:
+        counters.require(position)
 
 
 def take_snapshot(home: Path, with_history: bool = True) -> Snapshot:

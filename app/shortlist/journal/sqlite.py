@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 from shortlist.journal.database import Database, JournalError, Row, Statement
 from shortlist_index.store.disk import locked, move_durably
@@ -32,14 +32,15 @@ class Sqlite:
             # SQLite would open it for reading only, and every later write would fail.
             if path.exists() and not os.access(path, os.W_OK):
                 raise PermissionError("it is read-only")
+            # SQLite's own lock polls, and older versions race on checkpoints.
             self._lock = path.with_suffix(".lock").open("a")
             self._connection = sqlite3.connect(
                 path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
         except (OSError, sqlite3.Error) as error:
-            raise _cannot_open(path, error) from None
+            raise cannot_open(path, error) from None
         if self.run("PRAGMA journal_mode") != [("wal",)]:
-            with self._exclusive():
+            with flocked(self._lock):
                 self.run("PRAGMA journal_mode = WAL")
         self.run("PRAGMA synchronous = FULL")  # Anything less can lose a commit with the power.
         self.run("PRAGMA fullfsync = ON")  # A plain fsync on macOS stops at the drive's cache.
@@ -74,11 +75,11 @@ class Sqlite:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with self._exclusive(), self.reading("BEGIN IMMEDIATE"):
+        with flocked(self._lock), self.reading("BEGIN IMMEDIATE"):
             yield
 
     def scrub(self, thoroughly: bool) -> None:
-        with self._exclusive():
+        with flocked(self._lock):
             if thoroughly:  # A page that was split keeps old copies of its rows in its gaps.
                 self.run("VACUUM")
             # A reader that holds the log back is reported in the result, and not as an error.
@@ -89,18 +90,18 @@ class Sqlite:
             )
 
     def close(self) -> None:
-        with self._exclusive():  # The last connection to close runs a checkpoint.
+        with flocked(self._lock):  # The last connection to close runs a checkpoint.
             self._connection.close()
         self._lock.close()
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Hold a file lock. SQLite's own lock polls, and older versions race on checkpoints."""
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+@contextmanager
+def flocked(file: IO[Any]) -> Iterator[None]:
+    fcntl.flock(file, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def create_atomically(path: Path, fill: Callable[[Database], None]) -> None:
@@ -114,10 +115,10 @@ def create_atomically(path: Path, fill: Callable[[Database], None]) -> None:
                     fill(db)
                 move_durably(draft, path)
     except OSError as error:
-        raise _cannot_open(path, error) from None
+        raise cannot_open(path, error) from None
 
 
-def _cannot_open(path: Path, error: Exception) -> JournalError:
+def cannot_open(path: Path, error: Exception) -> JournalError:
     return JournalError(
         f"The journal {path} cannot be opened: {error}. This user must be able to write in the "
         'home folder. In Docker, mount it writable, with --user "$(id -u):$(id -g)".'

@@ -39,11 +39,11 @@ def back_up_journal(home: Path, folder: Path) -> None:
     """Write the journal as it is at one moment to an SQLite file there. Writers need not wait."""
     if not journal_exists(home):
         return
-    with closing(Journal(home).db) as source:
+    with Journal(home) as source:
         if source.is_remote:
-            create_atomically(folder / JOURNAL_FILE, partial(_copy_in_transaction, source))
+            create_atomically(folder / JOURNAL_FILE, partial(_copy_in_transaction, source.db))
         else:
-            source.run("VACUUM INTO ?", (str(folder / JOURNAL_FILE),))
+            source.db.run("VACUUM INTO ?", (str(folder / JOURNAL_FILE),))
 
 
 def _copy_in_transaction(source: Database, target: Database) -> None:

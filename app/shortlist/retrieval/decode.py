@@ -18,7 +18,8 @@ from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.retrieval.variables import value_of
 from shortlist.state.items import Items
-from shortlist.state.users import NOBODY, User, UserHistory, Users
+from shortlist.state.recent_events import UserHistory
+from shortlist.state.users import NOBODY, User, Users
 from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows, is_usable
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible

@@ -11,7 +11,7 @@ from shortlist.config import ResolvedRequest
 from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import Intent
 from shortlist.retrieval.memo import NO_MEMO, Memo
-from shortlist.state.users import UserHistory
+from shortlist.state.recent_events import UserHistory
 from shortlist_index.arrays import NO_HITS, Floats, Hits, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible

@@ -15,7 +15,7 @@ from shortlist.journal.records import WrittenValue, user_digest
 from shortlist.release import Histories
 from shortlist.state.attributes import Attributes, LiveIds
 from shortlist.state.filters import Filters
-from shortlist.state.users import NO_EVENTS, UserHistory
+from shortlist.state.recent_events import NO_EVENTS, UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import NO_ROWS, Mask, Offsets, Rows, Times
 from shortlist_index.catalogue.bitmap import Bitmap

@@ -77,7 +77,7 @@ class Trends(RankedItems):
             return
         if self._absorbed is None:
             self._absorbed = applied
-        head = changes.head.position
+        head = changes.counted
         checkpoint = self._absorbed + _last_checkpoint(head - self._absorbed)
         if is_due := checkpoint != self._checkpoint or bool(changes.retracted):
             counted_before = self._rows_in(slice(self._length))

@@ -1,20 +1,19 @@
 """The users of a View, and what each has done."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
-from numpy.typing import NDArray
 
 from shortlist.api.schema import ExcludeSeen
-from shortlist.journal.changes import EVENTS_PER_READ, Changes
-from shortlist.journal.database import Row
+from shortlist.journal.changes import Changes
 from shortlist.journal.records import StoredUser
 from shortlist.release import Release
 from shortlist.state.attributes import LiveIds
+from shortlist.state.recent_events import NO_EVENTS, RecentEventCache, RecentEvents, UserHistory
 from shortlist_index import times
-from shortlist_index.arrays import NO_ROWS, Floats, Mask, Rows, Times, Types, grown
+from shortlist_index.arrays import NO_ROWS, Floats, Mask, Rows, Times, Types
 from shortlist_index.catalogue.ids import UNKNOWN
 from shortlist_index.errors import InputError
 from shortlist_index.kernels.compiler import kernel
@@ -32,141 +31,7 @@ from shortlist_models.data.event_weights import (
 from shortlist_models.data.ratings import is_cancelled, yields_to_rating
 from shortlist_models.onnx.feeds import damped
 
-_CACHE_BYTES = 32 << 20
-_MIN_CACHED_EVENTS = 20
-_BYTES_PER_EVENT, _BYTES_PER_ID, _BYTES_PER_USER = 23, 150, 2000
-
-
-class UserHistory(NamedTuple):
-    """One user's events, oldest first."""
-
-    item: Rows
-    time: Times
-    type: Types
-    weight: Floats
-
-    @staticmethod
-    def joined(histories: "Sequence[UserHistory]") -> "UserHistory":
-        if len(histories) == 1:
-            return histories[0]
-        return UserHistory(*map(np.concatenate, zip(*histories, strict=True)))
-
-    def take(self, indices: NDArray[Any] | slice) -> "UserHistory":
-        return UserHistory(
-            self.item[indices], self.time[indices], self.type[indices], self.weight[indices]
-        )
-
-
-NO_EVENTS = UserHistory._make(
-    np.empty(0, dtype) for dtype in (np.int32, np.int64, np.uint16, np.float32)
-)
-
-
-class RecentEvents:
-    """One id's events after the release, in the order that they were written."""
-
-    def __init__(self, first_position: int) -> None:
-        self.first_position = self.last_position = first_position
-        self.unknown: dict[int, str] = {}
-        """The ids of the items that have no row, by the event's index."""
-        self.ratings: dict[int, float] = {}
-        """Likewise by index."""
-        self._columns = NO_EVENTS
-        """With room to grow, so that one more event does not copy them all."""
-        self._length = self._items_known = 0
-
-    def extend(self, events: Sequence[Row], ids: LiveIds, type_of: Callable[[str], int]) -> None:
-        _, positions, items, types, times, weights, ratings = zip(*events, strict=True)
-        if ratings.count(None) < len(ratings):
-            numbered = enumerate(ratings, self._length)
-            self.ratings |= {index: rating for index, rating in numbered if rating is not None}
-        rows = ids.rows(items)
-        self.unknown |= {
-            self._length + index: items[index] for index in (rows < 0).nonzero()[0].tolist()
-        }
-        codes = {name: type_of(name) for name in {*types}}
-        start, self._length = self._length, self._length + len(events)
-        columns = self._columns = UserHistory._make(
-            grown(column, self._length) for column in self._columns
-        )
-        added = slice(start, self._length)
-        columns.item[added], columns.time[added], columns.weight[added] = rows, times, weights
-        columns.type[added] = [*map(codes.__getitem__, types)]
-        self.last_position = max(positions)
-
-    def events(self, ids: LiveIds) -> UserHistory:
-        events = self._columns.take(slice(self._length))
-        if self.unknown and self._items_known != len(ids):  # An item may follow its first event.
-            self._items_known = len(ids)
-            events.item[[*self.unknown]] = ids.rows([*self.unknown.values()])
-            self.unknown = {
-                index: item_id for index, item_id in self.unknown.items() if events.item[index] < 0
-            }
-        return events
-
-    def rating_of_each(self) -> Floats:
-        ratings = np.full(self._length, np.nan, np.float32)
-        ratings[[*self.ratings]] = [*self.ratings.values()]
-        return ratings
-
-    def size(self) -> int:
-        entries = len(self.unknown) + len(self.ratings)
-        size = _BYTES_PER_USER + _BYTES_PER_EVENT * self._length + _BYTES_PER_ID * entries
-        return min(size, _CACHE_BYTES // 4)
-
-    def is_long(self) -> bool:
-        return self._length >= _MIN_CACHED_EVENTS
-
-
-class RecentEventCache:
-    """The journal's events of the current batch's users. Long histories stay in an LRU cache."""
-
-    def __init__(self, absorbed: int, ids: LiveIds) -> None:
-        self._absorbed, self._ids = absorbed, ids
-        self._cached: LRUCache[str, RecentEvents] = LRUCache(_CACHE_BYTES, RecentEvents.size)
-        self._in_batch: dict[str, RecentEvents] = {}
-
-    def begin_batch(self) -> None:
-        self._in_batch = {}
-
-    def applied_for(self, user_id: str) -> int:
-        """The position to read a user's events from. It pins the cached ones for this batch."""
-        if user_id in self._cached:
-            recent = self._in_batch[user_id] = self._cached[user_id]
-            return recent.last_position
-        return self._absorbed
-
-    def apply(
-        self,
-        events: Mapping[str, list[Row]],
-        erased: Mapping[str, int],
-        type_of: Callable[[str], int],
-    ) -> set[str]:
-        """Returns the ids that have more to read. `erased` gives the positions of tombstones."""
-        unfinished = set()
-        for user_id, position in erased.items():
-            if user_id in self._in_batch and self._in_batch[user_id].first_position < position:
-                del self._in_batch[user_id]
-                self._cached.pop(user_id, None)
-                unfinished.add(user_id)
-        for user_id in events.keys() - unfinished:
-            rows = events[user_id]
-            if len(rows) == EVENTS_PER_READ:
-                unfinished.add(user_id)
-            # Events stay behind a tombstone until they are purged.
-            start = max(self._absorbed, erased.get(user_id, 0))
-            recent = self._in_batch.setdefault(user_id, RecentEvents(start))
-            if visible := [row for row in rows if row[1] > start]:
-                recent.extend(visible, self._ids, type_of)
-            if recent.is_long() or user_id in unfinished:
-                self._cached[user_id] = recent
-        return unfinished
-
-    def of(self, user_id: str) -> RecentEvents | None:
-        recent = self._in_batch.get(user_id)
-        return recent if recent and recent.last_position > recent.first_position else None
-
-
+_CACHED_RECORD_ENTRIES = 50_000
 _ALWAYS = -times.NEVER
 _SAMPLED_EVENTS = 100_000
 
@@ -226,23 +91,52 @@ class Users:
         self._codes: dict[str, int] = {}
         self._add_types(release.metadata.event_types)
         self.recent_events = RecentEventCache(absorbed, items)
-        self._groups: Mapping[str, list[StoredUser]] = {}
+        self._groups: dict[str, list[StoredUser]] = {}
+        """The records of the batch's users, each with their aliases'."""
+        self._cached_groups: LRUCache[str, list[StoredUser]] = LRUCache(
+            _CACHED_RECORD_ENTRIES, _entries
+        )
+        self._person_position = 0
+        """The position of the latest write to any user's record, as of which those are cached."""
 
-    def apply(self, changes: Changes) -> set[str]:
-        """Returns the users of the batch whose events have not all been read yet."""
-        self._groups = changes.user_groups
-        if not (self._groups or changes.events):
-            return set()
-        for user_id, group in changes.user_groups.items():
-            if len(group) == 1:  # A tombstone has no id of its own.
-                group[0].id = user_id
-        groups = self._groups.values()
-        erased = {member.id or "": member.erased_position for group in groups for member in group}
-        unfinished = self.recent_events.apply(changes.events, erased, self.code_of)
-        return unfinished | {
+    def begin_batch(self, user_ids: Collection[str], is_current: bool) -> Collection[str]:
+        """Returns the users to read: all of them, unless the View is known to be current."""
+        self.recent_events.begin_batch()
+        self._groups = {}
+        if not is_current:
+            return user_ids
+        return [user_id for user_id in user_ids if not self._recall(user_id)]
+
+    def _recall(self, user_id: str) -> bool:
+        """Take a user from the caches, and return whether those held everything."""
+        if not self._person_position:
+            return self.recent_events.is_read(user_id)
+        if (group := self._cached_groups.get(user_id)) is None:
+            return False
+        if group:
+            self._groups[user_id] = group
+        return all(map(self.recent_events.is_read, _ids_in(group, user_id)))
+
+    def apply(self, changes: Changes, user_ids: Collection[str]) -> set[str]:
+        """Returns those of these users whose events have not all been read yet."""
+        if changes.head.person_position != self._person_position:
+            self._person_position = changes.head.person_position
+            self._cached_groups = LRUCache(_CACHED_RECORD_ENTRIES, _entries)
+        erased: dict[str, int] = {}
+        for user_id in user_ids:
+            self._groups.pop(user_id, None)
+            if group := changes.user_groups.get(user_id, []):
+                self._groups[user_id] = group
+                if len(group) == 1:  # A tombstone has no id of its own.
+                    group[0].id = user_id
+                erased |= {member.id or "": member.erased_position for member in group}
+            if self._person_position:
+                self._cached_groups[user_id] = group
+        unfinished = self.recent_events.apply(changes, {*user_ids, *erased}, erased, self.code_of)
+        return unfinished and {
             user_id
-            for user_id, group in self._groups.items()
-            if any(member.id in unfinished for member in group)
+            for user_id in user_ids
+            if not unfinished.isdisjoint(_ids_in(self._groups.get(user_id), user_id))
         }
 
     def find(self, user_id: str) -> User:
@@ -382,6 +276,15 @@ def _usual_types(release: Release) -> Sequence[str]:
     one_of_its_users = np.zeros(len(names), users.dtype)
     one_of_its_users[types] = users
     return [names[code] for code in np.unique(types[users != one_of_its_users[types]])] or names
+
+
+def _ids_in(group: Sequence[StoredUser] | None, user_id: str) -> list[str]:
+    return [member.id or "" for member in group] if group else [user_id]
+
+
+def _entries(group: Sequence[StoredUser]) -> int:
+    """Roughly its size in memory, in units of 150 bytes."""
+    return 1 + sum(4 + 2 * len(member.fields) + len(member.follows) for member in group)
 
 
 def _owner_first(user: StoredUser) -> tuple[bool, str | None]:

@@ -8,7 +8,7 @@ import numpy as np
 from shortlist.api.reports import Placement
 from shortlist.config import Config
 from shortlist.gpu.device import Device, Failover
-from shortlist.journal.changes import Changes, JournalPosition
+from shortlist.journal.changes import LONG_HISTORY, Changes, JournalPosition
 from shortlist.journal.fields import ReleaseSchema
 from shortlist.journal.journal import Journal
 from shortlist.release import Release
@@ -45,6 +45,8 @@ class View:
         self.absorbed = metadata.lineage.absorbed_of(journal_identity)
         """The position up to which the release holds this journal."""
         self.position = self.absorbed
+        self._counted: int | None = None
+        self._sampled = self.absorbed
         event_types = PRESET_TYPES | {*metadata.event_types, *config.events}
         self.schema = ReleaseSchema(
             self.absorbed, release.field_types, event_types, metadata.rating_scale
@@ -80,26 +82,39 @@ class View:
 
         Returns the users who need another call, since a long history comes in slices.
         """
-        self.users.recent_events.begin_batch()
         self.items.collect_encoded()
+        is_current = journal.is_at(self.position) and self._counted == self.position
+        unread = self.users.begin_batch(user_ids, is_current)
+        if is_current and not unread:
+            return set()
         applied_for = self.users.recent_events.applied_for
-        position = JournalPosition(self.absorbed, self.position, user_ids, applied_for)
-        return self._apply(journal.changes_since(position))
+        position = JournalPosition(self.absorbed, self.position, self._counted, unread, applied_for)
+        return self._apply(journal.changes_since(position), unread)
 
     def catch_up(self, journal: Journal, user_ids: Collection[str] = ()) -> None:
         """As `update`, however many reads that takes."""
         while self.update(journal, user_ids):
             pass
 
-    def _apply(self, changes: Changes) -> set[str]:
-        if changes.head.position > self.position:
+    def long_histories(self, journal: Journal) -> list[str]:
+        """The users to read ahead of their requests. It looks again only after many more events."""
+        if self.position - self._sampled < LONG_HISTORY:
+            return []
+        self._sampled = self.position
+        return journal.long_histories(self.absorbed, self.position)
+
+    def _apply(self, changes: Changes, user_ids: Collection[str]) -> set[str]:
+        counted = self.position if self._counted is None else self._counted
+        if changes.head.position > counted:
             if changes.items:
                 self.items.apply(changes.items, self.absorbed)
-            self.trends.apply(changes, self.position, self.items.ids)
+            self.trends.apply(changes, counted, self.items.ids)
             if self.impressions:
                 self.impressions.apply(changes.recent)
-            self.position = changes.head.position
-        return self.users.apply(changes)
+            self.users.recent_events.note_written(changes, counted)
+            self.position, counted = changes.head.position, changes.counted
+        self._counted = counted
+        return self.users.apply(changes, user_ids)
 
     def _typical_batch(self) -> list[UserState]:
         """Full histories of various items, on which to check and time the tower."""

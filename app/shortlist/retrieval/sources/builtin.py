@@ -23,8 +23,9 @@ from shortlist.retrieval.repeats import recency_weighted_counts
 from shortlist.retrieval.sources.protocol import ScoreScale, Source
 from shortlist.state.items import Items
 from shortlist.state.ranked_items import RankedItems
+from shortlist.state.recent_events import UserHistory
 from shortlist.state.trends import Trends
-from shortlist.state.users import UserHistory, Users
+from shortlist.state.users import Users
 from shortlist.state.vectors import Vectors
 from shortlist_index.arrays import NO_ROWS, Hits, Matrix, Rows, unit_length
 from shortlist_index.catalogue.eligibility import Eligible

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.query import Proposal, Query
 from shortlist.state.attributes import LiveIds
-from shortlist.state.users import UserHistory
+from shortlist.state.recent_events import UserHistory
 from shortlist.state.vectors import Vectors
 from shortlist_index.arrays import NO_ROWS, Floats, Matrix, Rows, Times
 

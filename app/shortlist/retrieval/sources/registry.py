@@ -11,7 +11,7 @@ from shortlist.retrieval.sources import builtin
 from shortlist.retrieval.sources.plugins import load_plugins
 from shortlist.retrieval.sources.protocol import Source
 from shortlist.retrieval.sources.search import TextQuery
-from shortlist.state.users import UserHistory
+from shortlist.state.recent_events import UserHistory
 from shortlist.state.view import View
 from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError

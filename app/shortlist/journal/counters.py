@@ -1,0 +1,62 @@
+"""Counters that the processes of one machine share in memory, beside an SQLite journal."""
+
+import mmap
+import threading
+from pathlib import Path
+
+from shortlist.journal.sqlite import cannot_open, flocked
+
+COUNTERS_FILE = "journal.counters"
+
+_OFFERED, _REQUIRED, _READS = range(3)
+_BYTES = 24
+
+
+class SharedCounters:
+    """How far the journal may have been written, and how far it must have been read.
+
+    They are never synced to disk, since a reader's first read does not use them.
+    """
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = path.open("a+b", buffering=0)
+            with flocked(self._file):
+                self._file.write(bytes(max(_BYTES - path.stat().st_size, 0)))
+            self._map = mmap.mmap(self._file.fileno(), _BYTES)
+        except OSError as error:
+            raise cannot_open(path, error) from None
+        self._values = memoryview(self._map).cast("q")
+        self._lock = threading.Lock()  # Threads share the file, and so its lock.
+
+    @property
+    def offered(self) -> int:
+        """No commit has gone past this position."""
+        return self._values[_OFFERED]
+
+    @property
+    def required(self) -> int:
+        """No write that has returned goes past this position."""
+        return self._values[_REQUIRED]
+
+    @property
+    def reads(self) -> int:
+        """It changes when any process reads. Readers take no lock, so it is no exact count."""
+        return self._values[_READS]
+
+    def note_read(self) -> None:
+        self._values[_READS] += 1
+
+    def offer(self, position: int) -> None:
+        """Call it inside the transaction. A crash may then cost a read, but hides no write."""
+        self._values[_OFFERED] = position
+
+    def require(self, position: int) -> None:
+        """Call it after the commit, and before the write returns."""
+        with self._lock, flocked(self._file):
+            self._values[_REQUIRED] = max(position, self.required)
+
+    def close(self) -> None:
+        self._values.release()
+        self._map.close()
+        self._file.close()
