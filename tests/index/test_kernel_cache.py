@@ -54,6 +54,13 @@ def test_the_cache_follows_a_change_in_another_file(package):
     assert len([*package.glob("__pycache__/*")]) == kept
 
 
+def test_a_start_says_that_it_compiles_and_an_unrelated_change_compiles_nothing(package, capfd):
+    run(package)
+    assert "Compiling kernels for this processor" in capfd.readouterr().err
+    (package / "constants.py").write_text("FACTOR = 2\nUNUSED = 3")
+    assert (run(package), capfd.readouterr().err) == (["2", "2", "2"], "")
+
+
 def test_with_nowhere_to_write_kernels_are_compiled_without_a_cache(package):
     (blocked := package / "__pycache__").touch()  # A file, since permissions do not stop root.
     assert run(package, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == ["2", "2", "0"]

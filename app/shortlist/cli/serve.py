@@ -14,7 +14,6 @@ from typer import Option
 from shortlist.api.schema import DEFAULT_BUDGET_MS
 from shortlist.cli.groups import span_option
 from shortlist.cli.options import DEFAULT_HOME, Home, UnusedHome
-from shortlist.cli.output import stderr
 from shortlist_index.times import SECOND, now
 
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")]
@@ -109,7 +108,6 @@ def demo(
     set_origins(ALLOWED_ORIGINS, allow_origin)
     for name in ("SHORTLIST_JOURNAL", "SHORTLIST_RELEASES"):  # The shop is no part of a cluster.
         os.environ.pop(name, None)
-    stderr.print("Starting. The first run also compiles the search for this processor.")
     os.environ[console_settings.LABEL] = "Generated data"
     # Its libraries load while the worker starts, so the traffic adds little to the wait.
     Thread(target=import_module, args=["shortlist.demo.traffic"], daemon=True).start()

@@ -113,6 +113,7 @@ def work(parent: Connection, settings: Settings, listener: socket.socket, shared
     family, address = listener.family, listener.getsockname()
     if _BALANCES:
         listener.close()  # Or a worker that outlived its parent would keep the next server out.
+    gc.disable()  # Imports make many objects, and almost no garbage.
     import uvicorn
 
     from shortlist.engine import Engine
@@ -156,6 +157,7 @@ def work(parent: Connection, settings: Settings, listener: socket.socket, shared
     sys.setswitchinterval(0.0002)
     gc.collect()
     gc.freeze()  # Or each full collection would walk every library's objects, for 70 ms.
+    gc.enable()
 
     async def run() -> None:
         own = _bind(family, address, shared=True) if _BALANCES else listener

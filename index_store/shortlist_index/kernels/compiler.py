@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Bytes, Counts, Floats, Offsets
-from shortlist_index.kernels.cache import enable_cache
+from shortlist_index.kernels.cache import CompileProgress, enable_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Weights = NDArray[np.int16]
@@ -31,6 +31,7 @@ BLOCK_SCORES = 64
 """`block_between` compares this many scores in one call."""
 
 _SCALARS = {int: types.int64, float: types.float32}
+_progress = CompileProgress()
 
 
 def kernel(function: Function) -> Function:
@@ -44,6 +45,7 @@ def kernel(function: Function) -> Function:
     dispatcher = _dispatcher(function, fastmath=True, error_model="numpy")
     dispatcher.compile(signature)
     dispatcher.disable_compile()
+    _progress.note(dispatcher)
     return cast(Function, dispatcher)
 
 
