@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shortlist.journal.database import Database
 from shortlist_index.catalogue.values import (
+    MAX_FIELDS,
     WIDEST_VECTOR,
     FieldType,
     Subject,
@@ -18,8 +19,6 @@ from shortlist_index.catalogue.values import (
 )
 from shortlist_index.errors import InputError
 from shortlist_models.data.options import RatingScale
-
-MAX_FIELDS = 500
 
 FieldTypes = Mapping[str, FieldType]
 

@@ -37,6 +37,8 @@ _ARROW_TYPES: dict[FieldType, pa.DataType] = {
     "time": pa.timestamp("us", "UTC"),
     "list": pa.list_(pa.string()),
 }
+MAX_FIELDS = 500
+"""Of items, and again of users."""
 LARGEST_EXACT_FLOAT = 2**53
 NARROWEST_VECTOR, WIDEST_VECTOR = 16, 8192
 """A shorter list of numbers is a vector only if its field is said to be one."""

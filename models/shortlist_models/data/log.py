@@ -1,9 +1,8 @@
-"""The event log: from files, through text in DuckDB, to sorted arrays of integer rows."""
+"""The event log as text in DuckDB: what its cells mean, and which of its rows are events."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -11,14 +10,12 @@ import pyarrow as pa
 
 from shortlist_index.catalogue.values import FieldType
 from shortlist_index.errors import InputError
-from shortlist_models.data.dataset import DEFAULT_TYPE, EXPOSURE, IMPRESSION, ORIGIN, Events
+from shortlist_models.data.dataset import DEFAULT_TYPE, IMPRESSION
 from shortlist_models.data.event_weights import EventWeight, is_listing
 from shortlist_models.data.log_columns import AMOUNTS, ID_ROLES, LogColumns
 from shortlist_models.data.names import BASKETS, USUAL_NAMES, option_for, plain
 from shortlist_models.data.options import RatingScale
 from shortlist_models.data.rating_column import holds_ratings, scale_of
-from shortlist_models.data.ratings import with_ratings_applied
-from shortlist_models.data.returns import repeated, with_returns
 from shortlist_models.data.sample import MAX_TYPES
 from shortlist_models.data.sheet import Sheet
 from shortlist_models.data.sources import Source
@@ -26,26 +23,20 @@ from shortlist_models.data.sql import first_line, identifier, literal
 from shortlist_models.data.tables import HANDLES, VARIANT_IDS, with_titles
 from shortlist_models.data.values import event_time, number, typed
 
-BATCH_ROWS = 1 << 20
 UNKNOWN_ITEM = "item not in the items file"
-IN_ANOTHER_FILE = "also in another file"
 _TIMES_THE_BUSIEST_USER = 10
-_EXPOSURE_RANGES = {
-    "position": ("{0} BETWEEN 0 AND 1000000 AND {0} = floor({0})", "a whole number from 0"),
-    "propensity": ("{0} > 0 AND {0} <= 1", "a chance above 0 and up to 1"),
-}
 
 
 class Log:
-    """A log reader. Call `select`, then `items` if no file gave them, `users`, and `events`."""
+    """A log reader. Call `select`, then `items` if no file gave them, and `users`."""
 
     def __init__(
         self, sheet: Sheet, sources: Sequence[Source], event_weights: Mapping[str, EventWeight]
     ) -> None:
-        self._sheet, self._db, self._event_weights = sheet, sheet.db, event_weights
+        self.sheet, self._db, self.event_weights = sheet, sheet.db, event_weights
         self._options = options = sheet.options
         loaded = LogColumns(sheet, sources)
-        self.notes, self._expressions, self._layout = (
+        self.notes, self.expressions, self._layout = (
             loaded.notes,
             loaded.expressions,
             loaded.layout,
@@ -53,36 +44,38 @@ class Log:
         self.skipped: Counter[str] = Counter()
         self.types: Counter[str] = Counter()
         self.rating_scale: RatingScale | None = None
-        self._type_of: dict[str, str] = {}
+        self.type_of: dict[str, str] = {}
+        """The event type that each spelling stands for."""
         if self._layout.has_sparse_orders and "session" in sheet.titles:
             shared = sheet.titles.keys() & {"user", "time", "status", "cancelled"}
             firsts = {role: f"first_value({role} IGNORE NULLS) OVER whole" for role in shared}
             sheet.rewrite_by_group("session", firsts)
         self.columns = {role: sheet.titles[role] for role in USUAL_NAMES if role in sheet.titles}
-        self._values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
-        self._values |= {role: role for role in self.columns}
+        self.values = {"session": "NULL::VARCHAR", "type": literal(DEFAULT_TYPE), "weight": "1"}
+        """For each role, the SQL that gives its value in a row."""
+        self.values |= {role: role for role in self.columns}
         if "clock" in sheet.titles:
             self._join_day_and_clock()
         for role in self.columns:
             if role in ID_ROLES and role != "session":
                 sheet.settle_ids(role, repeat_often=role != "event_id")
             elif role == "time":
-                self._values[role] = event_time(sheet, role, options)
+                self.values[role] = event_time(sheet, role, options)
             elif role == "quantity":
-                self._values[role] = self._quantity()
+                self.values[role] = self._quantity()
             elif role == "weight":
-                self._values[role] = f"try_cast({number(sheet, role, options)} AS FLOAT)"
+                self.values[role] = f"try_cast({number(sheet, role, options)} AS FLOAT)"
             elif role in AMOUNTS:
-                self._values[role] = number(sheet, role, options)
-        for role in AMOUNTS.keys() & self._expressions.keys():
-            self.columns[role], self._values[role] = (
-                self._expressions[role],
+                self.values[role] = number(sheet, role, options)
+        for role in AMOUNTS.keys() & self.expressions.keys():
+            self.columns[role], self.values[role] = (
+                self.expressions[role],
                 f"plain_number({role})",
             )
 
     def _quantity(self) -> str:
         """Whether 1,200 has decimals need only be settled if a return is set against it."""
-        sheet = self._sheet
+        sheet = self.sheet
         has_returns, has_ledger_signs = sheet.select(
             "bool_or(any_number(quantity) < 0), bool_or(with_leading_minus(quantity) != quantity)",
             "quantity < '0' OR quantity > ':' OR ends_with(quantity, '-')",
@@ -96,7 +89,7 @@ class Log:
         return "any_number(quantity)"
 
     def _join_day_and_clock(self) -> None:
-        sheet = self._sheet
+        sheet = self.sheet
         sheet.refuse(
             "clock",
             f"""NOT (is_clock(clock) OR regexp_matches(clock, date_pattern())
@@ -108,7 +101,7 @@ class Log:
 
     def _settle_guests(self, listed: pa.Table) -> None:
         """A user called `NULL` or `guest` is no user, unless the users file lists one."""
-        sheet = self._sheet
+        sheet = self.sheet
         self._db.register("listed", listed.select(["id"]))
         is_nobody = "means_no_user(user)"
         if self._layout.zero_is_guest or self._zero_dwarfs_other_users():
@@ -135,16 +128,16 @@ class Log:
 
     def _zero_dwarfs_other_users(self) -> bool:
         """Many shops give 0 to every guest, and many data sets to their first user."""
-        if not self._db.sql(f"FROM {self._sheet.distinct('user')} WHERE user = '0'").fetchall():
+        if not self._db.sql(f"FROM {self.sheet.distinct('user')} WHERE user = '0'").fetchall():
             return False
         ((zeros, most),) = self._db.sql(f"""SELECT max(n) FILTER (user = '0'),
             max(n) FILTER (user != '0') FROM (SELECT user, count(*) AS n
-                FROM {self._sheet.table} GROUP BY user)""").fetchall()
+                FROM {self.sheet.table} GROUP BY user)""").fetchall()
         return most is not None and zeros >= _TIMES_THE_BUSIEST_USER * most
 
     def select(self, items: pa.Table | None, item_id: str | None, users: pa.Table) -> None:
         """Decide which rows are events, and count the rest by the first reason that applies."""
-        sheet = self._sheet
+        sheet = self.sheet
         self._settle_guests(users)
         if items is not None and plain(item_id or "") in HANDLES:
             self._replace_variants(items)
@@ -152,7 +145,7 @@ class Log:
             "empty row": sheet.is_empty_row,
             "repeated header": sheet.is_header_row,
             "left out by --where": "chosen IS NOT TRUE",
-            "no user": f"coalesce(user, {self._values['session']}) IS NULL",
+            "no user": f"coalesce(user, {self.values['session']}) IS NULL",
             "no item": "item IS NULL OR item = '(not set)'",
         }
         if is_void := self._is_void():
@@ -170,28 +163,28 @@ class Log:
             reasons[UNKNOWN_ITEM] = "item NOT IN (SELECT id FROM item_rows)"
         cases = " ".join(f"WHEN {test} THEN {code}" for code, test in enumerate(reasons.values()))
         # A --where such as random() < 0.1 must be evaluated just once for each row.
-        storage = "TABLE" if self._expressions else "VIEW"
+        storage = "TABLE" if self.expressions else "VIEW"
         try:
             self._db.execute(f"""CREATE {storage} judged AS SELECT *, CASE {cases} END AS reason
                 FROM ({self._with_sql_columns()})""")
         except (duckdb.ProgrammingError, duckdb.DataError) as error:
             given = " or ".join(
                 f"{'--where' if name == 'chosen' else option_for(name)} {sql!r}"
-                for name, sql in self._expressions.items()
+                for name, sql in self.expressions.items()
             )
             raise InputError(
                 f"{given} cannot be used: {first_line(error)} Write SQL "
                 """over the file's columns, as in: "Unit Price" > 0 AND country = 'UK'."""
             ) from error
         self._db.execute("CREATE VIEW kept AS FROM judged WHERE reason IS NULL")
-        counts = f"""SELECT reason, {self._values["type"]}, count(*) FROM judged
+        counts = f"""SELECT reason, {self.values["type"]}, count(*) FROM judged
             GROUP BY ALL ORDER BY ALL"""
         for reason, spelling, count in self._db.sql(counts).fetchall():
             if reason is None:
                 name = unicodedata.normalize("NFKC", spelling).lower()
-                if is_listing(name) and name not in self._event_weights:
+                if is_listing(name) and name not in self.event_weights:
                     name = IMPRESSION
-                self._type_of[spelling] = name
+                self.type_of[spelling] = name
                 self.types[name] += count
             else:
                 self.skipped[list(reasons)[reason]] += count
@@ -201,7 +194,7 @@ class Log:
 
     def _replace_variants(self, items: pa.Table) -> None:
         """Shopify's orders name a variant by its SKU, and the catalogue has its product."""
-        sheet = self._sheet
+        sheet = self.sheet
         for title in [title for title in items.column_names if plain(title) in VARIANT_IDS][:1]:
             self._db.register(
                 "products", items.select(["id", title]).rename_columns(["id", "skus"])
@@ -216,21 +209,21 @@ class Log:
     def _is_void(self) -> str | None:
         """SQL for the lines of a called-off order. A row whose type says so is an undo instead."""
         tests = {"status": "is_void(status)", "cancelled": "NOT means_missing(cancelled)"}
-        is_void = " OR ".join(test for role, test in tests.items() if role in self._sheet.titles)
+        is_void = " OR ".join(test for role, test in tests.items() if role in self.sheet.titles)
         if not is_void:
             return None
         if "type" in self.columns:
             is_void = f"({is_void}) AND NOT regexp_matches(lower(type), 'cancel|return|refund')"
         if "quantity" in self.columns:
             is_void = f"({is_void}) AND coalesce(any_number(quantity), 0) >= 0"
-        if not self._sheet.select("count(*)", is_void)[0] and not self._options.status_col:
+        if not self.sheet.select("count(*)", is_void)[0] and not self._options.status_col:
             self.columns.pop("status", None)
         return is_void
 
     def _settle_ratings(self) -> None:
-        rating, title = self._values["rating"], self.columns["rating"]
-        if self._options.rating_col or holds_ratings(self._sheet, rating):
-            self.rating_scale = scale_of(self._sheet, rating, self._options)
+        rating, title = self.values["rating"], self.columns["rating"]
+        if self._options.rating_col or holds_ratings(self.sheet, rating):
+            self.rating_scale = scale_of(self.sheet, rating, self._options)
             return
         del self.columns["rating"]
         if self._db.sql("FROM kept WHERE NOT means_missing(rating) LIMIT 1").fetchall():
@@ -241,8 +234,8 @@ class Log:
 
     def _with_sql_columns(self) -> str:
         """SQL for the rows, with `chosen` and the other columns that the user's SQL gives."""
-        sheet = self._sheet
-        if not self._expressions:
+        sheet = self.sheet
+        if not self.expressions:
             return f"SELECT rowid AS place, *, true AS chosen FROM {sheet.table}"
         role_of = {title: role for role, title in self.columns.items() if role not in AMOUNTS}
         # Our own columns hide inside a struct, so that the file's names cannot clash with them.
@@ -250,19 +243,19 @@ class Log:
         for column, title in sheet.titles.items():
             if column.startswith("where"):
                 role = role_of.get(title)
-                value = self._values[role] if role else typed(sheet, column, self._options)
+                value = self.values[role] if role else typed(sheet, column, self._options)
                 value += " COLLATE NOCASE" * (role == "type")
                 named.append(f"{value} AS {identifier(title)}")
         computed = [
             f"({sql}\n)::{'BOOLEAN' if name == 'chosen' else 'DOUBLE'} AS {name}"
-            for name, sql in {"chosen": "true", **self._expressions}.items()
+            for name, sql in {"chosen": "true", **self.expressions}.items()
         ]
         return f"""SELECT _row.*, {", ".join(computed)}
             FROM (SELECT {", ".join(named)} FROM {sheet.table})"""
 
     def _check_counts(self, items: pa.Table | None) -> None:
         if not self.types and items is not None and self.skipped[UNKNOWN_ITEM]:
-            self._sheet.refuse(
+            self.sheet.refuse(
                 "item",
                 "item NOT IN (SELECT id FROM item_rows)",
                 f"is not in the items file, whose ids look like {items['id'][0].as_py()!r}, and "
@@ -271,20 +264,20 @@ class Log:
         if not self.types:
             why = ", ".join(f"{reason}: {n:,}" for reason, n in self.skipped.items() if n)
             raise InputError(
-                f"{self._sheet.name} has no usable rows ({why or 'there is only a header'}). "
+                f"{self.sheet.name} has no usable rows ({why or 'there is only a header'}). "
                 "Check the file, the column options and --where."
             )
         if len(self.types) > MAX_TYPES:
             raise InputError(
-                f"{self._sheet.name}: column {self.columns['type']!r} holds {len(self.types):,} "
+                f"{self.sheet.name}: column {self.columns['type']!r} holds {len(self.types):,} "
                 f"event types, and the limit is {MAX_TYPES}. Name another column with --type-col, "
                 "or none with --type-col ''."
             )
 
     def items(self, known: Mapping[str, FieldType]) -> pa.Table:
         """The items that have events, by id, with the attributes that the log gives them."""
-        sheet, are_inferred = self._sheet, self._options.item_fields is None
-        order = f"({self._values['time']}, place)" if "time" in self.columns else "place"
+        sheet, are_inferred = self.sheet, self._options.item_fields is None
+        order = f"({self.values['time']}, place)" if "time" in self.columns else "place"
         values, titles, tables = ["item"], [], self._kept_ids("item")
         for column, title in sheet.titles.items():
             if not column.startswith("field") or (are_inferred and title in self.columns.values()):
@@ -315,7 +308,7 @@ class Log:
     def _kept_ids(self, role: str) -> str:
         if self.skipped:
             return f"(SELECT DISTINCT {role} FROM kept)"
-        return self._sheet.distinct(role)
+        return self.sheet.distinct(role)
 
     def sessions(self) -> pa.Table | None:
         """The ids of the sessions that stand in for missing users, in the order of their rows."""
@@ -328,137 +321,6 @@ class Log:
         self._db.from_arrow(
             pa.table({"id": ids, "line": np.arange(len(ids), dtype=np.int32)})
         ).create(table)
-
-    def events(self) -> Events:
-        """Sort the events as integers, and stream them into arrays of their final size."""
-        count = self.types.total()
-        events = Events(
-            user=np.empty(count, np.int32),
-            item=np.empty(count, np.int32),
-            time=np.empty(count, np.int64) if "time" in self.columns else None,
-            type=np.zeros(count, np.uint8),
-            weight=np.ones(count, np.float32),
-            type_names=tuple(sorted(self.types)),
-            rating=np.empty(count, np.float32) if "rating" in self.columns else None,
-            value=np.empty(count, np.float64) if "value" in self.columns else None,
-            quantity=np.empty(count, np.float32) if "quantity" in self.columns else None,
-        )
-        start = 0
-        with self._sorted(events.type_names).to_arrow_reader(BATCH_ROWS) as batches:
-            for batch in batches:
-                if unreadable := [name for name in batch.schema.names if batch[name].null_count]:
-                    break
-                for name in batch.schema.names:
-                    getattr(events, name)[start : start + len(batch)] = batch[name].to_numpy()
-                start += len(batch)
-        if unreadable:
-            self._refuse_unreadable(unreadable[0])
-        events = replace(
-            events, context=self._context(), exposure=self._exposure(), origin=self._origin()
-        )
-        if events.origin is not None:
-            events = self._without_overlap(events)
-        if events.quantity is not None:
-            if events.rating is not None and "type" not in self.columns:
-                events.rating[events.quantity > 0] = np.nan  # A rating never cancels a purchase.
-            events, counts = with_returns(events, self._event_weights)
-            self._count_types(events)
-            events = repeated(events, counts)
-        return with_ratings_applied(events, self.rating_scale or RatingScale(), self._event_weights)
-
-    def _count_types(self, events: Events) -> None:
-        counts = np.bincount(events.type, minlength=len(events.type_names)).tolist()
-        self.types = +Counter(dict(zip(events.type_names, counts, strict=True)))
-
-    def _without_overlap(self, events: Events) -> Events:
-        from shortlist_models.data.duplicates import without_overlap  # It loads the compiler.
-
-        kept = without_overlap(events)
-        if len(kept) < len(events):
-            self.skipped[IN_ANOTHER_FILE] = len(events) - len(kept)
-            self._count_types(kept)
-        return kept
-
-    def _origin(self) -> pa.Table | None:
-        starts = self._sheet.first_rows
-        if len(starts) == 1 and "event_id" not in self.columns:
-            return None
-        columns = {"row": "place", "id": self._values.get("event_id", "NULL::VARCHAR")}
-        table = self._in_order(columns).to_arrow_table()
-        file = np.searchsorted(starts, table["row"].to_numpy(), side="right") - 1
-        return pa.table({"file": file, "id": table["id"]}).cast(ORIGIN)
-
-    def _exposure(self) -> pa.Table | None:
-        """The impressions' positions and propensities. A cell may be empty."""
-        spellings = [literal(text) for text, name in self._type_of.items() if name == IMPRESSION]
-        if not spellings or self.columns.keys().isdisjoint(EXPOSURE.names):
-            return None
-        is_impression = f"type IN ({', '.join(spellings)})"
-        columns = dict.fromkeys(_EXPOSURE_RANGES, "NULL::DOUBLE")
-        for name, (condition, expected) in _EXPOSURE_RANGES.items():
-            if name in self.columns:
-                value = number(self._sheet, name, self._options)
-                is_given = f"{is_impression} AND NOT means_missing({name})"
-                is_wrong = f"{is_given} AND ({condition.format(value)}) IS NOT TRUE"
-                self._sheet.refuse(
-                    name,
-                    f"rowid IN (SELECT place FROM kept WHERE {is_wrong})",
-                    f"is not {expected}. Fix it, or ignore the column with --{name}-col ''.",
-                )
-                columns[name] = f"CASE WHEN {is_given} THEN {value} END"
-        return self._in_order(columns).to_arrow_table().cast(EXPOSURE)
-
-    def _context(self) -> pa.Table | None:
-        sheet = self._sheet
-        columns = [column for column in sheet.titles if column.startswith("context")]
-        if not columns:
-            return None
-        values = {column: typed(sheet, column, self._options) for column in columns}
-        table = self._in_order(values).to_arrow_table()
-        return table.rename_columns([sheet.titles[column].strip() for column in columns])
-
-    def _sorted(self, type_names: tuple[str, ...]) -> duckdb.DuckDBPyRelation:
-        """The columns of `Events` that this log has."""
-        columns = {**self._sort_keys(), "item": "i.line"}
-        if "type" in self.columns:
-            codes = [type_names.index(name) for name in self._type_of.values()]
-            spellings = f"ENUM ({', '.join(map(literal, self._type_of))})"
-            columns["type"] = f"({codes}::UTINYINT[])[enum_code(type::{spellings})::INTEGER + 1]"
-        if "weight" in self.columns:
-            columns["weight"] = self._values["weight"]
-        for role, sql_type in AMOUNTS.items():
-            if role in self.columns:
-                is_typed = role in self._expressions or role == "quantity"
-                is_blank = "true" if is_typed else f"{role} IS NULL OR means_missing({role})"
-                columns[role] = f"""coalesce(try_cast({self._values[role]} AS {sql_type}),
-                    CASE WHEN {is_blank} THEN 'NaN'::{sql_type} END)"""
-        return self._in_order(columns)
-
-    def _sort_keys(self) -> dict[str, str]:
-        keys = {"user": "u.line"}
-        if "session" in self.columns:
-            keys["user"] = "coalesce(u.line, (SELECT count(*) FROM user_rows) + s.n - 1)"
-        if "time" in self.columns:
-            keys["time"] = f"epoch_us({self._values['time']})"
-        return keys
-
-    def _in_order(self, columns: dict[str, str]) -> duckdb.DuckDBPyRelation:
-        tables = "kept JOIN item_rows i ON item = i.id LEFT JOIN user_rows u ON user = u.id"
-        if "session" in self.columns:
-            tables += """ LEFT JOIN (SELECT id, row_number() OVER (ORDER BY id) AS n FROM
-                (SELECT DISTINCT session AS id FROM kept WHERE user IS NULL)) s ON session = s.id"""
-        keys = self._sort_keys()
-        named = ", ".join(f"{value} AS {name}" for name, value in (keys | columns).items())
-        # Sorted by name, from a subquery, a key is worked out once.
-        return self._db.sql(f"""SELECT {", ".join(columns)}
-            FROM (SELECT {named}, place FROM {tables}) ORDER BY {", ".join(keys)}, place""")
-
-    def _refuse_unreadable(self, role: str) -> None:
-        rows = f"SELECT place FROM kept WHERE {self._values[role]} IS NULL"
-        problem = f"is not a number. Fix it, or name another column with {option_for(role)}."
-        if role == "time":
-            problem = "is not a time. Fix it, or pass --time-format, as in '%d/%m/%Y %H:%M'."
-        self._sheet.refuse(role, f"rowid IN ({rows}) AND NOT means_missing({role})", problem)
 
 
 def _chosen_cells(column: str, title: str, is_text: bool, order: str) -> str:

@@ -20,7 +20,8 @@ from shortlist_index.times import to_datetime
 from shortlist_models.data.advice import on_result
 from shortlist_models.data.dataset import Dataset, Events, no_events, with_ids
 from shortlist_models.data.event_weights import EventWeight, event_weight, is_purchase, type_weights
-from shortlist_models.data.log import BATCH_ROWS, Log
+from shortlist_models.data.log import Log
+from shortlist_models.data.log_sort import BATCH_ROWS, LogSort
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.ratings import is_low
 from shortlist_models.data.report import RatingReport, ReadReport
@@ -99,7 +100,7 @@ def read_dataset(
             log.select(item_table, item_report.id_column if item_report else None, user_table)
             item_table = log.items(known.item_types) if item_table is None else item_table
             all_users = log.users(user_table)
-            dataset = Dataset(item_table, all_users, log.events())
+            dataset = Dataset(item_table, all_users, LogSort(log).run())
             dataset = replace(dataset, sessions=log.sessions(), rating_scale=log.rating_scale)
         else:
             dataset = Dataset(item_table, user_table, no_events())

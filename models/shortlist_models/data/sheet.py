@@ -19,6 +19,8 @@ from shortlist_models.data.typed_file import TypedFile
 
 MAX_ID_BYTES = 512
 _ROWS_SEARCHED_FOR_JSON = 10_000
+_TITLES_THAT_MAKE_A_HEADER = 20
+"""Every column's queries hold the test, so with all titles the work would grow as their square."""
 
 
 class _Part(NamedTuple):
@@ -131,7 +133,8 @@ class Sheet:
         if any(isinstance(file, DelimitedFile) and not file.has_header for file in self.files):
             return "false"
         titles = {name: title for name, title in self.titles.items() if name not in self.optional}
-        return " AND ".join(f"{name} = {literal(title)}" for name, title in titles.items())
+        tests = [f"{name} = {literal(title)}" for name, title in titles.items()]
+        return " AND ".join(tests[:_TITLES_THAT_MAKE_A_HEADER])
 
     @property
     def files(self) -> list[File]:

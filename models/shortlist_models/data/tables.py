@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from shortlist_index.catalogue.values import FieldType, vector_type
+from shortlist_index.catalogue.values import MAX_FIELDS, FieldType, vector_type
 from shortlist_index.errors import InputError
 from shortlist_models.data.delimited_file import DelimitedFile
 from shortlist_models.data.layouts import ITEMS, layout_of
@@ -52,6 +52,11 @@ def read_table(
         raise InputError(f"{file.name}: {id_title!r} is a list. Name the id with {role.option}.")
     sheet.comma_lists = {*map(plain, layout.comma_lists.split(","))}
     others = [title for title in file.header if title != id_title and not UNNAMED.fullmatch(title)]
+    if len(others) > MAX_FIELDS:
+        raise InputError(
+            f"{file.name} has {len(others):,} columns beside the id, and the limit is {MAX_FIELDS} "
+            "fields. Export only those that you need, and an embedding as one column of lists."
+        )
     if twice := [title for title in others if others.count(title) > 1]:
         raise InputError(f"{file.name} has two columns named {twice[0]!r}. Rename one.")
     attributes = {f"field{index}": title for index, title in enumerate(others)}

@@ -35,6 +35,8 @@ DATED = re.compile(
 """Columns in which a number may be a time."""
 PROSE = re.compile("title|name|description")
 """Columns in which `|` is punctuation."""
+PRICED = re.compile("(price|cost)$")
+"""Columns that are numbers if any cell is one."""
 _NO_TYPES: Mapping[str, FieldType] = MappingProxyType({})
 
 
@@ -70,7 +72,7 @@ def typed(
     may_be_time = field_type == "time" if field_type else DATED.search(plain(title))
     if may_be_time and (value := _counted_time(sheet, column)):
         return f"{value}::TIMESTAMPTZ"
-    look = _kind(sheet, is_prose=bool(PROSE.search(plain(title))))
+    look = _kind(sheet, plain(title))
     kind = kind_of(field_type) if field_type else look
     problem = (
         f"is not a {kind}, as the rest of the column is. "
@@ -128,7 +130,7 @@ def _counted_time(sheet: Sheet, column: str) -> str | None:
     return f"as_time({column}, false)" if are_epochs else None
 
 
-def _kind(sheet: Sheet, is_prose: bool) -> str:
+def _kind(sheet: Sheet, name: str) -> str:
     """The kind that the table `cells` is meant to have, allowing for a few strays."""
     kinds = sheet.db.sql("SELECT kind, sum(n), count(*) FROM cells GROUP BY 1").fetchall()
     rows = Counter({kind: count for kind, count, _ in kinds})
@@ -139,9 +141,11 @@ def _kind(sheet: Sheet, is_prose: bool) -> str:
         min(length(cell)) = max(length(cell)) FROM cells""").fetchall()
     if is_flag and (rows["boolean"] or (rows["text"] and distinct > 1)):
         return "boolean"
-    is_piped = piped and not is_prose and (10 * piped >= total or 2 * distinct <= total)
+    is_piped = piped and not PROSE.search(name) and (10 * piped >= total or 2 * distinct <= total)
     if is_piped or 2 * rows["list"] > total:
         return "list"
+    if rows["number"] and PRICED.search(name) and not rows["code"]:
+        return "number"
     if rows["code"] and not has_decimals and (is_fixed_width or 10 * rows["code"] >= total):
         return "text"
     # Digits alone may be references, such as 536365 among a few C536379. Decimals are amounts.
@@ -150,7 +154,9 @@ def _kind(sheet: Sheet, is_prose: bool) -> str:
         # Yes and No are also plain words, as among the values of a product's options.
         is_nearly_pure = distinct - fitting_distinct <= 3 and kind != "boolean"
         has_few_strays = is_nearly_pure or fitting >= nearly_all
-        if kind in ("boolean", "number", "time") and 2 * fitting > total and has_few_strays:
+        # Of two rows, an amount or a time tells more than the other does.
+        is_most = 2 * fitting > total or (total == 2 and (has_decimals or rows["time"]))
+        if kind in ("boolean", "number", "time") and is_most and has_few_strays:
             return str(kind)
     return "text"
 
