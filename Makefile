@@ -39,9 +39,10 @@ test-gpu: install-gpu ## Run the search tests on a GPU
 	$(GPU_VENV)/bin/pip install --constraint constraints.txt httpx hypothesis psutil pytest pytest-xdist
 	REQUIRE_GPU=1 $(GPU_VENV)/bin/pytest -m gpu tests/index/test_fused_scan.py tests/index/test_search.py tests/app/test_devices.py
 
-# Each worker has one core. With more, OpenMP and OpenBLAS spin while they wait for the other.
+# Three workers keep two cores busy while tests wait for servers. Each has one thread, since OpenMP
+# and OpenBLAS spin while they wait for a core.
 test: lint lint-client ## Run the linters, then the tests; it needs Node and npm too
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
 
 lint: $(VENV)/.has-dev ## Check style, types and the layers of imports
 	$(BIN)/ruff check .
@@ -59,8 +60,9 @@ client: $(CLIENT)/node_modules ## Build the TypeScript client, and pack it for n
 client-types: $(VENV)/.has-dev $(CLIENT)/node_modules ## Regenerate its types from the OpenAPI document
 	$(BIN)/python -m tests.typescript
 
-lint-client: $(CLIENT)/node_modules ## Check its style and types
+lint-client: $(CLIENT)/node_modules ## Check its style and types, and the example shop's scripts
 	$(NPM) run lint
+	$(CLIENT)/node_modules/.bin/biome lint --error-on-warnings examples/storefront/site
 	$(NPM) run build
 
 demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves

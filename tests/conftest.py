@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -29,6 +30,7 @@ sqlite_only = pytest.mark.parametrize("each_database", ["sqlite"], indirect=True
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
     """Send the tests that share a file's fixtures to one worker, so that each is built once."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))  # So none is left to the end.
     for item in items:
         fixtures = item._fixtureinfo.name2fixturedefs.values()
         shares = any(overrides[-1].scope == "module" for overrides in fixtures)
@@ -62,7 +64,8 @@ def run_cli(*arguments):
 @pytest.fixture(scope="session", autouse=True)
 def shared_trainer():
     """Starting a trainer takes longer than most tests train for."""
-    with one_trainer():
+    command = sys.executable, "-P", Path(__file__).with_name("shared_trainer.py")
+    with mock.patch("shortlist_models.two_tower.launch._COMMAND", command), one_trainer():
         yield
 
 

@@ -39,6 +39,7 @@ def test_the_requests_in_a_page_succeed(page, tmp_path):
             run(script, tmp_path)
 
 
+@pytest.mark.long
 def test_the_quick_start_goes_from_files_to_answers(tmp_path):
     page = ROOT / "docs" / "quickstart.md"
     commands = [block for block in blocks(page, "bash") if block not in requests_of(page)]

@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.servers import running
 from tests.shops import keep_shoppers
 from tests.test_docs import ROOT, blocks
 
 
+@pytest.mark.long
 def test_the_python_page_runs_from_top_to_bottom(cli, tmp_path):
     cli("demo", "--write-data", tmp_path)
     keep_shoppers(tmp_path, 200)

@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from shortlist.engine import Engine
 from shortlist_index.store.releases import ReleaseStore
@@ -51,6 +52,7 @@ def listening(torchrun):
     return addresses
 
 
+@pytest.mark.long
 def test_two_ranks_publish_one_release(tmp_path):
     with two_ranks(tmp_path, "--json") as torchrun:
         addresses = listening(torchrun)

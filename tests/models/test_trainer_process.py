@@ -11,6 +11,7 @@ from shortlist_models.two_tower.options import TrainOptions
 from tests.models.logs import ignore_progress, make_dataset, make_events, shop
 
 
+@pytest.mark.long
 def test_the_tests_that_import_pytorch_pass_in_a_process_without_faiss(pytestconfig):
     assert "torch" not in sys.modules
     command = [sys.executable, "-m", "pytest", "-q", "tests/models/pytorch"]
