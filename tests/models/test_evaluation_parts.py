@@ -10,7 +10,7 @@ from shortlist_index.arrays import unit_length
 from shortlist_models.blend.optimiser import Example, fit_blend_model, gradients
 from shortlist_models.data.timeline import each_users_last, latest_share
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
-from shortlist_models.onnx.item_tower import NO_CONTENTS, contents_of, similarity
+from shortlist_models.onnx.item_tower import CONTENT_SCALE, contents_of
 from tests.models.logs import make_events
 
 
@@ -86,13 +86,10 @@ def test_with_few_examples_the_network_stays_near_its_prior():
     assert np.corrcoef(scores, features[:, 0].ravel())[0, 1] > 0.7
 
 
-def test_similarity_is_the_mean_cosine_with_the_latest_items():
+def test_contents_keep_the_cosines_in_8_bits():
     vectors = unit_length(np.random.default_rng(0).normal(size=(30, 100)).astype(np.float32))
     contents = contents_of(
         pa.table({"row": range(20)}), lambda items: vectors[items["row"].to_numpy()]
     )
-    vectors[20:] = 0  # They are newer than the table.
-    rows, history = np.arange(30, dtype=np.int32), np.int32([9, 8, 7, 25, 3, 3, 1])
-    expected = vectors @ vectors[history[-5:]].mean(axis=0)
-    np.testing.assert_allclose(similarity(contents, rows, history), expected, atol=0.01)
-    assert not similarity(NO_CONTENTS, rows, history).any()
+    kept = contents / CONTENT_SCALE
+    np.testing.assert_allclose(kept @ kept.T, vectors[:20] @ vectors[:20].T, atol=0.02)

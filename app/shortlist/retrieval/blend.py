@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shortlist.api.schema import SCORE_PARTS, Flag
+from shortlist.retrieval.batches import bounds_of, joined
 from shortlist.retrieval.features import (
     GROUPS,
     HAD,
@@ -23,7 +24,7 @@ from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import BASE, FILLED, FIRST_SOURCE, Origins, Ranked
 from shortlist.retrieval.sources.registry import SourceRegistry
 from shortlist.state.ranked_items import RankedItems
-from shortlist_index.arrays import Floats, Mask, Matrix, Rows
+from shortlist_index.arrays import Counts, Floats, Mask, Matrix, Offsets, Rows
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.top_k import best_positions
 from shortlist_models.blend.model import BlendModel
@@ -130,16 +131,22 @@ class Blender:
         scorer = self._scorers.get(kind) or self._scorer(kind)
         candidates = _merged(queries, proposals, scorer.source_bits)
         features = self._features(candidates, scorer)
-        scores, ranked = scorer.score(features), []
+        scores, depths = scorer.score(features), np.array([q.depth for q in queries], np.int32)
+        rows, best_scores, origins, columns = _best_of(
+            candidates.rows, scores, candidates.origins, candidates.bounds, depths
+        )
+        ranked, last = [], 0
         for query, proposed, start, end in candidates.by_query:
-            best = _best_of(candidates.rows, scores, candidates.origins, start, end, query.depth)
+            own = slice(last, last := last + min(query.depth, end - start))
             parts = None
             if query.request.explain:
-                columns = start + best_positions(scores[start:end], query.depth)
                 average = features[:, start:end].sum(axis=1) / max(end - start, 1)
-                parts = scorer.parts(features[:, columns], average)
-                parts[:, BASE] += scores[columns] - parts.sum(axis=1)
-            ranked.append(Ranked(*best, "log_odds", _flags(query, proposed), parts))
+                parts = scorer.parts(features[:, columns[own]], average)
+                parts[:, BASE] += best_scores[own] - parts.sum(axis=1)
+            flags = _flags(query, proposed)
+            ranked.append(
+                Ranked(rows[own], best_scores[own], origins[own], "log_odds", flags, parts)
+            )
         return ranked
 
     def _from_one_source(self, query: Query, proposals: Proposals) -> Ranked:
@@ -223,11 +230,8 @@ def _applicable(
 
 def _merged(queries: Sequence[Query], proposals: Sequence[Proposals], bits: Origins) -> Candidates:
     lists = [proposal.rows for proposed in proposals for proposal in proposed.values()]
-    lengths = np.array([*map(len, lists)], np.int64)
-    rows, origins, offsets, positions = distinct_rows(np.concatenate(lists), lengths, bits)
-    bounds = offsets.tolist()
-    by_query = [*zip(queries, proposals, bounds, bounds[1:], strict=False)]
-    return Candidates(rows, origins, positions, by_query)
+    merged = distinct_rows(joined(lists), bounds_of(lists), bits)
+    return Candidates(queries, proposals, *merged)
 
 
 def _flags(query: Query, proposals: Proposals) -> tuple[Flag, ...]:
@@ -239,14 +243,17 @@ def _flags(query: Query, proposals: Proposals) -> tuple[Flag, ...]:
 
 @kernel
 def _best_of(
-    rows: Rows, scores: Floats, origins: Origins, start: int, end: int, depth: int
-) -> tuple[Rows, Floats, Origins]:
-    """The best of one query's candidates."""
-    positions = best_positions(scores[start:end], depth)
-    best_rows, best_scores = np.empty_like(positions), np.empty(len(positions), np.float32)
-    best_origins = np.empty(len(positions), np.uint32)
-    for place in range(len(positions)):
-        position = np.uint32(start + positions[place])
-        best_rows[place], best_scores[place] = rows[position], scores[position]
-        best_origins[place] = origins[position]
-    return best_rows, best_scores, best_origins
+    rows: Rows, scores: Floats, origins: Origins, bounds: Offsets, depths: Counts
+) -> tuple[Rows, Floats, Origins, Rows]:
+    """The best candidates of each query, end to end, and where each was."""
+    columns, count = np.empty(len(rows), np.int32), 0
+    for query, depth in enumerate(depths):
+        for position in best_positions(scores[bounds[query] : bounds[query + 1]], depth):
+            columns[np.uint64(count)], count = bounds[query] + position, count + 1
+    best_rows, best_scores = np.empty(count, np.int32), np.empty(count, np.float32)
+    best_origins = np.empty(count, np.uint32)
+    for place in range(count):
+        column = np.uint32(columns[place])
+        best_rows[place], best_scores[place] = rows[column], scores[column]
+        best_origins[place] = origins[column]
+    return best_rows, best_scores, best_origins, columns

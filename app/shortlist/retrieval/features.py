@@ -6,15 +6,24 @@ starts as zeros.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from shortlist.retrieval import interaction
+from shortlist.retrieval.batches import bounds_of, joined
 from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE, Intent
+from shortlist.retrieval.interaction import (
+    DENSE_ITEMS,
+    HEADS,
+    SPARSE_ITEMS,
+    attend_by_content,
+    attend_by_tfidf,
+    attend_by_vector,
+)
 from shortlist.retrieval.neighbourhood import related_features
 from shortlist.retrieval.query import Proposals, Query
 from shortlist.retrieval.ranked import Origins
@@ -24,14 +33,16 @@ from shortlist.state.ranked_items import RankedItems
 from shortlist.state.text import TextSearch
 from shortlist.state.trends import Trends
 from shortlist.state.vectors import Vectors
-from shortlist_index.arrays import Floats, Matrix, Rows, values_at
+from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, values_at
 from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.kernels.dot import dot_rows
 from shortlist_models.counts.content import ContentIndex
-from shortlist_models.onnx.item_tower import Contents, similarity
+from shortlist_models.onnx.item_tower import Contents
 
 HAD = "history.had"
 """The feature that is 1 for an item of the user's history, and else 0."""
 _USERS_FOR_HALF_TRUST = 20
+_AVERAGED_ITEMS = 5
 
 
 class ItemTables(NamedTuple):
@@ -46,18 +57,43 @@ class ItemTables(NamedTuple):
     text: TextSearch
 
 
+class Latest(NamedTuple):
+    """The latest items of each query of a batch, oldest first and end to end."""
+
+    items: Rows
+    weights: Floats
+    bounds: Offsets
+
+
 class Candidates(Struct, frozen=True):
     """The distinct rows that were proposed for each query of a batch, end to end.
 
     The queries all have the same sources. A query's rows are in the order that they were proposed.
     """
 
+    queries: Sequence[Query]
+    proposals: Sequence[Proposals]
     rows: Rows
     origins: Origins
+    bounds: Offsets
+    """Query q has the rows from bounds[q] up to bounds[q + 1]."""
     positions: Rows
     """Where each proposed row is in `rows`, by query and then by source."""
-    by_query: Sequence[tuple[Query, Proposals, int, int]]
-    """Each query and its proposals, with where its rows start and end."""
+    _latest: dict[int, Latest] = {}
+
+    @property
+    def by_query(self) -> Iterator[tuple[Query, Proposals, int, int]]:
+        """Each query and its proposals, with where its rows start and end."""
+        bounds = self.bounds.tolist()
+        return zip(self.queries, self.proposals, bounds, bounds[1:], strict=False)
+
+    def latest(self, count: int) -> Latest:
+        """Up to that many for each query. Seeds follow the history."""
+        if count not in self._latest:
+            items = [query.user.history_then_seeds(count) for query in self.queries]
+            weights = [query.user.weights_then_seeds(count) for query in self.queries]
+            self._latest[count] = Latest(joined(items), joined(weights), bounds_of(items))
+        return self._latest[count]
 
 
 class FeatureGroup(NamedTuple):
@@ -67,17 +103,15 @@ class FeatureGroup(NamedTuple):
     compute: Callable[[Candidates, ItemTables, Matrix], None]
 
 
-Compare = Callable[[ItemTables, Rows, Rows], Matrix]
-"""The similarities [rows, items] of some rows with some items."""
-
-
 def _search(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The lead over the search's hundredth result; the score; and the gap to the search's best."""
-    for query, proposals, start, end in candidates.by_query:
-        searched = proposals["ann"].scores  # These rows come first, and have their scores already.
-        if len(searched) and query.vector is not None:
-            others = candidates.rows[start + len(searched) : end]
-            _search_features(searched, tables.vectors.scores(others, query.vector), out, start)
+    searched = [proposals["ann"].scores for proposals in candidates.proposals]
+    with_found = compress(candidates.queries, map(len, searched))
+    if vectors := [query.vector for query in with_found if query.vector is not None]:
+        located, scores = tables.vectors.locate(candidates.rows), joined(searched)
+        _search_features(
+            *located, candidates.bounds, joined(vectors), scores, bounds_of(searched), out
+        )
 
 
 def _related(candidates: Candidates, _: ItemTables, out: Matrix, source: str) -> None:
@@ -98,44 +132,23 @@ def _counts(candidates: Candidates, tables: ItemTables, out: Matrix, roots: int)
     _count_features(candidates.rows, *shares, roots, trends.priors, out)
 
 
-def _history(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
-    """The dot product with the latest item's vector; the mean cosine with the latest few items,
-    by their attributes alone.
-    """
-    vectors = tables.vectors
-    for query, _, start, end in candidates.by_query:
-        rows, recent = candidates.rows[start:end], query.recent
-        if len(recent):
-            out[0, start:end] = vectors.scores(rows, vectors.take(recent[-1:])[0])
-            out[1, start:end] = similarity(tables.contents, rows, recent)
+def _by_vector(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """The dot product with the latest item's vector, and then target attention by vectors."""
+    vectors, (items, *rest) = tables.vectors, candidates.latest(DENSE_ITEMS)
+    located = vectors.locate(candidates.rows)
+    attend_by_vector(*located, candidates.bounds, vectors.take(items), *rest, out)
 
 
-def _attention(
-    candidates: Candidates, tables: ItemTables, out: Matrix, count: int, compare: Compare
-) -> None:
-    for query, _, start, end in candidates.by_query:
-        items, weights = interaction.latest(query.user, count)
-        if len(items):
-            similarities = compare(tables, candidates.rows[start:end], items)
-            interaction.attend(similarities, weights, out, start)
+def _by_content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    """By attributes alone: the mean cosine with the latest few items, and then target attention."""
+    averaged = [min(len(query.recent), _AVERAGED_ITEMS) for query in candidates.queries]
+    latest = *candidates.latest(DENSE_ITEMS), np.array(averaged, np.int32)
+    attend_by_content(tables.contents, candidates.rows, candidates.bounds, *latest, out)
 
 
-def _by_vector(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
-    return interaction.products(tables.vectors.take(rows), tables.vectors.take(items))
-
-
-def _by_content(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
-    own, others = (interaction.contents_at(tables.contents, some) for some in (rows, items))
-    return interaction.products(own, others)
-
-
-def _by_tfidf(tables: ItemTables, rows: Rows, items: Rows) -> Matrix:
-    return interaction.tfidf_cosines(*tables.content_index.vectors, rows, items)
-
-
-def _attention_group(prefix: str, count: int, compare: Compare) -> FeatureGroup:
-    names = tuple(f"{prefix}_{head}" for head in interaction.HEADS)
-    return FeatureGroup(names, partial(_attention, count=count, compare=compare))
+def _by_tfidf(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
+    tfidf, latest = tables.content_index.vectors, candidates.latest(SPARSE_ITEMS)
+    attend_by_tfidf(*tfidf, candidates.rows, candidates.bounds, *latest, out)
 
 
 def _request(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
@@ -221,10 +234,9 @@ GROUPS = (
     FeatureGroup(
         ("popular.damped_share", "trending.damped_share", *_PRIORS), partial(_counts, roots=2)
     ),
-    FeatureGroup(("ann.like_latest", "ann.like_content"), _history),
-    _attention_group("ann.vector", interaction.DENSE_ITEMS, _by_vector),
-    _attention_group("ann.content", interaction.DENSE_ITEMS, _by_content),
-    _attention_group("content.tfidf", interaction.SPARSE_ITEMS, _by_tfidf),
+    FeatureGroup(("ann.like_latest", *(f"ann.vector_{head}" for head in HEADS)), _by_vector),
+    FeatureGroup(("ann.like_content", *(f"ann.content_{head}" for head in HEADS)), _by_content),
+    FeatureGroup(tuple(f"content.tfidf_{head}" for head in HEADS), _by_tfidf),
     FeatureGroup(("base.history", "base.seeds", "base.evidence"), _request),
     FeatureGroup(("ann.taste", "ann.relative_taste"), _taste),
     FeatureGroup(("content.cosine", "content.near_match", "content.when_unknown"), _content),
@@ -249,19 +261,40 @@ def proposal_features(source: str) -> FeatureGroup:
 
 
 @kernel
-def _search_features(searched: Floats, others: Floats, out: Matrix, start: int) -> None:
-    scores = np.concatenate((searched, others))
-    best, floor = searched[0], searched[min(len(searched), CANDIDATES_PER_SOURCE) - 1]
-    spread = max(best - floor, np.float32(1e-3) * abs(best), np.float32(1e-20))
-    leads = out[0, start:]
-    for column in range(len(scores)):
-        # A long way below the search's results, how far no longer matters much.
-        lead = min(max((scores[column] - floor) / spread, np.float32(-1e6)), np.float32(1e6))
-        leads[column] = lead if lead > 0 else lead / (np.float32(1) - lead)
-    for feature in range(1, len(out)):
-        values, origin = out[feature, start:], best if feature == 2 else np.float32(0)
+def _search_features(
+    table: Matrix,
+    rows: Rows,
+    bounds: Offsets,
+    vectors: Floats,
+    searched: Floats,
+    searched_bounds: Offsets,
+    out: Matrix,
+) -> None:
+    """`vectors` holds, end to end, those of the queries whose search found something.
+
+    The search's rows come first among a query's, and have their scores already.
+    """
+    width, used = table.shape[1], 0
+    for query in range(len(bounds) - 1):
+        found = searched[searched_bounds[query] : searched_bounds[query + 1]]
+        if not len(found):
+            continue
+        start, end = bounds[query], bounds[query + 1]
+        others = dot_rows(table, rows[start + len(found) : end], vectors[used : used + width])
+        scores, used = np.empty(end - start, np.float32), used + width
         for column in range(len(scores)):
-            values[column] = scores[column] - origin
+            scores[column] = found[column] if column < len(found) else others[column - len(found)]
+        best, floor = found[0], found[min(len(found), CANDIDATES_PER_SOURCE) - 1]
+        spread = max(best - floor, np.float32(1e-3) * abs(best), np.float32(1e-20))
+        leads = out[0, start:]
+        for column in range(len(scores)):
+            # A long way below the search's results, how far no longer matters much.
+            lead = min(max((scores[column] - floor) / spread, np.float32(-1e6)), np.float32(1e6))
+            leads[column] = lead if lead > 0 else lead / (np.float32(1) - lead)
+        for feature in range(1, len(out)):
+            values, origin = out[feature, start:], best if feature == 2 else np.float32(0)
+            for column in range(len(scores)):
+                values[column] = scores[column] - origin
 
 
 @kernel

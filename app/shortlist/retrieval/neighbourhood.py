@@ -1,8 +1,9 @@
 """Summing the item-to-item lists of a history, and merging lists of rows, through hash tables."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from shortlist.retrieval.ranked import Origins
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows
@@ -50,11 +51,27 @@ def _empty_slots(capacity: int) -> Rows:
 
 @kernel
 def slot_of(slots: Rows, rows: Rows, row: int) -> int:
-    """The slot where the row's position is, or else where it would go."""
+    """The slot where the row's position is, or else where it would go. `rows` is never empty.
+
+    Whether a row is there is a coin toss to the processor, so one test covers both cases. The
+    kernels that call this avoid that branch too.
+    """
     slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
-    while slots[np.uint64(slot)] != _EMPTY and rows[np.uint64(slots[np.uint64(slot)])] != row:
+    while True:
+        position = slots[np.uint64(slot)]
+        difference = rows[np.uint32(max(position, 0))] ^ row
+        if not min(np.uint32(difference), np.uint32(position - _EMPTY)):
+            return slot
         slot = (slot + 1) & (len(slots) - 1)
-    return slot
+
+
+@register_jitable
+def insert(slots: Rows, rows: Rows, count: int, row: Any) -> int:
+    """The row's position among the first `count`. A new row is appended, and so gets `count`."""
+    slot = np.uint64(slot_of(slots, rows, row))
+    position = min(np.uint32(slots[slot]), np.uint32(count))  # _EMPTY is the largest, unsigned.
+    slots[slot], rows[position] = position, row
+    return np.int64(position)  # type: ignore[return-value]
 
 
 @kernel
@@ -68,29 +85,24 @@ def hash_table(rows: Rows, capacity: int) -> Rows:
 
 @kernel
 def distinct_rows(
-    rows: Rows, lengths: Offsets, bits: Origins
+    rows: Rows, bounds: Offsets, bits: Origins
 ) -> tuple[Rows, Origins, Offsets, Rows]:
     """Merge each query's lists, which are given end to end, one for each of `bits`.
 
     Returns each query's distinct rows in order of first sight; the bits of the lists that hold
-    each; the offsets of the queries; and where each given row is among the distinct ones.
+    each; the bounds of the queries; and where each given row is among the distinct ones.
     """
     distinct, positions = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
     origins = np.zeros(len(rows), np.uint32)
-    offsets = np.zeros(len(lengths) // len(bits) + 1, np.int64)
-    count = start = 0
+    offsets, count = np.zeros(len(bounds[1:]) // len(bits) + 1, np.int64), 0
     for query in range(len(offsets) - 1):
-        own_lengths = lengths[query * len(bits) : (query + 1) * len(bits)]
-        slots = _empty_slots(own_lengths.sum())
-        for source, length in enumerate(own_lengths):
-            for given in range(start, start + length):
-                slot = slot_of(slots, distinct, rows[given])
-                if slots[slot] == _EMPTY:
-                    slots[slot], distinct[count] = count, rows[given]
-                    count += 1
-                positions[given] = slots[slot]
-                origins[slots[slot]] |= bits[source]
-            start += length
+        starts = bounds[query * len(bits) : (query + 1) * len(bits) + 1]
+        slots = _empty_slots(2 * (starts[-1] - starts[0]))
+        for source, bit in enumerate(bits):
+            for given in range(np.uint64(starts[source]), np.uint64(starts[source + 1])):
+                position = positions[given] = insert(slots, distinct, count, rows[given])
+                origins[np.uint32(position)] |= bit
+                count += position == count
         offsets[query + 1] = count
     return distinct[:count], origins[:count], offsets, positions
 
@@ -121,26 +133,26 @@ def sum_neighbours(
             end = min(offsets[3 * item + relation + 1], start + each)
             starts[index, relation], ends[index, relation] = start, end
             capacity += end - start
-            prefetch(rows, start)
-            prefetch(scores, start)
+            for entry in range(start, end + 15, 16):
+                prefetch(rows, entry)
+                prefetch(scores, entry)
     capacity = min(capacity, len(offsets) // 3)
-    slots, met = _empty_slots(capacity), np.empty(capacity, np.int32)
-    sums = np.empty((capacity, CHANNELS), np.float32)
-    found = 0
+    slots, met = _empty_slots(capacity), np.empty(capacity + 1, np.int32)
+    sums, found = np.empty((capacity + 1, CHANNELS), np.float32), 0
     for index in range(count):
         age, latest = max(index - last_seed, 0), len(seeds) - 1 - index
         weight = 1 if latest >= 0 else weights[latest] / mean_weight
         quick, slow = np.float32(weight / (1 + age) ** 2), np.float32(weight / (1 + age / 20))
         for relation in range(3):
-            for entry in range(starts[index, relation], ends[index, relation]):
-                slot = np.uint64(slot_of(slots, met, rows[np.uint64(entry)]))
-                if slots[slot] == _EMPTY:
-                    slots[slot], met[found] = found, rows[entry]
-                    for channel in range(CHANNELS):
-                        sums[np.uint64(found), channel] = 0
-                    found += 1
-                sums[np.uint64(slots[slot]), relation] += quick * scores[np.uint64(entry)]
-                sums[np.uint64(slots[slot]), 3 + relation] += slow * scores[np.uint64(entry)]
+            for entry in range(
+                np.uint64(starts[index, relation]), np.uint64(ends[index, relation])
+            ):
+                for channel in range(CHANNELS):
+                    sums[np.uint64(found), channel] = 0
+                position = np.uint32(insert(slots, met, found, rows[entry]))
+                found += position == found
+                sums[position, relation] += quick * scores[entry]
+                sums[position, 3 + relation] += slow * scores[entry]
     combined = np.empty(found, np.float32)
     for position in range(found):
         directed = sums[position, AFTER] + np.float32(0.4) * sums[position, BEFORE]
@@ -164,12 +176,9 @@ def sum_lists(
     for index, number in enumerate(lists):
         if number < len(offsets) - 1:
             for entry in range(offsets[number], offsets[number + 1]):
-                row, score = rows[np.uint64(entry)], scores[np.uint64(entry)]
-                slot = np.uint64(slot_of(slots, met, row))
-                if slots[slot] == _EMPTY:
-                    slots[slot], met[found] = found, row
-                    found += 1
-                position = np.uint64(slots[slot])
+                score = scores[np.uint64(entry)]
+                position = np.uint32(insert(slots, met, found, rows[np.uint64(entry)]))
+                found += position == found
                 sums[position, 0] += weights[index] * score
                 sums[position, 1] = max(sums[position, 1], score)
     return met[:found], sums[:found, 0].copy(), sums[:found], slots
@@ -179,7 +188,7 @@ def sum_lists(
 def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: Rows) -> Floats:
     """The score of each wanted row in a Neighbourhood, or zero."""
     found = np.zeros(len(wanted), np.float32)
-    for column, row in enumerate(wanted):
+    for column, row in enumerate(wanted[: len(wanted) * (len(rows) > 0)]):
         position = slots[slot_of(slots, rows, row)]
         if position != _EMPTY:
             found[column] = scores[position]
@@ -191,15 +200,20 @@ def related_features(
     wanted: Rows, rows: Rows, scores: Floats, sums: Matrix, slots: Rows, out: Matrix, start: int
 ) -> None:
     """From column `start`: the roots of each score as a share of the highest, and of its sums."""
-    highest = np.float32(0)
+    if not len(rows):
+        return
+    positions, is_held = np.empty(len(wanted), np.uint32), np.empty(len(wanted), np.float32)
+    highest, leads = np.float32(0), out[0, start:]
     for column, row in enumerate(wanted):
-        position = slots[slot_of(slots, rows, row)]
-        if position != _EMPTY:
-            out[0, start + column], highest = scores[position], max(highest, scores[position])
-            for channel in range(len(out) - 1):
-                out[1 + channel, start + column] = sums[position, channel]
+        position = slots[np.uint64(slot_of(slots, rows, row))]
+        positions[column], is_held[column] = max(position, 0), position != _EMPTY
+    for column, position in enumerate(positions):
+        leads[column] = scores[position] * is_held[column]
+        highest = max(highest, leads[column])
+        for channel in range(len(out) - 1):
+            out[1 + channel, np.uint64(start + column)] = sums[position, channel]
     for feature in range(len(out)):
         values = out[feature, start:]
         scale = np.float32(1 / highest if highest and not feature else 1)
         for column in range(len(wanted)):
-            values[column] = np.sqrt(values[column] * scale)
+            values[column] = np.sqrt(values[column] * is_held[column] * scale)

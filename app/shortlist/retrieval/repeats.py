@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shortlist.retrieval.neighbourhood import MOST_SEEDS, hash_table, slot_of
+from shortlist.retrieval.neighbourhood import MOST_SEEDS, hash_table, insert
 from shortlist_index.arrays import Floats, Matrix, Rows, Times
 from shortlist_index.kernels.compiler import kernel
 from shortlist_index.times import DAY
@@ -40,11 +40,9 @@ def recency_weighted_counts(history: Rows) -> tuple[Rows, Floats]:
     slots, rows, count = hash_table(history[:0], len(history)), np.empty_like(history), 0
     scores, weight = np.zeros(len(history), np.float32), 1.0
     for event in range(len(history) - 1, -1, -1):
-        slot = slot_of(slots, rows, history[event])
-        if slots[slot] < 0:
-            slots[slot], rows[count] = count, history[event]
-            count += 1
-        scores[slots[slot]] += weight
+        position = insert(slots, rows, count, history[event])
+        count += position == count
+        scores[position] += weight
         weight = max(weight * 0.5 ** (1 / _HALF_LIFE_EVENTS), _NEGLIGIBLE)
     return rows[:count], scores[:count]
 
@@ -55,11 +53,8 @@ def _positions(known: Rows, history: Rows) -> Rows:
     met, count = np.concatenate((known, history)), len(known)
     slots, positions = hash_table(known, len(met)), np.empty_like(history)
     for event, row in enumerate(history):
-        slot = slot_of(slots, met, row)
-        if slots[slot] < 0:
-            slots[slot], met[count] = count, row
-            count += 1
-        positions[event] = slots[slot]
+        positions[event] = insert(slots, met, count, row)
+        count += positions[event] == count
     return positions
 
 

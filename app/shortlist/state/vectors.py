@@ -83,6 +83,12 @@ class Vectors:
             vectors[slots > 0] = self._delta[slots[slots > 0]]
         return vectors
 
+    def locate(self, rows: Rows) -> tuple[Matrix, Rows]:
+        """A table with the rows' vectors, and where each is in it. It copies only if it must."""
+        if len(self._slot_of) and self._slot_of.take(rows).any():
+            return self.take(rows), np.arange(len(rows), dtype=np.int32)
+        return self._released, rows
+
     def scores(self, rows: Rows, query: Floats) -> Floats:
         if not len(self._slot_of):
             return dot_rows(self._released, rows, query)

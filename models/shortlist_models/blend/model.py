@@ -9,6 +9,7 @@ import numpy as np
 
 from shortlist_index.arrays import Floats, Matrix
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.simd import WIDTH, fma, load, relu, splat, store
 
 _FORMAT_1_FEATURES = (
     *("ann.lead", "related.lead", "popular.damped_share", "trending.damped_share"),
@@ -17,8 +18,6 @@ _FORMAT_1_FEATURES = (
     *("related.slow_after", "related.slow_before", "related.slow_with"),
     *("trending.quick", "trending.slow", "fresh.first_event", "ann.like_content"),
 )
-_BLOCK = 512
-"""Candidates are scored this many at a time, so that their features stay in the nearest cache."""
 
 
 class BlendModel(msgspec.Struct, frozen=True, dict=True):
@@ -76,20 +75,32 @@ class BlendModel(msgspec.Struct, frozen=True, dict=True):
 def _score(
     features: Matrix, linear: Floats, hidden: Matrix, bias: Floats, output: Floats
 ) -> Floats:
-    scores, unit = np.zeros(features.shape[1], np.float32), np.empty(_BLOCK, np.float32)
-    for start in range(0, len(scores), _BLOCK):
-        block = scores[start : start + _BLOCK]
-        for feature, weight in enumerate(linear):
-            values = features[feature, start : start + _BLOCK]
-            for column in range(len(block)):
-                block[column] += weight * values[column]
-        for number in range(len(bias)):
-            unit[: len(block)] = bias[number]
+    """A candidate for each lane, and four hidden units at a time."""
+    count, last = features.shape[1], len(bias) - 1
+    scores = np.empty(count + WIDTH, np.float32)
+    block = np.zeros((len(linear), WIDTH), np.float32)
+    for start in range(0, count, WIDTH):
+        score = splat(0)
+        for feature in range(len(linear)):
+            if start + WIDTH <= count:
+                store(block, feature * WIDTH, load(features, feature * count + start))
+            else:
+                for lane in range(count - start):
+                    block[feature, lane] = features[feature, start + lane]
+            score = fma(splat(linear[feature]), load(block, feature * WIDTH), score)
+        for first in range(0, len(bias), 4):
+            second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+            a, b = splat(bias[first]), splat(bias[second])
+            c, d = splat(bias[third]), splat(bias[fourth])
             for feature in range(len(linear)):
-                weight, values = hidden[number, feature], features[feature, start : start + _BLOCK]
-                for column in range(len(block)):
-                    unit[column] += weight * values[column]
-            weight = output[number]
-            for column in range(len(block)):
-                block[column] += weight * max(unit[column], np.float32(0))
-    return scores
+                values = load(block, feature * WIDTH)
+                a = fma(splat(hidden[first, feature]), values, a)
+                b = fma(splat(hidden[second, feature]), values, b)
+                c = fma(splat(hidden[third, feature]), values, c)
+                d = fma(splat(hidden[fourth, feature]), values, d)
+            score = fma(splat(output[first]), relu(a), score)
+            score = fma(splat(output[second] * (second > first)), relu(b), score)
+            score = fma(splat(output[third] * (third > second)), relu(c), score)
+            score = fma(splat(output[fourth] * (fourth > third)), relu(d), score)
+        store(scores, start, score)
+    return scores[:count]

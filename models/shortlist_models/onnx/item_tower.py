@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shortlist_index.arrays import Floats, Matrix, Rows
-from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.arrays import Matrix
 from shortlist_index.store.files import load_json
 from shortlist_models.onnx.session import open_session
 from shortlist_models.tokens import Bags, Vocabulary
@@ -62,7 +61,6 @@ Contents = np.ndarray[tuple[int, int], np.dtype[np.int8]]
 """The item tower's unit vectors, times 127."""
 
 NO_CONTENTS: Contents = np.zeros((0, 0), np.int8)
-RECENT_ITEMS = 5
 
 CONTENT_SCALE = 127
 _CONTENTS_AT_ONCE = 65_536
@@ -74,27 +72,3 @@ def contents_of(items: pa.Table, embed: Callable[[pa.Table], Matrix]) -> Content
         for start in range(0, len(items), _CONTENTS_AT_ONCE)
     )
     return np.vstack([np.rint(part * CONTENT_SCALE).astype(np.int8) for part in parts])
-
-
-@kernel
-def similarity(contents: Contents, rows: Rows, history: Rows) -> Floats:
-    """Each row's mean cosine with the latest items. A row past the table's end counts as 0."""
-    width, recent = contents.shape[1], history[-RECENT_ITEMS:]
-    for row in rows:
-        for column in range(0, width if row < len(contents) else 0, 64):
-            prefetch(contents, row * width + column)
-    total = np.zeros(width, np.float32)
-    for row in recent:
-        for column in range(width if row < len(contents) else 0):
-            total[column] += contents[row, column]
-    scores, scale = (
-        np.zeros(len(rows), np.float32),
-        np.float32(1 / CONTENT_SCALE**2 / max(len(recent), 1)),
-    )
-    for index in range(len(rows)):
-        if rows[index] < len(contents):
-            content, product = contents[rows[index]], np.float32(0)
-            for column in range(width):
-                product += total[column] * np.float32(content[column])
-            scores[index] = product * scale
-    return scores
