@@ -17,8 +17,8 @@ def test_the_python_page_runs_from_top_to_bottom(cli, tmp_path):
     check = """
 from fastapi.testclient import TestClient
 assert built.live and built.release == "v1" and len(answers[2].items) == 100
-assert TestClient(backend).post("/orders?user=bo&item=sku-0001").is_success
-assert TestClient(backend).get("/recs/v1/retrieve?user=bo").json()["flags"] == []
+assert len(TestClient(backend).get("/shelf?user=ana").json()["items"]) == 5
+assert TestClient(backend).get("/recs/v1/retrieve?user=ana").json()["flags"] == []
 """
     with running("demo") as server:
         script = "\n".join([*blocks(ROOT / "docs/python.md", "python"), check])
