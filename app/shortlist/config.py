@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_hexdigest
 
+from shortlist.api.access import FULL_ACCESS, Access
 from shortlist.api.schema import (
     BUILT_IN_SOURCES,
     MAX_LIST,
@@ -94,8 +95,7 @@ class ResolvedRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     diversity: float = 0
     explore: float = 0
     rank: int = 0
-    token_fields: frozenset[str] | None = None
-    """For a request with a browser token: the only attributes that it may read."""
+    access: Access = FULL_ACCESS
     has_later_stages: bool = False
     """Whether anything follows the blend. It is worked out once, as the file is read."""
 

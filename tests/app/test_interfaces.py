@@ -102,6 +102,14 @@ def test_every_interface_gives_the_same_answer(server, interfaces):
             assert lasting(interface.retrieve(**request)) == lasting(sent), (name, request)
 
 
+def test_scores_of_any_size_are_the_same_in_process_as_over_http(interfaces):
+    width = interfaces["engine"].view.items.width
+    for scale in (0, 1e-9, 1e-3, -1, 40, 1e7):
+        request = {"vector": [scale] * width, "sources": ["ann"], "k": 300}
+        sent, made = (interfaces[name].retrieve(**request) for name in ("client", "engine"))
+        assert made.items == sent.items, scale
+
+
 def test_a_batch_and_many_threads_answer_as_single_requests_do(interfaces):
     engine, requests = interfaces["engine"], some_requests(150)
     alone = [engine.retrieve(**request) for request in requests]

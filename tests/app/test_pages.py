@@ -111,7 +111,7 @@ def test_exploration_takes_no_item_of_another_row(engine):
 def test_a_page_that_has_waited_degrades_within_its_one_budget(engine):
     page = PageRequest(user="u1", budget_ms=100, rows=[Request(), Request(scenario="pinned")])
     (done,) = engine.answer([Job(page, perf_counter() - 1, may_degrade=True)], Stopwatch())
-    assert [row.budget_ms for row in done.answers] == [100, 100]
+    assert [row.answer.budget_ms for row in done.answers] == [100, 100]
     assert all("degraded" in row.retrieval.ranked.flags for row in done.answers)
 
 

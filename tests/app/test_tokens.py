@@ -285,7 +285,7 @@ def test_each_row_is_held_to_its_own_scenario(browser):
     assert browser.page(shelf, {}).status_code == 403
     assert browser.page(shelf, scenario="private").status_code == 403
     assert browser.page(shelf | {"user": browser.user}, user="u2").status_code == 403
-    assert browser.page(shelf | {"token_fields": ["supplier"]}).status_code == 422
+    assert browser.page(shelf | {"access": {"readable": ["supplier"]}}).status_code == 422
 
 
 def test_no_other_route_takes_a_token(browser, admin):

@@ -33,7 +33,15 @@ from shortlist.api.writes import (
 from shortlist.arguments import Id, to_json
 from shortlist.engine import records, writes
 from shortlist.engine.audience import AudienceSearch, seed_rows
-from shortlist.engine.executor import Done, Executor, HistoryPending, Job, Outcome, SlowPath
+from shortlist.engine.executor import (
+    Answered,
+    Done,
+    Executor,
+    HistoryPending,
+    Job,
+    Outcome,
+    SlowPath,
+)
 from shortlist.engine.insights import BackgroundCount, read_insights
 from shortlist.engine.segment import write_calls
 from shortlist.engine.watcher import ReleaseWatcher
@@ -55,8 +63,7 @@ _WATCH_SECONDS = 0.2
 _PAUSE_BETWEEN_SLICES = 0.002
 _BATCH_SIZE = 64
 """Other threads get their turn between batches."""
-_decode_answer = msgspec.json.Decoder(Answer).decode
-_decode_page = msgspec.json.Decoder(PageAnswer).decode
+_decode_items = msgspec.json.Decoder(list[schema.Item]).decode
 
 
 class Engine:
@@ -66,7 +73,7 @@ class Engine:
     """
 
     def __init__(self, home: Path, budget_ms: float, device: Device | None) -> None:
-        self.home, self.budget_ms = home, budget_ms
+        self.home, self.budget_ms = home, float(budget_ms)
         self.watcher = ReleaseWatcher(home, device)
         self._executor = self.watcher.first()
         self._reader = Journal(home, READ_TIMEOUT_SECONDS)
@@ -134,13 +141,13 @@ class Engine:
 
     def retrieve(self, **request: Unpack[arguments.Request]) -> Answer:
         """The best k items. It takes the fields of POST /v1/retrieve."""
-        return _decode_answer(self._body(parse(to_json(request), Request)))
+        return self._answers(parse(to_json(request), Request))[0]
 
     def page(
         self, rows: Iterable[arguments.Request], **shared: Unpack[arguments.Request]
     ) -> PageAnswer:
         """An answer for each row, with no item in two. `shared` fields hold for every row."""
-        return _decode_page(self._body(parse(to_json({**shared, "rows": [*rows]}), PageRequest)))
+        return PageAnswer(self._answers(parse(to_json({**shared, "rows": [*rows]}), PageRequest)))
 
     def retrieve_batch(self, requests: Iterable[arguments.Request]) -> list[Answer]:
         """What `retrieve` gives for each, in order, for less work. A bad request raises."""
@@ -150,25 +157,26 @@ class Engine:
         except InputError as error:
             raise InputError(f"In `requests[{len(checked)}]`: {error}") from None
         for start in range(0, len(checked), _BATCH_SIZE):
-            batch = checked[start : start + _BATCH_SIZE]
-            for done in self._retrieve([Job(request, perf_counter()) for request in batch]):
+            for done in self._retrieve(checked[start : start + _BATCH_SIZE]):
                 if isinstance(done, InputError):
                     raise InputError(f"In `requests[{len(answers)}]`: {done}")
-                answers.append(_decode_answer(done.body))
+                answers += done
         return answers
 
-    def _body(self, request: Request) -> bytes:
-        (done,) = self._retrieve([Job(request, perf_counter())])
+    def _answers(self, request: Request) -> list[Answer]:
+        (done,) = self._retrieve([request])
         if isinstance(done, InputError):
             raise done
-        return done.body
+        return done
 
-    def _retrieve(self, jobs: list[Job]) -> Iterator[Done | InputError]:
+    def _retrieve(self, requests: list[Request]) -> Iterator[list[Answer] | InputError]:
+        """For each request, its answer or those of its rows."""
         self.check_usable()
+        jobs = [Job(request, perf_counter(), wants_json=False) for request in requests]
         for job, outcome in zip(jobs, self.answer(jobs, Stopwatch()), strict=True):
             while isinstance(outcome, HistoryPending):
                 (outcome,) = self.answer([job], Stopwatch())
-            yield outcome
+            yield outcome if isinstance(outcome, InputError) else [*map(_decoded, outcome.answers)]
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         """One batch, from parsed requests to encoded answers. A server calls this."""
@@ -194,7 +202,7 @@ class Engine:
         for done in (row for one in outcomes if isinstance(one, Done) for row in one.answers):
             if done.enrolment and not done.job.is_preview:
                 ranked, took_ms = done.retrieval.ranked, 1000 * (perf_counter() - done.job.arrived)
-                is_slow = took_ms > done.budget_ms or "degraded" in ranked.flags
+                is_slow = took_ms > done.answer.budget_ms or "degraded" in ranked.flags
                 view = done.pipeline.view
                 self._exposures.note(done.enrolment, view, ranked.rows, took_ms, is_slow)
         return outcomes
@@ -346,6 +354,13 @@ class Engine:
                 logger.error(
                     "Still serving release %s: %s", self.view.release.id, self.watcher.error
                 )
+
+
+def _decoded(answered: Answered) -> Answer:
+    answer = answered.answer
+    if isinstance(answer.items, msgspec.Raw):
+        answer.items = _decode_items(answer.items)
+    return answer
 
 
 def _watch(

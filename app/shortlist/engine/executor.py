@@ -4,9 +4,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.structs import astuple, replace
@@ -19,10 +20,9 @@ from shortlist.experiments.assignment import Enrolment, enrol
 from shortlist.gpu.device import Device
 from shortlist.journal.journal import READ_TIMEOUT_SECONDS, Journal
 from shortlist.retrieval.encode import too_large
-from shortlist.retrieval.memo import Memo
+from shortlist.retrieval.memo import new_memo
 from shortlist.retrieval.page import PageRow, next_cursor, retrieve_page
 from shortlist.retrieval.pipeline import Pipeline, Retrieval, Stopwatch
-from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.builtin import SearchProposal
 from shortlist.state.view import View
 from shortlist_index.arrays import Rows
@@ -41,15 +41,17 @@ class Job(Struct, frozen=True):
     may_degrade: bool = False
     is_preview: bool = False
     """Its user never sees the answer, so no experiment counts it."""
+    wants_json: bool = True
+    """If not, its answer is left as objects, for a caller in this process."""
 
 
 class Answered(Struct, frozen=True):
-    """A job's JSON answer, with what telemetry and experiments need to know of it."""
+    """A job's answer, with what telemetry and experiments need to know of it."""
 
     body: bytes
+    """In JSON, if the job wants that."""
+    answer: Answer
     job: Job
-    request_id: str
-    budget_ms: float
     pipeline: Pipeline
     retrieval: Retrieval
     enrolment: Enrolment | None
@@ -60,7 +62,7 @@ class Answered(Struct, frozen=True):
 
 
 class AnsweredPage(Struct, frozen=True):
-    """A page's JSON answer. Telemetry and experiments count each of its rows as an answer."""
+    """A page's answer. Telemetry and experiments count each of its rows as an answer."""
 
     body: bytes
     answers: Sequence[Answered]
@@ -70,11 +72,13 @@ class HistoryPending:
     """The user's long history is being read in slices, so the job must be submitted again."""
 
 
+_PENDING = HistoryPending()
+
 Done = Answered | AnsweredPage
 Outcome = Done | InputError | HistoryPending
 
 
-class _Assignment(NamedTuple):
+class _Assignment(Struct, frozen=True):
     """How one job of a batch, or one row of a page, is to be answered."""
 
     place: int
@@ -98,8 +102,8 @@ class Executor:
         self, journal: Journal, jobs: Sequence[Job], budget_ms: float, stopwatch: Stopwatch
     ) -> list[Outcome]:
         """One bad request fails alone. `budget_ms` is for the requests that have none."""
-        started, outcomes, assignments = perf_counter(), dict[int, Outcome](), []
-        config, pages = self.view.config, {}
+        started, config, assignments, pages = perf_counter(), self.view.config, [], {}
+        outcomes: list[Outcome] = [_PENDING] * len(jobs)
         for index, job in enumerate(jobs):
             try:
                 if isinstance(job.request, PageRequest):
@@ -108,9 +112,7 @@ class Executor:
                     assignments.append(_Assignment(index, job.request, config.resolve(job.request)))
             except InputError as error:
                 outcomes[index] = error
-        users = _users_of(assignments)
-        for rows in pages.values():
-            users |= _users_of(rows)
+        users = _users_of(chain(assignments, *pages.values()))
         pending_on_live = self.view.update(journal, users)
         stopwatch.lap("journal")
 
@@ -127,30 +129,30 @@ class Executor:
             if pipeline is not self.pipeline:
                 pending = pipeline.view.update(journal, _users_of(own))
                 stopwatch.lap("journal")
-            decoded, queries = [], list[Query]()
+            decoded, queries = [], []
             for assignment in own:
-                index, request = assignment.place, assignment.request
-                waited_ms = 1000 * (started - jobs[index].arrived) * jobs[index].may_degrade
+                job, request = jobs[assignment.place], assignment.request
                 if pending and str(request.user) in pending:
-                    outcomes[index] = HistoryPending()
                     continue
+                budget = request.budget_ms or budget_ms
+                spent = 1000 * (started - job.arrived) / budget if job.may_degrade else 0
                 try:
-                    spent = waited_ms / (request.budget_ms or budget_ms)
                     queries.append(pipeline.decoder.decode(request, spent))
-                    decoded.append(assignment)
+                    decoded.append((assignment, job, budget))
                 except InputError as error:
-                    outcomes[index] = error
+                    outcomes[assignment.place] = error
             stopwatch.lap("decode")
 
             retrievals = pipeline.retrieve(queries, stopwatch)
-            for (index, _, request, _, enrolment), retrieval in zip(
-                decoded, retrievals, strict=True
-            ):
-                why = _explain(retrieval, stopwatch, len(jobs)) if request.explain else None
-                budget = request.budget_ms or budget_ms
-                outcomes[index] = _encode(pipeline, jobs[index], budget, retrieval, enrolment, why)
+            for (assignment, job, budget), retrieval in zip(decoded, retrievals, strict=True):
+                why = None
+                if assignment.request.explain:
+                    why = _explain(retrieval, stopwatch, len(jobs))
+                outcomes[assignment.place] = _encode(
+                    pipeline, job, budget, retrieval, assignment.enrolment, why
+                )
             stopwatch.lap("encode")
-        return [outcomes[index] for index in range(len(jobs))]
+        return outcomes
 
     def _answer_page(
         self,
@@ -172,9 +174,9 @@ class Executor:
                 pending = pipeline.view.update(journal, _users_of(own))
                 stopwatch.lap("journal")
             if pending and not _users_of(own).isdisjoint(pending):
-                return HistoryPending()
-            memo = Memo()
-            for place, _, request, _, enrolments[place] in own:
+                return _PENDING
+            memo = new_memo()
+            for place, _, request, _, enrolments[place] in map(astuple, own):
                 try:
                     query = pipeline.decoder.decode(request, spent, memo=memo)
                 except InputError as error:
@@ -192,12 +194,13 @@ class Executor:
             answered = _encode(pipeline, job, budget_ms, retrieval, enrolment, why, on_page)
             if isinstance(answered, InputError):
                 raise _in_row(place, answered)
-            if (size := size + len(answered.body)) > MAX_ANSWER_BYTES:
+            items = answered.answer.items
+            if isinstance(items, Raw) and (size := size + len(items)) > MAX_ANSWER_BYTES:
                 raise too_large()
             answers.append(answered)
-        bodies: Any = [Raw(answered.body) for answered in answers]
+        body = encode_json(PageAnswer([row.answer for row in answers])) if job.wants_json else b""
         stopwatch.lap("encode")
-        return AnsweredPage(encode_json(PageAnswer(bodies)), answers)
+        return AnsweredPage(body, answers)
 
     def _by_pipeline(
         self, journal: Journal, assignments: list[_Assignment]
@@ -208,7 +211,7 @@ class Executor:
             return ((self.pipeline, assignments),)
         enrolments = enrol(self.view, journal, {each.place: each.request for each in assignments})
         shares: dict[Pipeline, list[_Assignment]] = defaultdict(list)
-        for index, given, request, row, _ in assignments:
+        for index, given, request, row, _ in map(astuple, assignments):
             pipeline = self.pipeline
             if enrolment := enrolments.get(index):
                 pipeline = self.variants.get(enrolment.variant.release or "", pipeline)
@@ -286,9 +289,10 @@ def _encode(
     why: Explanation | None,
     on_page: Rows | None = None,
 ) -> Answered | InputError:
-    query, _, ranked = retrieval
+    """`on_page` is given for a row of a page, which gets no body of its own."""
+    (query, _, ranked), encoder = retrieval, pipeline.encoder
     try:
-        items: Any = pipeline.encoder.encode(query, ranked)
+        items: Any = (encoder.encode if job.wants_json else encoder.objects)(query, ranked)
     except InputError as error:
         return error
     request_id, flags = new_request_id(query.request.scenario), [*ranked.flags]
@@ -298,8 +302,10 @@ def _encode(
         answer.experiment, answer.variant = enrolment.experiment.name, enrolment.variant.name
     if query.cursor:
         shown = ranked.rows if on_page is None else on_page
-        answer.cursor = next_cursor(pipeline, retrieval, shown) or _NULL
-    return Answered(encode_json(answer), job, request_id, budget_ms, pipeline, retrieval, enrolment)
+        end = _NULL if job.wants_json else None
+        answer.cursor = next_cursor(pipeline, retrieval, shown) or end
+    body = encode_json(answer) if job.wants_json and on_page is None else b""
+    return Answered(body, answer, job, pipeline, retrieval, enrolment)
 
 
 def _explain(retrieval: Retrieval, stopwatch: Stopwatch, batch_size: int) -> Explanation:

@@ -1,5 +1,7 @@
 """`because`: for each item of an answer, the history items or seeds that did most for it."""
 
+from itertools import compress
+
 import numpy as np
 
 from shortlist.retrieval.query import Query
@@ -16,21 +18,24 @@ _FOR_PROPOSING = 0.05
 _HISTORY_BESIDE_SEEDS = 0.02
 
 
-def because(query: Query, ranked: Ranked, sources: SourceRegistry) -> list[list[int]]:
-    """Each source's part of a score is shared among the items that led that source to the row."""
+def because(query: Query, ranked: Ranked, sources: SourceRegistry) -> tuple[Rows, list[list[int]]]:
+    """The items that may be causes, and for each row the positions among them of its own.
+
+    Each source's part of a score is shared among the items that led that source to the row.
+    """
     assert ranked.parts is not None
     causes, priors = _causes(query, ranked.rows)
     influence = np.zeros((len(causes), len(ranked.rows)), np.float32)
-    for number, source in enumerate(sources.by_name.values()):
-        is_proposed = ranked.origins & (FIRST_SOURCE << number) > 0
-        part = ranked.parts[:, number].clip(0) + _FOR_PROPOSING * is_proposed
-        if len(causes) and part.any():
+    bits = FIRST_SOURCE << np.arange(len(sources.names))[:, None]
+    parts = ranked.parts.T[: len(bits)].clip(0) + _FOR_PROPOSING * (ranked.origins & bits > 0)
+    for source, part, counts in zip(sources.by_name.values(), parts, parts.any(1), strict=True):
+        if counts and len(causes):
             affinity = source.affinity(causes, ranked.rows) * priors[:, None]
-            influence += part * affinity / affinity.sum(axis=0).clip(1e-30)
+            influence += part * affinity / np.maximum(affinity.sum(axis=0), 1e-30)
     strongest = np.argsort(-influence, axis=0, kind="stable")[:_MOST_CAUSES]
     shares = np.take_along_axis(influence, strongest, axis=0)
     is_named = shares > _LEAST_SHARE * shares[:1]
-    return [own[named].tolist() for own, named in zip(causes[strongest].T, is_named.T, strict=True)]
+    return causes, [*map(list, map(compress, strongest.T.tolist(), is_named.T.tolist()))]
 
 
 def _causes(query: Query, rows: Rows) -> tuple[Rows, Floats]:

@@ -134,9 +134,9 @@ def _counts(candidates: Candidates, tables: ItemTables, out: Matrix, roots: int)
 
 def _by_vector(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:
     """The dot product with the latest item's vector, and then target attention by vectors."""
-    vectors, (items, *rest) = tables.vectors, candidates.latest(DENSE_ITEMS)
+    vectors, (items, weights, bounds) = tables.vectors, candidates.latest(DENSE_ITEMS)
     located = vectors.locate(candidates.rows)
-    attend_by_vector(*located, candidates.bounds, vectors.take(items), *rest, out)
+    attend_by_vector(*located, candidates.bounds, vectors.take(items), weights, bounds, out)
 
 
 def _by_content(candidates: Candidates, tables: ItemTables, out: Matrix) -> None:

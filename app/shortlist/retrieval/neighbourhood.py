@@ -65,7 +65,7 @@ def slot_of(slots: Rows, rows: Rows, row: int) -> int:
         slot = (slot + 1) & (len(slots) - 1)
 
 
-@register_jitable
+@register_jitable  # type: ignore[untyped-decorator]
 def insert(slots: Rows, rows: Rows, count: int, row: Any) -> int:
     """The row's position among the first `count`. A new row is appended, and so gets `count`."""
     slot = np.uint64(slot_of(slots, rows, row))
@@ -154,11 +154,9 @@ def sum_neighbours(
                 sums[position, relation] += quick * scores[entry]
                 sums[position, 3 + relation] += slow * scores[entry]
     combined = np.empty(found, np.float32)
-    for position in range(found):
-        directed = sums[position, AFTER] + np.float32(0.4) * sums[position, BEFORE]
-        combined[position] = (
-            directed + sums[position, TOGETHER] + np.float32(2) * sums[position, 3 + TOGETHER]
-        )
+    for line in range(found):
+        directed = sums[line, AFTER] + np.float32(0.4) * sums[line, BEFORE]
+        combined[line] = directed + sums[line, TOGETHER] + np.float32(2) * sums[line, 3 + TOGETHER]
     return met[:found], combined, sums[:found], slots
 
 

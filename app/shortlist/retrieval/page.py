@@ -41,7 +41,9 @@ def retrieve_page(rows: Sequence[PageRow], stopwatch: Stopwatch) -> tuple[list[R
     shown, retrievals = Shown(rows), []
     embedded = {
         pipeline: iter(
-            pipeline.tower.embed([row.query for row in rows if row.pipeline is pipeline])
+            pipeline.tower.embed(
+                [row.query for row in rows if row.pipeline is pipeline], are_alike=True
+            )
         )
         for pipeline in shown.rows_in
     }

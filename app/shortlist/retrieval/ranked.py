@@ -19,9 +19,9 @@ RANKER, BASE, BOOST = range(-len(SCORE_PARTS), 0)
 """The last columns of `Ranked.parts`. The sources' come before them."""
 
 
-def names_in(origin: int, names: Sequence[str]) -> list[str]:
+def names_in(origin: int, names: Sequence[str]) -> tuple[str, ...]:
     """Those whose bits are set."""
-    return [name for bit, name in enumerate(names) if origin >> bit & 1]
+    return tuple(name for bit, name in enumerate(names) if origin >> bit & 1)
 
 
 class Ranked(Struct, frozen=True):

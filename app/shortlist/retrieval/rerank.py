@@ -4,9 +4,11 @@ Rules only choose among eligible items, and never shorten a page.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from functools import lru_cache
 from itertools import compress
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ from shortlist_index.kernels.top_k import best_positions
 MAX_ROUNDS = 16
 """How many more times a cap may go to the sources. A late request goes once."""
 
+_CACHED_FILTERS = 16
 _TINY = np.float32(1e-30)
 
 
@@ -51,6 +54,8 @@ class Reranker:
 
     def __init__(self, items: Items) -> None:
         self._items = items
+        # A search caches its work on a filter under the bitmap, so the same one must come back.
+        self._both = lru_cache(_CACHED_FILTERS)(operator.and_)
 
     def start(self, queries: Sequence[Query], ranked: Sequence[Ranked]) -> list[Page]:
         return [*map(self._start, queries, ranked)]
@@ -162,7 +167,7 @@ class Reranker:
         return labels, np.array(limits, np.int32)
 
     def _still_fitting(self, query: Query, on_page: Rows) -> Eligible:
-        allowed = query.eligible.allowed
+        allowed, filters = query.eligible.allowed, self._items.filters
         for name, limit in query.request.cap.items():
             uses = Counter(
                 value.isoformat() if isinstance(value, datetime) else value
@@ -170,7 +175,8 @@ class Reranker:
                 for value in ({*cell} - {None} if isinstance(cell, list) else [cell])
             )
             full = sorted(value for value, count in uses.items() if count >= limit)
-            allowed &= self._items.filters.allowed({name: {"$nin": full[: MAX_VALUES - 1]}})
+            fitting = filters.allowed({name: {"$nin": full[: MAX_VALUES - 1]}})
+            allowed = fitting if allowed is filters.present else self._both(allowed, fitting)
         return Eligible(allowed, np.concatenate([query.eligible.blocked_rows(), on_page]))
 
     def _with_rest(self, page: Ranked, ranked: Ranked) -> Ranked:

@@ -15,10 +15,7 @@ from shortlist_index.arrays import (
     LARGEST_VALUE,
     NO_ROWS,
     Floats,
-    Matrix,
     Rows,
-    is_usable,
-    unit_length,
 )
 from shortlist_index.kernels.compiler import kernel
 from shortlist_models.onnx.feeds import Tables, UserState
@@ -37,7 +34,8 @@ class TowerStage:
         self._tower, self._tables, self._sources = tower, tables, sources
         self._is_cosine = metric == "cosine"
 
-    def embed(self, queries: Sequence[Query]) -> list[Query]:
+    def embed(self, queries: Sequence[Query], are_alike: bool = False) -> list[Query]:
+        """`are_alike` says that inputs repeat, as in a page's rows, so that each is run once."""
         embedded, for_tower = [*queries], list[tuple[int, str, UserState]]()
         for index, query in enumerate(queries):
             if query.vector is not None:
@@ -48,13 +46,17 @@ class TowerStage:
             elif not len(query.seeds):
                 embedded[index] = _flagged(query, "cold_start")
             # The mean is zero while the seeds are still waiting for their vectors.
-            elif (mean := query.memo.call(query.seeds.tobytes(), self._mean, query.seeds)).any():
+            elif (mean := query.memo(self._mean, query.seeds)).any():
                 embedded[index] = self._with(query, "vector", mean)
             if query.subject is not query.user and query.is_blended:
                 user = query.user._replace(seeds=NO_ROWS)
                 if self._tower.knows(user):
                     for_tower.append((index, "taste", user))
-        vectors = self._run_distinct([user for _, _, user in for_tower]) if for_tower else ()
+        if not for_tower:
+            return embedded
+        vectors = (self._run_distinct if are_alike else self._run)(
+            [user for _, _, user in for_tower]
+        )
         for (index, field, _), vector in zip(for_tower, vectors, strict=True):
             query = embedded[index]
             embedded[index] = (
@@ -66,12 +68,9 @@ class TowerStage:
         return self._tables.item_vectors(seeds).mean(axis=0)
 
     def _with(self, query: Query, field: str, vector: Floats) -> Query:
-        return replace(query, **{field: unit_length(vector) if self._is_cosine else vector})
+        return replace(query, **{field: _unit(vector) if self._is_cosine else vector})
 
     def _run_distinct(self, users: Sequence[UserState]) -> list[Floats | None]:
-        """Each different input once. The rows of a page mostly have the same."""
-        if len(users) == 1:
-            return self._run(users)
         keys = [*map(key_of, users)]
         distinct = dict(zip(keys, users, strict=True))
         vectors = dict(zip(distinct, self._run([*distinct.values()]), strict=True))
@@ -86,9 +85,9 @@ class TowerStage:
                 return [vector for user in users for vector in self._run([user])]
             logger.debug("%s", error)  # No louder, as it may quote the request.
             return [None]
-        if _are_all_usable(vectors):
+        if are_usable(vectors.ravel()):
             return [vectors[index] for index in range(len(users))]
-        return [vector if is_usable(vector) else None for vector in vectors]
+        return [vector if are_usable(vector) else None for vector in vectors]
 
 
 def _flagged(query: Query, flag: Flag) -> Query:
@@ -96,10 +95,21 @@ def _flagged(query: Query, flag: Flag) -> Query:
 
 
 @kernel
-def _are_all_usable(vectors: Matrix) -> bool:
-    """A quicker `is_usable` for a batch. It compares bits, since kernels assume no NaN."""
-    largest = np.float32(LARGEST_VALUE).view(np.int32)
-    for bits in vectors.view(np.int32).flat:  # noqa: SIM110
-        if bits & 0x7FFFFFFF > largest:
-            return False
-    return True
+def are_usable(values: Floats) -> bool:
+    """A quicker `is_usable`. It compares bits, since kernels assume that there is no NaN."""
+    largest, bit_patterns = np.int32(0), values.view(np.int32)
+    for index in range(len(values)):
+        largest = max(largest, np.int32(bit_patterns[index] & 0x7FFFFFFF))
+    return bool(largest <= np.float32(LARGEST_VALUE).view(np.int32))
+
+
+@kernel
+def _unit(vector: Floats) -> Floats:
+    """A quicker `unit_length`."""
+    squares, unit = 0.0, np.empty(len(vector), np.float32)
+    for index in range(len(vector)):
+        squares += np.float64(vector[index]) ** 2
+    scale = 1 / np.sqrt(squares) if squares else 0.0
+    for index in range(len(vector)):
+        unit[index] = vector[index] * scale
+    return unit

@@ -5,16 +5,17 @@ The requests that arrive while one batch runs form the next. No request waits fo
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from shortlist.api.page import PageRequest
 from shortlist.api.schema import Request
 from shortlist.config import Config
 from shortlist.engine import Engine, Job
-from shortlist.engine.executor import Answered, AnsweredPage, HistoryPending, Outcome
+from shortlist.engine.executor import Answered, Done, HistoryPending, Outcome
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist.server.metrics import Telemetry
 from shortlist_index.errors import UnavailableError
@@ -46,15 +47,19 @@ def _work_of(request: Request, config: Config, page: Request) -> int:
     return _WORK_PER_REQUEST + k * (1 + 8 * columns) + 2 * defaults.rank
 
 
-class _Queued(NamedTuple):
+Reply = Callable[[bytes | Exception], None]
+"""Takes the answer in JSON, or the error. It is called once, on the event loop."""
+
+
+class _Queued(Struct):
     """A request that waits for a batch."""
 
     job: Job
     work: int
-    future: asyncio.Future[bytes]
+    reply: Reply
 
 
-class _Finished(NamedTuple):
+class _Finished(Struct):
     """A batch that has run, with an outcome for each of its requests."""
 
     batch: list[_Queued]
@@ -94,16 +99,11 @@ class Batcher:
         started, finished = self._last_batch
         return now - started if now - finished < finished - started else 0
 
-    def submit(self, job: Job, work: int) -> asyncio.Future[bytes]:
-        future = asyncio.get_running_loop().create_future()
-        self._enqueue(_Queued(job, work, future))
-        return future
-
-    def _enqueue(self, entry: _Queued) -> None:
+    def submit(self, job: Job, work: int, reply: Reply) -> None:
         if not self._waiting and not self._is_on_thread:
-            entry.future.get_loop().call_soon(self._run)
-        self._waiting.append(entry)
-        self._work_waiting += entry.work
+            asyncio.get_running_loop().call_soon(self._run)
+        self._waiting.append(_Queued(job, work, reply))
+        self._work_waiting += work
 
     def _run(self) -> None:
         # With a backlog this counts the loop's other work too, which the queue also waits for.
@@ -124,7 +124,7 @@ class Batcher:
         self._is_on_thread, self._is_behind = False, bool(self._waiting)
         try:
             for part in parts:
-                self._deliver(*part)
+                self._deliver(part)
         finally:
             if self._is_behind:  # Only now, so that these answers leave before the next batch.
                 asyncio.get_running_loop().call_soon(self._run)
@@ -145,22 +145,15 @@ class Batcher:
                 return [_Finished(batch, [fault], stopwatch)]
         return [part for entry in batch for part in self._answer([entry])]
 
-    def _deliver(
-        self, batch: list[_Queued], outcomes: Sequence[Outcome | Exception], stopwatch: Stopwatch
-    ) -> None:
-        answered = []
-        for entry, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, Answered):
-                answered.append(outcome)
-            elif isinstance(outcome, AnsweredPage):
+    def _deliver(self, part: _Finished) -> None:
+        loop, answered = asyncio.get_running_loop(), list[Answered]()
+        for entry, outcome in zip(part.batch, part.outcomes, strict=True):
+            if isinstance(outcome, Done):
                 answered += outcome.answers
-            if entry.future.cancelled():
-                continue
-            if isinstance(outcome, (Answered, AnsweredPage)):
-                entry.future.set_result(outcome.body)
+                entry.reply(outcome.body)
             elif isinstance(outcome, HistoryPending):  # Others go first, between its slices.
-                entry.future.get_loop().call_later(0.001, self._enqueue, entry)
+                loop.call_later(0.001, self.submit, entry.job, entry.work, entry.reply)
             else:
-                entry.future.set_exception(outcome)
+                entry.reply(outcome)
         # Queued behind the answers, so that no caller waits for the counting.
-        asyncio.get_running_loop().call_soon(self._telemetry.record, answered, stopwatch.seconds)
+        loop.call_soon(self._telemetry.record, answered, part.stopwatch.seconds)

@@ -180,15 +180,12 @@ class FastPathProtocol(HttpToolsProtocol):
                 token_user = self._app.authenticator.check(path, self.scope)  # type: ignore[arg-type]
                 if not text.isascii():
                     check_encoding(dict(self.headers), self._direct_body)
-                is_preview = PREVIEW in self.headers
-                answer = self._app.retriever.submit(
-                    text, is_body, self._arrived, is_preview, is_page, token_user
+                reply, is_preview = partial(self._on_answer, self.cycle), PREVIEW in self.headers
+                self._app.retriever.submit(
+                    reply, text, is_body, self._arrived, is_preview, is_page, token_user
                 )
             except Exception as error:
                 self._refuse(self.cycle, self._app.problem(error))
-            else:
-                self._answer = answer  # The loop holds a task only weakly.
-                answer.add_done_callback(partial(self._on_answer, self.cycle))
 
     def _is_ordinary_retrieve(self) -> bool:
         """A short POST or a GET with no body, on a connection that is idle and will stay open."""
@@ -206,25 +203,23 @@ class FastPathProtocol(HttpToolsProtocol):
             and not self.flow.write_paused
         )
 
-    def _on_answer(self, cycle: Any, answer: asyncio.Future[bytes]) -> None:
-        try:
-            body = answer.result()
-        except Exception as error:
-            self._refuse(cycle, self._app.problem(error))
+    def _on_answer(self, cycle: Any, answer: bytes | Exception) -> None:
+        if isinstance(answer, Exception):
+            self._refuse(cycle, self._app.problem(answer))
         else:
-            self._reply(cycle, 200, _ANSWER_HEAD % len(body) + body)
+            self._reply(cycle, 200, _ANSWER_HEAD % len(answer), answer)
 
     def _refuse(self, cycle: Any, response: Response) -> None:
         self._reply(cycle, response.status_code, _on_the_wire(response))
 
-    def _reply(self, cycle: Any, status: int, rest: bytes) -> None:
+    def _reply(self, cycle: Any, status: int, *rest: bytes) -> None:
         cycle.response_complete = True
         if self.transport.is_closing():
             return
         ((_, date),) = self.server_state.default_headers  # uvicorn renews it once a second.
         between = b"\r\n" if cycle.keep_alive else b"\r\nconnection: close\r\n"
-        start = STATUS_LINE[status], cycle.cors_lines, b"date: ", date, between
-        self.transport.write(b"".join((*start, rest)))
+        parts = STATUS_LINE[status], cycle.cors_lines, b"date: ", date, between, *rest
+        self.transport.write(b"".join(parts))
         if not cycle.keep_alive:
             self.transport.close()
         elif self.pipeline:

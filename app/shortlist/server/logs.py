@@ -43,7 +43,7 @@ def set_up(with_requests: bool) -> None:
 def log_answer(answered: Answered, seconds: float) -> None:
     query, _, ranked = answered.retrieval
     fields = {
-        "request_id": answered.request_id,
+        "request_id": answered.answer.request_id,
         "release": answered.pipeline.view.release.id,
         "scenario": query.request.scenario,
         "items": len(ranked.rows),

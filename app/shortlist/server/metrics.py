@@ -75,7 +75,7 @@ class Telemetry:
                 self._scenarios[name] = SharedHistogram(self.folder, title)
             histogram = self._scenarios[name].advance_to(second)
             histogram.observe(seconds)
-            histogram.count(_INSIDE, 1000 * seconds <= answered.budget_ms)
+            histogram.count(_INSIDE, 1000 * seconds <= answered.answer.budget_ms)
             if "degraded" in ranked.flags:
                 histogram.count(_DEGRADED)
             if logs.logs_requests:

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from starlette.exceptions import HTTPException
 
+from shortlist.api.access import Access
+from shortlist.api.errors import AliasedTokenError
 from shortlist.api.page import PageRequest
 from shortlist.api.request_ids import scenario_of
 from shortlist.api.schema import Request, encode_json
@@ -16,6 +18,7 @@ from shortlist.api.writes import Event
 from shortlist.engine import Engine
 from shortlist.server.rate_limit import RateLimit
 from shortlist_index.catalogue.filters import UnknownFieldError, Variable, parse_filter
+from shortlist_index.errors import InputError
 
 MAX_TOKEN_BYTES = 128 << 10
 MAX_K = 100
@@ -41,10 +44,31 @@ _refused_values = attrgetter(*_REFUSED)
 _NONE_GIVEN = _refused_values(Request())
 
 
-class _TokenRequest(Request, kw_only=True):
-    """A request that has passed. The decoder applies the limits that depend on the View."""
+class _TokenAccess(Access, frozen=True):
+    """The limits of a token that depend on the View."""
 
-    token_fields: frozenset[str]
+    readable: frozenset[str] = frozenset()
+
+    def check_user(self, asked: str | int, found: str | None) -> None:
+        if found != asked:
+            raise AliasedTokenError
+
+    def search_fields(
+        self, chosen: list[str] | None, searched: Callable[[list[str] | None], Sequence[str]]
+    ) -> list[str]:
+        return [name for name in searched(chosen) if name in self.readable]
+
+    def filter_error(self, error: InputError) -> InputError:
+        """The token's own filter has been checked already, and the error lists every attribute."""
+        return InputError(
+            "The scenario's filter cannot be applied. Send this request with a key to see why."
+        )
+
+
+class _TokenRequest(Request, kw_only=True):
+    """A request that has passed."""
+
+    access: Access
 
 
 class TokenPolicy:
@@ -113,7 +137,7 @@ class TokenPolicy:
         if page.filter and page is not row:
             self._check_filter(page.filter, readable)
         return _TokenRequest(
-            token_fields=readable,
+            access=_TokenAccess(readable),
             user=user,
             scenario=row.scenario,
             k=row.k,

@@ -22,6 +22,7 @@ class RankedItems:
         """Rows past its end score zero."""
         self._head = Hits(released.rows, released.scores)
         """Best first. No row outside it scores more than its last."""
+        self._top = float(released.scores[0]) if len(released.rows) else 0
         self._changed: list[Rows] = []
 
     @classmethod
@@ -39,7 +40,7 @@ class RankedItems:
     def top_score(self) -> float:
         if self._changed:
             self._refresh()
-        return float(self._head.scores[0]) if len(self._head.rows) else 0
+        return self._top
 
     def first(self, eligible: Eligible, count: int, with_zeros: bool = False) -> Hits:
         """The best `count` eligible rows, of those that score above zero unless `with_zeros`."""
@@ -49,10 +50,9 @@ class RankedItems:
         # When very few are allowed, ranking them is quicker than walking the list to find them.
         if 4 * allowed.count**2 >= count * allowed.size:
             hits = eligible.first(head, count)
-            is_whole = len(head.rows) >= allowed.size
-            holds_all_above_zero = len(head.rows) and not head.scores[-1] and not with_zeros
-            if len(hits.rows) < count and not is_whole and not holds_all_above_zero:
-                hits = None
+            if len(hits.rows) < count and len(head.rows) < allowed.size:
+                holds_all_above_zero = len(head.rows) and not head.scores[-1] and not with_zeros
+                hits = hits if holds_all_above_zero else None
         if hits is None:
             rows = allowed.rows()
             scores = np.zeros(len(rows), np.float32)
@@ -71,7 +71,7 @@ class RankedItems:
         if self._changed:
             self._refresh()
         rows, scores = self._head
-        reliable = min(_HEAD_ROWS // 2, np.count_nonzero(scores))
+        reliable = np.count_nonzero(scores[: _HEAD_ROWS // 2])
         return eligible.first(Hits(rows[:reliable], scores[:reliable]), count)
 
     def _refresh(self) -> None:
@@ -82,4 +82,5 @@ class RankedItems:
         if len(kept) < min(len(rows), _HEAD_ROWS // 2):  # So many fell that others may have risen.
             kept = np.flatnonzero(self.by_row > 0).astype(np.int32)
         self._head = best(Hits(kept, self.by_row[kept]), _HEAD_ROWS)
+        self._top = float(self._head.scores[0]) if len(kept) else 0
         self._changed.clear()

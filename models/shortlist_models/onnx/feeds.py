@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -130,7 +130,7 @@ class Tables(Protocol):
     def user_values(self, users: Sequence[UserState], name: str) -> list[Scalar | None]: ...
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct, frozen=True):
     """A batch of requests, with the tables that their feeds are looked up in."""
 
     users: Sequence[UserState]
@@ -162,9 +162,9 @@ class Input:
         return self.cast(self.settings.defaults.get(self.feed, "" if self.dtype == "O" else 0))
 
     def fill(self, batch: Batch) -> NDArray[Any]:
-        values = np.asarray(self._values(batch), self.dtype)
+        values = np.asarray(self._source(batch), self.dtype)
         if self.feed in HISTORY_FEEDS:
-            values = values.reshape(*batch.history.shape, *values.shape[1:])
+            values = values.reshape(batch.history.shape + values.shape[1:])
         return values[..., None] if values.ndim < self.rank else values
 
     def cast(self, value: Scalar) -> Scalar:
@@ -197,46 +197,53 @@ class Input:
         largest = 2 ** (floats.nmant + 1) if self.feed in ID_FEEDS else float(floats.max)
         return -largest, largest
 
-    def _values(self, batch: Batch) -> Any:
-        subject, _, form = self.feed.partition("_")
-        tables, users = batch.tables, batch.users
-        if self.feed == "history_length":
-            return np.count_nonzero(batch.history != PADDING, axis=1)
-        if subject in ("history", "seed"):
-            if form == "weights":
-                return self._laid_out(batch, UserState.weights_then_seeds).ravel()
-            if form == "gaps":
-                return self._laid_out(batch, UserState.gaps_then_seeds).ravel()
-            rows = batch.history.ravel() if subject == "history" else batch.seed()
-            if form.startswith("vector"):
-                vectors = tables.item_vectors(rows)
-                if self.item_lengths is None:
-                    return vectors
-                return vectors * self.item_lengths[tables.item_lines(rows), None]
-            if form == "mask":
-                return rows != PADDING
-            if form.startswith("id"):
-                return self._ids(tables.item_ids(rows))
-            numbering = self.settings.item_rows
-            numbers = _numbered(tables.item_lines(rows), numbering)
-            return np.where(rows == PADDING, numbering.padding, numbers)
-        if self.feed == "user_row":
-            return _numbered(tables.user_lines(batch.user()), self.settings.user_rows)
-        if self.feed == "user_id":
-            return self._ids([user.id for user in users])
+    @cached_property
+    def _source(self) -> Callable[[Batch], Any]:
+        """What gives the feed's values. For the history, they are laid end to end."""
         subject, _, name = self.feed.partition(".")
-        if subject == "user":
-            return self._or_default(tables.user_values(users, name))
-        return self._or_default([user.context.get(name) for user in users])
+        sources: dict[str, Callable[[Batch], Any]] = {
+            "history_ids": lambda batch: self._item_ids(batch, batch.history.ravel()),
+            "history_rows": lambda batch: self._item_rows(batch, batch.history.ravel()),
+            "history_vectors": lambda batch: self._item_vectors(batch, batch.history.ravel()),
+            "history_mask": lambda batch: batch.history.ravel() != PADDING,
+            "history_weights": partial(self._laid_out, UserState.weights_then_seeds),
+            "history_gaps": partial(self._laid_out, UserState.gaps_then_seeds),
+            "history_length": lambda batch: np.count_nonzero(batch.history != PADDING, axis=1),
+            "seed_id": lambda batch: self._item_ids(batch, batch.seed()),
+            "seed_row": lambda batch: self._item_rows(batch, batch.seed()),
+            "seed_vector": lambda batch: self._item_vectors(batch, batch.seed()),
+            "user_id": lambda batch: self._ids([user.id for user in batch.users]),
+            "user_row": self._user_rows,
+            "user": lambda batch: self._or_default(batch.tables.user_values(batch.users, name)),
+            "context": lambda batch: self._or_default([u.context.get(name) for u in batch.users]),
+        }
+        return sources[subject]
 
-    def _laid_out(self, batch: Batch, latest: Callable[[UserState, int], Floats]) -> Floats:
+    def _item_ids(self, batch: Batch, rows: Rows) -> list[Scalar]:
+        return self._ids(batch.tables.item_ids(rows))
+
+    def _item_rows(self, batch: Batch, rows: Rows) -> NDArray[np.int64]:
+        numbering = self.settings.item_rows
+        numbers = _numbered(batch.tables.item_lines(rows), numbering)
+        return np.where(rows == PADDING, numbering.padding, numbers)
+
+    def _item_vectors(self, batch: Batch, rows: Rows) -> Floats:
+        vectors = batch.tables.item_vectors(rows)
+        if self.item_lengths is None:
+            return vectors
+        return vectors * self.item_lengths[batch.tables.item_lines(rows), None]
+
+    def _user_rows(self, batch: Batch) -> NDArray[np.int64]:
+        return _numbered(batch.tables.user_lines(batch.user()), self.settings.user_rows)
+
+    def _laid_out(self, latest: Callable[[UserState, int], Floats], batch: Batch) -> Floats:
         """A value for each event, laid out as the history is."""
-        values, length = np.zeros(batch.history.shape, np.float32), batch.history.shape[1]
+        values, length = np.zeros(batch.history.size, np.float32), batch.history.shape[1]
         for index, user in enumerate(batch.users):
             is_apart = len(user.seeds) and self.settings.takes_seed()
             own = latest(user._replace(seeds=NO_ROWS) if is_apart else user, length)
-            start = length - len(own) if self.settings.padding_side == "left" else 0
-            values[index, start : start + len(own)] = own
+            start = index * length + (length - len(own)) * (self.settings.padding_side == "left")
+            values[start : start + len(own)] = own
         return values
 
     def _ids(self, ids: Sequence[str | None]) -> list[Scalar]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from shortlist.config import ResolvedRequest
 from shortlist.retrieval.intents import CANDIDATES_PER_SOURCE
-from shortlist.retrieval.memo import key_of
 from shortlist.retrieval.neighbourhood import (
     DEEP,
     MOST_SEEDS,
@@ -92,8 +91,7 @@ class ItemToItem(Source):
         return [*map(self._propose, queries)]
 
     def _propose(self, query: Query) -> Proposal:
-        subject, is_quick = query.subject, self.is_quick(query)
-        near = query.memo.call((key_of(subject), is_quick), self.neighbourhood, subject, is_quick)
+        near = query.memo(self.neighbourhood, query.subject, self.is_quick(query))
         best = query.eligible.best(Hits(near.rows, near.scores), query.limit)
         return RelatedProposal(*best, neighbourhood=near)
 

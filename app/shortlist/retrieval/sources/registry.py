@@ -1,6 +1,8 @@
 """The sources that one View serves, by name, and the stage that asks them for candidates."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from shortlist.state.view import View
 from shortlist_index.arrays import Rows
 from shortlist_index.errors import InputError
 from shortlist_models.blend.model import BlendModel
+
+_sources_of = attrgetter("sources")
 
 
 class SourceRegistry:
@@ -62,7 +66,7 @@ class SourceRegistry:
                     f"`sources` names {name!r:.80}. The sources are: {', '.join(self.names)}."
                 )
             self.by_name[name].check(request)
-        return tuple(name for name in self.names if name in asked)
+        return tuple(filter(asked.__contains__, self.names))
 
     def without_repeatable(
         self, seen: Rows, names: Sequence[str], events: UserHistory | None
@@ -93,16 +97,23 @@ class SourceRegistry:
         self, queries: Sequence[Query], lap: Callable[[str], None] = lambda _: None
     ) -> list[dict[str, Proposal]]:
         """Call each source once, with all the queries that name it. `lap` is told its stage."""
-        is_mixed, found, stage = len({query.sources for query in queries}) != 1, {}, ""
+        proposals: list[dict[str, Proposal]] = [{} for _ in queries]
+        is_mixed, stage = len({*map(_sources_of, queries)}) != 1, ""
+        asking, answered = queries, proposals
         for name in self.names if is_mixed else queries[0].sources:
-            asking = [query for query in queries if name in query.sources] if is_mixed else queries
-            if asking:
-                source = self.by_name[name]
-                if stage and stage != source.stage:
-                    lap(stage)
-                found[name], stage = iter(source.propose(asking)), source.stage
+            if is_mixed:
+                asks = [name in query.sources for query in queries]
+                if not any(asks):
+                    continue
+                asking, answered = [*compress(queries, asks)], [*compress(proposals, asks)]
+            source = self.by_name[name]
+            if stage and stage != source.stage:
+                lap(stage)
+            stage = source.stage
+            for place, proposal in enumerate(source.propose(asking)):
+                answered[place][name] = proposal
         lap(stage or Source.stage)
-        return [{name: next(found[name]) for name in query.sources} for query in queries]
+        return proposals
 
 
 def _default_sources(intent: Intent, own: list[str], blend: BlendModel | None) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.engine.executor import Done
 from shortlist.retrieval.pipeline import Stopwatch
-from shortlist.server.batcher import COSTLY_PAGE_WORK, COSTLY_WORK, Batcher, work_of
+from shortlist.server.batcher import COSTLY_PAGE_WORK, COSTLY_WORK, Batcher, Reply, work_of
 from shortlist.server.bodies import (
     NO_STORE,
     check_no_body,
@@ -72,21 +72,30 @@ class Retriever:
         if self.batcher.sheds(arrived):
             raise OverloadError
         is_preview = PREVIEW in scope["headers"]
-        body = await self.submit(text, is_post, arrived, is_preview, is_page, scope[TOKEN_USER])
+        replies = asyncio.Queue[bytes | Exception]()
+        self.submit(
+            replies.put_nowait, text, is_post, arrived, is_preview, is_page, scope[TOKEN_USER]
+        )
+        if isinstance(body := await replies.get(), Exception):
+            raise body
         headers = [_JSON, NO_STORE, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     def submit(
         self,
+        reply: Reply,
         text: bytes,
         is_body: bool,
         arrived: float,
         is_preview: bool,
         is_page: bool = False,
         token_user: str | None = None,
-    ) -> asyncio.Future[bytes]:
-        """Start on a request, given as a JSON body or else as a query string."""
+    ) -> None:
+        """Start on a request, given as a JSON body or else as a query string.
+
+        It raises if the request is refused at once, and then `reply` is not called.
+        """
         parse: Callable[[bytes], Request]
         parse = _page_from_body if is_page else request_from_body if is_body else request_from_query
         if token_user is not None:
@@ -95,19 +104,16 @@ class Retriever:
         # Each key of a filter may be a pass over the catalogue.
         keys = text.count(b":") + (0 if is_body else text.upper().count(b"%3A"))
         if len(text) > CHEAP_BYTES or keys > (_CHEAP_PAGE_KEYS if is_page else _CHEAP_KEYS):
-            return asyncio.create_task(
-                self._on_slow_path(lambda: Job(parse(text), arrived, is_preview=is_preview))
-            )
+            self._submit_slowly(lambda: Job(parse(text), arrived, is_preview=is_preview), reply)
+            return
         work = work_of(request := parse(text), self._engine.view.config)
         if work > (COSTLY_PAGE_WORK if is_page else COSTLY_WORK):
-            return asyncio.create_task(
-                self._on_slow_path(lambda: Job(request, arrived, is_preview=is_preview))
-            )
-        return self.batcher.submit(
-            Job(request, arrived, may_degrade=True, is_preview=is_preview), work
-        )
+            self._submit_slowly(partial(Job, request, arrived, is_preview=is_preview), reply)
+        else:
+            job = Job(request, arrived, may_degrade=True, is_preview=is_preview)
+            self.batcher.submit(job, work, reply)
 
-    async def _on_slow_path(self, make_job: Callable[[], Job]) -> bytes:
+    def _submit_slowly(self, make_job: Callable[[], Job], reply: Reply) -> None:
         if self._costly_waiting >= _MAX_COSTLY_WAITING:
             self._telemetry.count("shed")
             raise OverloadError
@@ -116,10 +122,15 @@ class Retriever:
             job, stopwatch = make_job(), Stopwatch()
             return self._engine.answer_slowly(job, stopwatch), stopwatch
 
-        self._costly_waiting += 1
-        try:
-            answered, stopwatch = await asyncio.wrap_future(self._thread.submit(run))
-        finally:
+        def finish(future: asyncio.Future[tuple[Done, Stopwatch]]) -> None:
             self._costly_waiting -= 1
-        self._telemetry.record(answered.answers, stopwatch.seconds)
-        return answered.body
+            try:
+                answered, stopwatch = future.result()
+            except Exception as error:
+                reply(error)
+            else:
+                reply(answered.body)
+                self._telemetry.record(answered.answers, stopwatch.seconds)
+
+        asyncio.wrap_future(self._thread.submit(run)).add_done_callback(finish)
+        self._costly_waiting += 1
