@@ -6,10 +6,14 @@ from contextlib import suppress
 import pytest
 
 from shortlist.api.errors import NotFoundError
-from shortlist.engine import Engine
-from shortlist.journal.changes import EVENTS_PER_SLICE, LONG_HISTORY
+from shortlist.api.page import PageRequest
+from shortlist.api.schema import Request
+from shortlist.engine import Engine, Job
+from shortlist.engine.executor import HistoryPending
+from shortlist.journal.changes import EVENTS_PER_READ, EVENTS_PER_SLICE, LONG_HISTORY
 from shortlist.journal.counters import COUNTERS_FILE
 from shortlist.journal.journal import Journal
+from shortlist.retrieval.pipeline import Stopwatch
 from shortlist_index.errors import InputError
 from tests import killed_writers
 from tests.servers import eventually
@@ -123,3 +127,16 @@ def test_a_very_long_history_is_read_before_it_is_asked_for(home):
     running.retrieve()
     eventually(lambda: running.view.users.recent_events._long.get("long"))
     assert ids(started.retrieve(user="long")) == ids(running.retrieve(user="long")) == ["e"]
+
+
+def test_a_page_finishes_though_its_users_histories_do_not_fit_the_cache(home, monkeypatch):
+    monkeypatch.setattr("shortlist.state.recent_events._LONG_CACHE_BYTES", 1000)
+    users, reader = [f"crawler{number}" for number in range(6)], Engine.open(home)
+    for user in users:
+        post(reader, *[(user, "a")] * 2 * EVENTS_PER_READ, (user, "b"))
+    page = PageRequest(rows=[Request(user=user, k=5) for user in users])
+    outcomes = (reader.answer([Job(page, 0)], Stopwatch())[0] for _ in range(20))
+    done = next(outcome for outcome in outcomes if not isinstance(outcome, HistoryPending))
+    assert [len(row.retrieval.query.history) for row in done.answers] == [
+        2 * EVENTS_PER_READ + 1
+    ] * len(users)

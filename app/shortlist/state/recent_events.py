@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from numpy.typing import NDArray
 
 from shortlist.journal.changes import EVENTS_PER_READ, RECENT_EVENTS, Changes
@@ -16,6 +16,7 @@ from shortlist_index.arrays import Floats, Rows, Times, Types, grown
 _SHORT_CACHE_BYTES, _LONG_CACHE_BYTES = 16 << 20, 32 << 20
 _BYTES_PER_EVENT, _BYTES_PER_ID, _BYTES_PER_USER = 23, 150, 2000
 _SLOTS = 1 << 18
+_MOST_HELD, _HELD_SECONDS = 1000, 10
 
 
 class UserHistory(NamedTuple):
@@ -111,6 +112,9 @@ class RecentEventCache:
         self._absorbed, self._ids = absorbed, ids
         self._short: LRUCache[str, RecentEvents] = LRUCache(_SHORT_CACHE_BYTES, RecentEvents.size)
         self._long: LRUCache[str, RecentEvents] = LRUCache(_LONG_CACHE_BYTES, RecentEvents.size)
+        self._held: TTLCache[str, RecentEvents] = TTLCache(_MOST_HELD, _HELD_SECONDS)
+        """The long histories of a batch that must be tried again. A page needs all of its users'
+        at once, and would never finish if they kept pushing each other out of the cache."""
         self._in_batch: dict[str, RecentEvents] = {}
         self._last_written = np.zeros(_SLOTS, np.int64)
         """By a hash of the user: a position that none of their noted events comes after."""
@@ -156,6 +160,7 @@ class RecentEventCache:
             rows = changes.events.get(user_id, ())
             if recent.first_position < start:
                 self._long.pop(user_id, None)
+                self._held.pop(user_id, None)
                 recent, rows = RecentEvents(start), ()
                 unfinished.add(user_id)
             elif len(rows) == EVENTS_PER_READ:
@@ -168,6 +173,9 @@ class RecentEventCache:
             if recent.is_long():
                 self._short.pop(user_id, None)
             (self._long if recent.is_long() else self._short)[user_id] = recent
+        if unfinished:
+            self._held.update(pair for pair in self._in_batch.items() if pair[1].is_long())
+        self._held.expire()
         return unfinished
 
     def of(self, user_id: str) -> RecentEvents | None:
@@ -176,7 +184,7 @@ class RecentEventCache:
 
     def _pinned(self, user_id: str) -> RecentEvents | None:
         """What is cached for an id. It stays for this batch, whatever the caches drop."""
-        for cache in (self._long, self._short):
+        for cache in (self._long, self._short, self._held):
             if user_id in cache:
                 return self._in_batch.setdefault(user_id, cache[user_id])
         return self._in_batch.get(user_id)
