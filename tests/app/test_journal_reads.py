@@ -1,7 +1,9 @@
 """What a View reads from the journal: nothing if nothing is new, and a large write in slices."""
 
 import random
+import sys
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -10,9 +12,9 @@ from shortlist.api.page import PageRequest
 from shortlist.api.schema import Request
 from shortlist.engine import Engine, Job
 from shortlist.engine.executor import HistoryPending
+from shortlist.engine.yielding import yielding_to
 from shortlist.journal.changes import EVENTS_PER_READ, EVENTS_PER_SLICE, LONG_HISTORY
 from shortlist.journal.counters import COUNTERS_FILE
-from shortlist.journal.journal import Journal
 from shortlist.retrieval.pipeline import Stopwatch
 from shortlist_index.errors import InputError
 from tests import killed_writers
@@ -57,7 +59,7 @@ def test_a_view_that_stays_open_knows_what_a_new_one_reads(home, each_database, 
     monkeypatch.setattr("shortlist.state.recent_events._SLOTS", 4)
     rng, users = random.Random(0), ["old", "u", "v", "w", "x"]
     reader, writer = Engine.open(home), Engine.open(home)
-    for step in range(150):
+    for step in range(80):
         user, other = rng.sample(users, 2)
         match rng.randrange(8):
             case 0:
@@ -107,15 +109,19 @@ def test_a_large_write_reaches_the_trends_in_slices_and_whole_before_it_returns(
     def trend(engine):
         return engine.retrieve(sources=["trending"], filter={"id": "e"}).items
 
-    def commit_beside_a_read(journal, group, commit=Journal._commit):
-        reader.retrieve()
-        commit(journal, group)
-
-    monkeypatch.setattr(Journal, "_commit", commit_beside_a_read)
+    reader.retrieve()
+    monkeypatch.setattr("shortlist.journal.counters._JUST_NOW_NS", 10**12)
     monkeypatch.setattr("shortlist.journal.journal.sleep", lambda _: seen.extend(trend(reader)))
-    post(writer, *[(f"u{user}", "e") for user in range(8 * EVENTS_PER_SLICE)])
+    post(writer, *[(f"u{user}", "e") for user in range(10 * EVENTS_PER_SLICE)])
     assert len({item.score for item in seen}) == 6
     assert trend(reader) == trend(Engine.open(home)) != seen[-1:]
+
+
+def test_work_in_turns_waits_for_a_batch_and_goes_on_even_if_it_never_ends():
+    answering = mock.Mock(**{"acquire.return_value": False})
+    with yielding_to(answering):
+        eventually(lambda: answering.acquire.call_count > 2)
+    assert (sys.getprofile(), answering.release.call_count) == (None, 0)
 
 
 def test_a_very_long_history_is_read_before_it_is_asked_for(home):

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Self, Unpack
@@ -45,6 +45,7 @@ from shortlist.engine.executor import (
 from shortlist.engine.insights import BackgroundCount, read_insights
 from shortlist.engine.segment import write_calls
 from shortlist.engine.watcher import ReleaseWatcher
+from shortlist.engine.yielding import yielding_to
 from shortlist.experiments.exposure_log import ExposureLog
 from shortlist.experiments.report import reports
 from shortlist.gpu.device import Device, DeviceName, named_device
@@ -61,6 +62,8 @@ logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.2
 _PAUSE_BETWEEN_SLICES = 0.002
+_BUSY_SECONDS = 0.1
+_LARGE_WRITE = 500
 _BATCH_SIZE = 64
 """Other threads get their turn between batches."""
 _decode_items = msgspec.json.Decoder(list[schema.Item]).decode
@@ -84,6 +87,7 @@ class Engine:
         self._exposures = ExposureLog(self._writer)
         self._reading, self._refreshing = threading.Lock(), threading.Lock()
         self._process = os.getpid()
+        self._busy_until = 0.0
 
         self._closed = threading.Event()
         weakref.finalize(self, self._closed.set)
@@ -180,6 +184,7 @@ class Engine:
 
     def answer(self, jobs: Sequence[Job], stopwatch: Stopwatch) -> list[Outcome]:
         """One batch, from parsed requests to encoded answers. A server calls this."""
+        self._busy_until = perf_counter() + _BUSY_SECONDS
         with self._reading:
             return self._answer(self._executor, self._reader, jobs, stopwatch)
 
@@ -235,8 +240,9 @@ class Engine:
         """This and the next three take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
-        events = writes.checked_events(body.events, now, self.view.schema.rating_scale)
-        stored = self._writer.append_events(events, now, self.view.schema, token_user)
+        with self._in_turns(len(body.events) > _LARGE_WRITE):
+            events = writes.checked_events(body.events, now, self.view.schema.rating_scale)
+            stored = self._writer.append_events(events, now, self.view.schema, token_user)
         return AcceptedEvents(stored, len(events) - stored)
 
     def write_items(self, body: ItemChanges) -> Accepted:
@@ -246,7 +252,8 @@ class Engine:
         if not body.create:
             with self.current() as current:
                 writes.check_items_exist(items, current)
-        self._writer.put_items(items, view.schema)
+        with self._in_turns(len(items) > _LARGE_WRITE):
+            self._writer.put_items(items, view.schema)
         self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
 
@@ -254,7 +261,8 @@ class Engine:
         self.check_usable()
         users = writes.checked_users(body.users)
         self._exposures.flush()  # They decide which variant a login keeps.
-        self._writer.put_users(users, self.view.schema)
+        with self._in_turns(len(users) > _LARGE_WRITE):
+            self._writer.put_users(users, self.view.schema)
         return Accepted(len(users))
 
     def write_segment(self, body: SegmentCalls, id_prefix: str | None = None) -> AcceptedCalls:
@@ -329,6 +337,11 @@ class Engine:
                     yield view
                     return
 
+    def _in_turns(self, is_long: bool = True) -> AbstractContextManager[None]:
+        """For work that should yield to retrieves. That slows it, so only if there are any."""
+        is_busy = is_long and perf_counter() < self._busy_until
+        return yielding_to(self._reading) if is_busy else nullcontext()
+
     def _try_to_catch_up(self) -> None:
         with suppress(JournalError), self.current():
             pass
@@ -346,9 +359,11 @@ class Engine:
         with self._refreshing:
             if before := self.watcher.error:  # A refused config may be waiting for a write.
                 self._try_to_catch_up()
-            if executor := self.watcher.next(self._executor):
-                with self._reading:
-                    self._executor = executor
+            with self._in_turns():
+                executor = self.watcher.next(self._executor)
+            if executor:
+                with self._reading:  # The old one is let go outside the lock, as that takes long.
+                    self._executor, executor = executor, self._executor
                 self._slow_path.close()
             if self.watcher.error not in (None, before):
                 logger.error(
@@ -382,7 +397,8 @@ def _watch(
             if alive := engine():
                 alive.refresh()
                 with suppress(JournalError):
-                    count.step(alive.view.config.events, alive.view.position)
+                    with alive._in_turns():
+                        count.step(alive.view.config.events, alive.view.position)
                     alive.read_long_histories()
         except Exception:  # The next release may be sound, so the thread must go on.
             logger.exception("Following the home folder failed.")

@@ -20,7 +20,7 @@ RECENT_EVENTS = 20_000
 """How many of the latest positions count towards live trends."""
 EVENTS_PER_READ = 500
 """The limit for one user. A longer history takes several reads, so it holds up nobody else."""
-EVENTS_PER_SLICE = 250
+EVENTS_PER_SLICE = 125
 """How many events a read adds to the trends, of a large write that has not returned yet."""
 LONG_HISTORY = 20_000
 """A history of this many events takes so long to read that it is read before it is asked for."""

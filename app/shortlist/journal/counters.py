@@ -3,13 +3,15 @@
 import mmap
 import threading
 from pathlib import Path
+from time import monotonic_ns
 
 from shortlist.journal.sqlite import cannot_open, flocked
 
 COUNTERS_FILE = "journal.counters"
 
-_OFFERED, _REQUIRED, _READS = range(3)
+_OFFERED, _REQUIRED, _LAST_READ = range(3)
 _BYTES = 24
+_JUST_NOW_NS = 50_000_000
 
 
 class SharedCounters:
@@ -40,12 +42,12 @@ class SharedCounters:
         return self._values[_REQUIRED]
 
     @property
-    def reads(self) -> int:
-        """It changes when any process reads. Readers take no lock, so it is no exact count."""
-        return self._values[_READS]
+    def has_readers(self) -> bool:
+        """Whether any process has read just now."""
+        return 0 <= monotonic_ns() - self._values[_LAST_READ] < _JUST_NOW_NS
 
     def note_read(self) -> None:
-        self._values[_READS] += 1
+        self._values[_LAST_READ] = monotonic_ns()
 
     def offer(self, position: int) -> None:
         """Call it inside the transaction. A crash may then cost a read, but hides no write."""

@@ -122,13 +122,12 @@ class Journal:
         """Apply a change by group commit: one thread commits every change that is waiting."""
         done: Future[Result] = Future()
         self._pending.append((change, done))
-        reads_before = self._counters and self._counters.reads
         with self._committing:
             if not done.done():
                 self._commit([self._pending.popleft() for _ in range(len(self._pending))])
         result = done.result()
         if self._counters:
-            _require(self._counters, self.last_written, self._counters.reads != reads_before)
+            _require(self._counters, self.last_written)
         return result
 
     def _commit(self, group: list[_PendingWrite]) -> None:
@@ -238,9 +237,11 @@ class Journal:
             self.write(lambda transaction: transaction.note_wiped(owed))
 
 
-def _require(counters: SharedCounters, position: int, has_readers: bool) -> None:
+def _require(counters: SharedCounters, position: int) -> None:
     """Oblige readers to count the events up to there: a slice at a time, so that none stalls."""
-    while has_readers and 2 * EVENTS_PER_SLICE < position - counters.required <= RECENT_EVENTS:
+    while 4 * EVENTS_PER_SLICE < position - counters.required <= RECENT_EVENTS:
+        if not counters.has_readers:
+            break
         counters.require(min(counters.required + EVENTS_PER_SLICE, position))
         sleep(_SECONDS_PER_SLICE)
     if position > counters.required:

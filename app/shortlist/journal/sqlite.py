@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sqlite3
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ SMALLEST_BYTES = 4096
 """One page. SQLite takes a shorter file for a new database."""
 
 _BUSY_SECONDS = 10
+_STEPS_BETWEEN_CALLS = 3000
 
 
 class Sqlite:
@@ -53,6 +55,9 @@ class Sqlite:
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         try:
+            # A thread that works in turns has a profile hook, and can pause only at a Python call.
+            call = sys.getprofile() and (lambda: False)
+            self._connection.set_progress_handler(call, _STEPS_BETWEEN_CALLS)
             return self._connection.execute(sql, parameters).fetchall()
         except sqlite3.DatabaseError as error:
             raise JournalError(f"The journal {self._path.name} failed: {error}.") from error
