@@ -8,7 +8,6 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 if __name__ == "__main__":
     # PyTorch builds this table of operators anew for each export, by parsing their source.
-    ONNXRegistry.from_torchlib = cache(ONNXRegistry.from_torchlib)
-    ONNXRegistry.from_torchlib()
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
     gc.freeze()  # An export sets off many full collections.
     runpy.run_module("shortlist_models.two_tower.worker", run_name="__main__")
