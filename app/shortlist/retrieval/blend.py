@@ -4,6 +4,7 @@ Backfill follows it, and keeps the guarantee of min(k, eligible) items whatever 
 """
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,9 @@ from shortlist_index.kernels.top_k import best_positions
 from shortlist_models.blend.model import BlendModel
 
 _MAX_CACHED_SCORERS = 1000
+_PROPOSALS_AT_ONCE = 1600
+"""Of each source. More features would leave the cache, and cost page faults in every batch."""
+_limit_of = attrgetter("limit")
 
 
 class Scorer(NamedTuple):
@@ -88,12 +92,15 @@ class Blender:
             name = query.intent.name
             is_learned = name in self._learned and self.suits_learned(query)
             alike.setdefault((name, query.sources, query.is_blended, is_learned), []).append(index)
-        if len(alike) == 1:
+        at_once = max(_PROPOSALS_AT_ONCE // max(map(_limit_of, queries), default=1), 1)
+        if len(alike) == 1 and len(queries) <= at_once:
             return self._blend_alike(queries, proposals, *alike)
         ranked: dict[int, Ranked] = {}
-        for kind, indexes in alike.items():
-            some = [queries[index] for index in indexes], [proposals[index] for index in indexes]
-            ranked.update(zip(indexes, self._blend_alike(*some, kind), strict=True))
+        for kind, all_indexes in alike.items():
+            for start in range(0, len(all_indexes), at_once):
+                indexes = all_indexes[start : start + at_once]
+                some = [queries[i] for i in indexes], [proposals[i] for i in indexes]
+                ranked.update(zip(indexes, self._blend_alike(*some, kind), strict=True))
         return [ranked[index] for index in range(len(queries))]
 
     def suits_learned(self, query: Query) -> bool:

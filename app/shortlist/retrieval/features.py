@@ -34,7 +34,7 @@ from shortlist.state.text import TextSearch
 from shortlist.state.trends import Trends
 from shortlist.state.vectors import Vectors
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows, values_at
-from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.dot import dot_rows
 from shortlist_models.counts.content import ContentIndex
 from shortlist_models.onnx.item_tower import Contents
@@ -317,17 +317,17 @@ def _count_features(
     out: Matrix,
 ) -> None:
     """A row past the end of a table keeps its zero."""
-    for row in rows[: len(rows) * (len(out) > 2)]:
-        prefetch(priors, row * priors.shape[1])
     for feature in range(min(len(out), 2)):
         by_row, top = (trend, top_trend) if feature else (popularity, top_popularity)
         shares, scale = out[feature], np.float32(1 / top if top else 0)
-        for column, row in enumerate(rows):
-            if row < len(by_row):
-                shares[column] = by_row[np.uint32(row)] * scale
+        for column in range(len(rows)):
+            if rows[column] < len(by_row):
+                shares[column] = by_row[np.uint32(rows[column])] * scale
         for _ in range(roots):
             for column in range(len(rows)):
                 shares[column] = np.sqrt(shares[column])
-    for column, row in enumerate(rows):
-        for feature in range(2, len(out) if row < len(priors) else 0):
-            out[feature, column] = priors[np.uint32(row), feature - 2]
+    for prior in range(len(out) - 2):
+        values = out[2 + prior]
+        for column in range(len(rows)):
+            if rows[column] < len(priors):
+                values[column] = priors[np.uint32(rows[column]), prior]

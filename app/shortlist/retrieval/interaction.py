@@ -27,19 +27,29 @@ _DECAYS = (0, 1.5, 0.3)
 _BY_AGE = np.float32(1 + np.arange(SPARSE_ITEMS)) ** -np.array(_DECAYS, np.float32)[:, None]
 _BLOCK = 8
 """How many candidates `_products` takes: enough sums at once to keep the multipliers busy."""
+_IN_ORDER = np.arange(_BLOCK, dtype=np.int32)
 _NO_TOKEN = -1
 
 
 @kernel
-def _products(block: Matrix, by_lane: Matrix, out: Matrix, line: int) -> None:
-    """out[line : line + _BLOCK] = block @ by_lane."""
+def _products(
+    table: Matrix, rows: Rows, first: int, by_lane: Matrix, out: Matrix, line: int
+) -> None:
+    """out[line:][:_BLOCK] = table[rows[first:][:_BLOCK]] @ by_lane. The last row pads `rows`."""
+
+    def row(place: int) -> np.uint64:
+        return np.uint64(rows[np.uint64(min(first + place, len(rows) - 1))])
+
+    of_a, of_b, of_c, of_d = row(0), row(1), row(2), row(3)
+    of_e, of_f, of_g, of_h = row(4), row(5), row(6), row(7)
     a = b = c = d = e = f = g = h = splat(0)
     for column in range(len(by_lane)):
+        prefetch(table, np.int64(row(2 * _BLOCK + column % _BLOCK)) * len(by_lane) + column)
         items = load(by_lane, column * WIDTH)
-        a, b = fma(splat(block[0, column]), items, a), fma(splat(block[1, column]), items, b)
-        c, d = fma(splat(block[2, column]), items, c), fma(splat(block[3, column]), items, d)
-        e, f = fma(splat(block[4, column]), items, e), fma(splat(block[5, column]), items, f)
-        g, h = fma(splat(block[6, column]), items, g), fma(splat(block[7, column]), items, h)
+        a, b = fma(splat(table[of_a, column]), items, a), fma(splat(table[of_b, column]), items, b)
+        c, d = fma(splat(table[of_c, column]), items, c), fma(splat(table[of_d, column]), items, d)
+        e, f = fma(splat(table[of_e, column]), items, e), fma(splat(table[of_f, column]), items, f)
+        g, h = fma(splat(table[of_g, column]), items, g), fma(splat(table[of_h, column]), items, h)
     store(out, line * WIDTH, a)
     store(out, (line + 1) * WIDTH, b)
     store(out, (line + 2) * WIDTH, c)
@@ -108,7 +118,7 @@ def attend_by_vector(
 ) -> None:
     """The dot product with the latest item, and then the heads."""
     width = vectors.shape[1]
-    block, by_lane = np.zeros((_BLOCK, width), np.float32), np.empty((width, WIDTH), np.float32)
+    by_lane = np.empty((width, WIDTH), np.float32)
     for query in range(len(bounds) - 1):
         start, end, newest = bounds[query], bounds[query + 1], item_bounds[query + 1] - 1
         own_weights = weights[item_bounds[query] : newest + 1]
@@ -120,14 +130,7 @@ def attend_by_vector(
                 by_lane[column, age] = item_vectors[item, column] * is_real
         similarities = np.empty((end - start + _BLOCK, WIDTH), np.float32)
         for first in range(start, end, _BLOCK):
-            for line in range(min(_BLOCK, end - first)):
-                row = np.uint64(rows[first + line])
-                ahead = rows[min(first + line + 2 * _BLOCK, len(rows) - 1)]
-                for column in range(0, width + 15, 16):
-                    prefetch(vectors, ahead * width + column)
-                for column in range(width):
-                    block[line, column] = vectors[row, column]
-            _products(block, by_lane, similarities, first - start)
+            _products(vectors, rows, first, by_lane, similarities, first - start)
         _mean_and_heads(similarities, own_weights, 1, out, start, end)
 
 
@@ -171,7 +174,7 @@ def attend_by_content(
                 scale, row = np.float32(row < known), min(row, known - 1)
                 for column in range(width):
                     block[line, column] = contents[np.uint64(row), column] * scale
-            _products(block, by_lane, similarities, first - start)
+            _products(block, _IN_ORDER, 0, by_lane, similarities, first - start)
         _mean_and_heads(similarities, own_weights, averaged[query], out, start, end)
 
 

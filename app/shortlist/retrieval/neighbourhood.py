@@ -208,10 +208,12 @@ def related_features(
     for column, position in enumerate(positions):
         leads[column] = scores[position] * is_held[column]
         highest = max(highest, leads[column])
-        for channel in range(len(out) - 1):
-            out[1 + channel, np.uint64(start + column)] = sums[position, channel]
-    for feature in range(len(out)):
-        values = out[feature, start:]
-        scale = np.float32(1 / highest if highest and not feature else 1)
+    scale = np.float32(1 / highest if highest else 1)
+    for column in range(len(wanted)):
+        leads[column] = np.sqrt(leads[column] * scale)
+    for channel in range(len(out) - 1):
+        values = out[1 + channel, start:]
         for column in range(len(wanted)):
-            values[column] = np.sqrt(values[column] * is_held[column] * scale)
+            values[column] = sums[positions[column], channel]
+        for column in range(len(wanted)):
+            values[column] = np.sqrt(values[column] * is_held[column])

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from shortlist_index.arrays import Floats, Matrix
-from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.compiler import kernel, prefetch
 from shortlist_index.kernels.simd import WIDTH, fma, load, relu, splat, store
 
 _FORMAT_1_FEATURES = (
@@ -82,6 +82,7 @@ def _score(
     for start in range(0, count, WIDTH):
         score = splat(0)
         for feature in range(len(linear)):
+            prefetch(features, feature * count + start + 4 * WIDTH)
             if start + WIDTH <= count:
                 store(block, feature * WIDTH, load(features, feature * count + start))
             else:
