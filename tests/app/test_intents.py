@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from shortlist import Engine
+from shortlist.retrieval.neighbourhood import related_scores
 from shortlist_index.errors import InputError
+from shortlist_models.onnx.feeds import UserState
 from tests.servers import demo_home
 from tests.shops import fan, ids, import_release, post
 from tests.stored_home import FIXTURES
@@ -109,6 +111,19 @@ def test_weights_count_for_vectors_that_came_without_a_tower(tmp_path):
             events = zip("ae", weights, strict=True)
             post(engine, *({"user": user, "item": item, "weight": own} for item, own in events))
             assert ids(engine.retrieve(user=user, sources=["ann"], k=1)) == [user]
+
+
+@pytest.mark.parametrize("name", ["related", "basket", "content"])
+def test_an_items_affinity_is_what_it_would_score_as_the_only_seed(demo, name):
+    source, count = demo.pipeline.sources.by_name[name], len(demo.view.items.ids)
+    items, rows = (
+        np.int32([0, 7, 200, count + 5, 31]),
+        np.arange(count, dtype=np.int32)[::-2].copy(),
+    )
+    alone = [source.neighbourhood(UserState(items[:0], item)) for item in items[:, None]]
+    expected = np.array([related_scores(rows, *near) for near in alone])
+    assert expected.any()
+    np.testing.assert_allclose(source.affinity(items, rows), expected, rtol=1e-5)
 
 
 def test_because_names_the_history_items_of_the_same_taste(demo):

@@ -42,7 +42,9 @@ def _causes(query: Query, rows: Rows) -> tuple[Rows, Floats]:
     """The distinct seeds and latest items, and any of `rows` that the user had, with weights."""
     history, seeds = query.history, query.seeds[-_LATEST_ITEMS:]
     ages = np.arange(len(history))[::-1]
-    is_kept = (ages < _LATEST_ITEMS) | np.isin(history, rows[:_LATEST_ITEMS])
+    is_kept = ages < _LATEST_ITEMS
+    if len(history) > _LATEST_ITEMS:
+        is_kept |= np.isin(history, rows[:_LATEST_ITEMS])
     priors = query.user.weights[is_kept] / (1 + ages[is_kept] / 3)
     priors *= _HISTORY_BESIDE_SEEDS if query.intent.subject == "seed" else 1
     causes, places = np.unique(np.append(history[is_kept], seeds), return_inverse=True)

@@ -14,6 +14,9 @@ CHANNELS = 6
 """Each relation's sum twice: led by the last item or two, and over the longer past."""
 
 MOST_SEEDS = 200
+_BEFORE_WEIGHT, _SLOW_WEIGHT = np.float32(0.4), np.float32(2)
+SEED_WEIGHTS = np.array([1, _BEFORE_WEIGHT, 1 + _SLOW_WEIGHT], np.float32)
+"""What each relation's list counts in the score of a lone seed's neighbours."""
 _DIRECTED_ITEMS = 10
 _EMPTY = -1
 
@@ -155,8 +158,8 @@ def sum_neighbours(
                 sums[position, 3 + relation] += slow * scores[entry]
     combined = np.empty(found, np.float32)
     for line in range(found):
-        directed = sums[line, AFTER] + np.float32(0.4) * sums[line, BEFORE]
-        combined[line] = directed + sums[line, TOGETHER] + np.float32(2) * sums[line, 3 + TOGETHER]
+        directed = sums[line, AFTER] + _BEFORE_WEIGHT * sums[line, BEFORE]
+        combined[line] = directed + sums[line, TOGETHER] + _SLOW_WEIGHT * sums[line, 3 + TOGETHER]
     return met[:found], combined, sums[:found], slots
 
 
@@ -180,6 +183,29 @@ def sum_lists(
                 sums[position, 0] += weights[index] * score
                 sums[position, 1] = max(sums[position, 1], score)
     return met[:found], sums[:found, 0].copy(), sums[:found], slots
+
+
+@kernel
+def sums_by_item(
+    offsets: Offsets,
+    rows: Rows,
+    scores: Floats,
+    bounds: Offsets,
+    lists: Rows,
+    weights: Floats,
+    wanted: Rows,
+) -> Matrix:
+    """[items, wanted]: each distinct wanted row's weighted sum over each item's own lists."""
+    sums = np.zeros((len(bounds) - 1, len(wanted)), np.float32)
+    slots = hash_table(wanted, 4 * len(wanted))
+    for item in range(len(sums) if len(wanted) else 0):
+        for index in range(bounds[item], bounds[item + 1]):
+            if lists[index] < len(offsets) - 1:  # Or else it is newer than the table.
+                for entry in range(offsets[lists[index]], offsets[lists[index] + 1]):
+                    column = slots[np.uint64(slot_of(slots, wanted, rows[np.uint64(entry)]))]
+                    if column != _EMPTY:
+                        sums[item, column] += weights[index] * scores[np.uint64(entry)]
+    return sums
 
 
 @kernel

@@ -12,10 +12,11 @@ from shortlist.retrieval.neighbourhood import (
     DEEP,
     MOST_SEEDS,
     QUICK,
+    SEED_WEIGHTS,
     Neighbourhood,
-    related_scores,
     sum_lists,
     sum_neighbours,
+    sums_by_item,
 )
 from shortlist.retrieval.query import NO_PROPOSAL, Proposal, Query
 from shortlist.retrieval.repeats import recency_weighted_counts
@@ -26,7 +27,7 @@ from shortlist.state.recent_events import UserHistory
 from shortlist.state.trends import Trends
 from shortlist.state.users import Users
 from shortlist.state.vectors import Vectors
-from shortlist_index.arrays import NO_ROWS, Hits, Matrix, Rows, unit_length
+from shortlist_index.arrays import Hits, Matrix, Rows, unit_length
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
 from shortlist_index.search.planner import Search
@@ -95,10 +96,6 @@ class ItemToItem(Source):
         best = query.eligible.best(Hits(near.rows, near.scores), query.limit)
         return RelatedProposal(*best, neighbourhood=near)
 
-    def affinity(self, items: Rows, rows: Rows) -> Matrix:
-        alone = (self.neighbourhood(UserState(NO_ROWS, item)) for item in items[:, None])
-        return np.array([related_scores(rows, *near) for near in alone])
-
 
 class Related(ItemToItem):
     """The item-to-item neighbours of the seeds and of the history, the latest counting most."""
@@ -116,6 +113,11 @@ class Related(ItemToItem):
         past, limits = (subject.history, subject.weights), QUICK if is_quick else DEEP
         return Neighbourhood(*sum_neighbours(*self._neighbours, *past, subject.seeds, *limits))
 
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        lists = (3 * items[:, None] + np.arange(3)).astype(np.int32).ravel()
+        bounds, weights = 3 * np.arange(len(items) + 1), np.tile(SEED_WEIGHTS, len(items))
+        return sums_by_item(*self._neighbours, bounds, lists, weights, rows)
+
 
 class Basket(ItemToItem):
     """The items that were bought in the same visit as the seeds, or else as the latest items."""
@@ -130,6 +132,10 @@ class Basket(ItemToItem):
         shares = np.full(len(items), 1 / max(len(items), 1), np.float32)
         return Neighbourhood(*sum_lists(*self._baskets, items, shares))
 
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        bounds, weights = np.arange(len(items) + 1), np.ones(len(items), np.float32)
+        return sums_by_item(*self._baskets, bounds, items, weights, rows)
+
 
 class Content(ItemToItem):
     """The items that share the rarest words and values with the seeds, or the latest items."""
@@ -142,6 +148,12 @@ class Content(ItemToItem):
     def neighbourhood(self, subject: UserState, is_quick: bool = False) -> Neighbourhood:
         mean = self._index.mean_vector(subject.seeds if len(subject.seeds) else subject.history)
         return Neighbourhood(*sum_lists(*self._index.postings, *mean))
+
+    def affinity(self, items: Rows, rows: Rows) -> Matrix:
+        vectors, sums = self._index.vectors, np.zeros((len(items), len(rows)), np.float32)
+        is_known = items < len(vectors.offsets) - 1
+        sums[is_known] = sums_by_item(*self._index.postings, *vectors.select(items[is_known]), rows)
+        return sums
 
 
 class Popular(Source):
