@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,18 +91,28 @@ def serving(command: Command, **settings: str) -> Iterator[Server]:
     """Run a one-thread server that takes `--port`, from when it is ready until the block ends."""
     port = free_port()
     api = Api(f"http://127.0.0.1:{port}")
+    with running([*command, "--port", str(port)], api.is_ready, None, **settings) as pid:
+        yield Server(api, pid)
+
+
+@contextmanager
+def running(
+    command: Command, is_ready: Callable[[], bool], user: str | None = None, /, **settings: str
+) -> Iterator[int]:
+    """Run any program on one thread, from when it is ready until the block ends. Yield its id."""
     process = subprocess.Popen(
-        [*command, "--port", str(port)],
+        command,
         env=environment() | {"OMP_NUM_THREADS": "1"} | settings,
         stdout=subprocess.DEVNULL,
+        user=user,
     )
     try:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not api.is_ready():
+        while not is_ready():
             if process.poll() is not None or time.monotonic() > deadline:
                 raise failure(command, "never became ready")
             time.sleep(0.1)
-        yield Server(api, process.pid)
+        yield process.pid
     finally:
         process.terminate()
         try:

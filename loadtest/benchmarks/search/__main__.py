@@ -1,6 +1,6 @@
-"""Search alone, on one thread: Shortlist beside hnswlib, Faiss and ScaNN, at the same recall."""
+"""Search alone, on one thread: Shortlist beside the best libraries, at the same recall."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,23 +10,17 @@ import typer
 from benchmarks.harness import workload
 from benchmarks.harness.output import print_table, run_benchmark, say
 from benchmarks.search import datasets
-from benchmarks.search.datasets import KS, UNFILTERED, WIDE_AND_FAR, Case, SearchSet
+from benchmarks.search.datasets import UNFILTERED, Case, SearchSet
 from benchmarks.search.ours import Ours
-from benchmarks.search.peers import Peer, open_peers
-from benchmarks.search.timing import (
-    Timed,
-    TunedMethod,
-    fastest,
-    timed,
-    trial_microseconds,
-    tune_peers,
-)
+from benchmarks.search.peers import COPY_OF_ROWS, Peer, open_peers
+from benchmarks.search.timing import Timed, TunedMethod, fastest, timed, tune_peers
 from shortlist_index.errors import InputError
+from shortlist_index.search.packed_filters import MOST_ROWS
 
 UNFILTERED_COLUMNS = ("k", "side", "setting", "µs (recall)", "Shortlist's lead")
 FILTERED_COLUMNS = (
     *("k", "filter", "Shortlist, µs (recall)", "first use, µs"),
-    *("one Faiss strategy", "lead", "Faiss tuned for the filter", "lead"),
+    *("Faiss on a copy of the rows", "lead", "Faiss tuned for the filter", "lead"),
 )
 
 TunedCases = Sequence[tuple[Case, Sequence[TunedMethod]]]
@@ -68,46 +62,24 @@ def unfiltered_rows(
             yield [k, name, setting, *beside(results["auto"], entry, case, data)]
 
 
-def single_strategy(tuned_cases: TunedCases) -> list[TunedMethod]:
-    """The single method and effort that reaches the recall under all filters in the least time.
-
-    The wide, far filters are left out of that choice, since they could only make it slower.
-    """
-    methods = [
-        {(entry.peer, entry.method.label): entry for entry in tuned} for _, tuned in tuned_cases
-    ]
-    judged = [index for index, (case, _) in enumerate(tuned_cases) if case.name not in WIDE_AND_FAR]
-    strategies = []
-    for key in methods[0]:
-        if all(key in choices for choices in methods):
-            effort = max(methods[index][key].effort for index in judged)
-            strategies.append([choices[key]._replace(effort=effort) for choices in methods])
-
-    def total_microseconds(strategy: list[TunedMethod]) -> float:
-        return sum(trial_microseconds(strategy[index], tuned_cases[index][0]) for index in judged)
-
-    return min(strategies, key=total_microseconds)
-
-
-def filtered_rows(
-    data: SearchSet, ours: Ours, tuned_cases: TunedCases, single: Sequence[TunedMethod]
-) -> Iterator[list[str]]:
-    for (case, tuned), entry in zip(tuned_cases, single, strict=True):
+def filtered_rows(data: SearchSet, ours: Ours, tuned_cases: TunedCases) -> Iterator[list[str]]:
+    for case, tuned in tuned_cases:
         result, best = time_ours(ours, case, data), fastest(tuned, case)
+        copy = next(entry for entry in tuned if entry.peer == COPY_OF_ROWS)
         time, lead = beside(result, best, case, data)
         yield [
             *(f"{case.k:,}", case.name, shown(result), f"{ours.first_use_microseconds(case):,.0f}"),
-            *beside(result, entry, case, data),
+            *beside(result, copy, case, data),
             *(f"{time}, {best.peer.removeprefix('Faiss ')}", lead),
         ]
 
 
-def benchmark(data: SearchSet, reuse: bool) -> None:
+def benchmark(data: SearchSet, reuse: bool, left_out: Collection[str]) -> None:
     say(f"Preparing {data.name}")
-    cases, peers = data.cases(), open_peers(data)
+    cases, peers = data.cases(), open_peers(data, left_out)
     sides = {"auto": Ours(data, "auto", reuse)}
-    if sides["auto"].settings.kind == "exact":
-        sides["ivf-sq"] = Ours(data, "ivf-sq", reuse)
+    if len(data.vectors) <= MOST_ROWS:
+        sides["exact"] = Ours(data, "exact", reuse)
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     tuned_cases = [(case, tune_peers(data, peers, case)) for case in cases]
@@ -116,15 +88,9 @@ def benchmark(data: SearchSet, reuse: bool) -> None:
     print(f"{data.name}: {len(data.vectors):,} x {data.vectors.shape[1]}, one thread.\n")
     unfiltered = [pair for pair in tuned_cases if pair[0].name == UNFILTERED]
     print_table(UNFILTERED_COLUMNS, unfiltered_rows(data, sides, peers, unfiltered))
-    rows: list[list[str]] = []
     print()
-    for k in KS:
-        filtered = [pair for pair in tuned_cases if pair[0].name != UNFILTERED and pair[0].k == k]
-        single = single_strategy(filtered)
-        rows += filtered_rows(data, sides["auto"], filtered, single)
-        print(f"The one Faiss strategy at k = {k:,} is {single[0].peer}: {single[0]}.")
-    print()
-    print_table(FILTERED_COLUMNS, rows)
+    filtered = sorted((pair for pair in tuned_cases if pair[0].filter), key=lambda pair: pair[0].k)
+    print_table(FILTERED_COLUMNS, filtered_rows(data, sides["auto"], filtered))
     print(flush=True)
     faiss.omp_set_num_threads(threads)
 
@@ -140,14 +106,16 @@ def main(
         Path | None, typer.Option(exists=True, help="Search this trained release instead.")
     ] = None,
     reuse: Annotated[bool, typer.Option("--reuse", help="Keep Shortlist's last index.")] = False,
+    without: Annotated[list[str] | None, typer.Option(help="Leave out a peer, by name.")] = None,
 ) -> None:
     """Race Shortlist's search against its peers, with and without filters."""
+    left_out = without or []
     if vectors:
-        benchmark(datasets.of_vectors(vectors, data), reuse)
+        benchmark(datasets.of_vectors(vectors, data), reuse, left_out)
     if release:
-        benchmark(datasets.of_release(release, data), reuse)
+        benchmark(datasets.of_release(release, data), reuse, left_out)
     if not vectors and not release:
-        benchmark(datasets.of_workload(workload.cached(data, items, seed)), reuse)
+        benchmark(datasets.of_workload(workload.cached(data, items, seed)), reuse, left_out)
 
 
 if __name__ == "__main__":

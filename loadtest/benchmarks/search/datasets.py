@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 import xxhash
 
 from benchmarks.harness.workload import Workload, cached_folder
-from shortlist_index.arrays import NO_ROWS, Floats, Mask, Matrix, Rows, unit_length
+from shortlist_index.arrays import Floats, Mask, Matrix, Rows, unit_length
 from shortlist_index.errors import InputError
 from shortlist_index.kernels.dot import take_rows
 from shortlist_index.search.partition import sample_rows
 from shortlist_index.store.files import load_array, load_json
-from shortlist_models.onnx.feeds import TOWER_FILE, TowerSettings
+from shortlist_models.onnx.feeds import TOWER_FILE, TowerSettings, UserState, damped
 from shortlist_models.onnx.user_tower import OnnxTower
 
 KS = (100, 1_000)
@@ -128,9 +128,9 @@ def of_workload(workload: Workload) -> SearchSet:
     return SearchSet("Workload", workload.folder / "search", vectors, queries, items)
 
 
-def of_vectors(path: Path, data: Path) -> SearchSet:
-    """By cosine. The queries are rows that are taken out of the set."""
-    vectors = unit_length(np.load(path).astype(np.float32))
+def of_vectors(path: Path, data: Path, count: int | None = None) -> SearchSet:
+    """The first `count` vectors, by cosine. The queries are rows that are taken out of the set."""
+    vectors = unit_length(np.load(path)[: count and count + QUERIES].astype(np.float32))
     if len(vectors) < 10 * QUERIES:
         raise InputError(f"{path} has {len(vectors):,} rows, and needs {10 * QUERIES:,} or more.")
     held_out = np.random.default_rng(0).choice(len(vectors), QUERIES, replace=False)
@@ -139,15 +139,18 @@ def of_vectors(path: Path, data: Path) -> SearchSet:
 
 def of_release(release: Path, data: Path) -> SearchSet:
     """The item vectors of a release from `train`, with its users' tower outputs as queries."""
-    vectors, lines, offsets, events = (
-        load_array(release / f"{name}.npy")
-        for name in ("vectors", "item_lines", "histories.offsets", "histories.item")
+    vectors, lines = (load_array(release / f"{name}.npy") for name in ("vectors", "item_lines"))
+    offsets, events, weights, times = (
+        load_array(release / f"histories.{name}.npy")
+        for name in ("offsets", "item", "weight", "time")
     )
     users = np.random.default_rng(0).permutation(np.flatnonzero(np.diff(offsets)))[:QUERIES]
     if len(users) < QUERIES:
         raise InputError(f"{release} has {len(users):,} users with events, and needs {QUERIES:,}.")
-    histories = (events[offsets[user] : offsets[user + 1]] for user in users)
-    states: Any = [SimpleNamespace(history=rows, seeds=NO_ROWS, context={}) for rows in histories]
+    spans = (slice(offsets[user], offsets[user + 1]) for user in users)
+    states = [
+        UserState(events[span], weights=damped(weights[span]), times=times[span]) for span in spans
+    ]
     tables: Any = SimpleNamespace(item_vectors=partial(take_rows, vectors), item_lines=lines.take)
     tower = OnnxTower(
         release / TOWER_FILE, load_json(release / "about.json", ReleaseMetadata).tower

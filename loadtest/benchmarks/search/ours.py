@@ -28,7 +28,7 @@ FIRST_USES = 21
 class Ours:
     """Shortlist's index and planner, built on one data set."""
 
-    def __init__(self, data: SearchSet, kind: Literal["auto", "ivf-sq"], reuse: bool) -> None:
+    def __init__(self, data: SearchSet, kind: Literal["auto", "exact"], reuse: bool) -> None:
         def build(folder: Path) -> None:
             say(f"Building Shortlist's index, {kind}")
             builder = IndexBuilder(folder, kind, TARGET_RECALL)

@@ -1,7 +1,7 @@
 """The libraries that we compare with. Each builds its indexes once, and offers search methods."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,10 +15,13 @@ from benchmarks.harness.output import say
 from benchmarks.harness.workload import cached_folder
 from benchmarks.search.datasets import UNFILTERED, Case, SearchSet
 from shortlist_index.arrays import Floats, Matrix, Rows
+from shortlist_index.errors import InputError
 from shortlist_index.search.partition import sample_rows
 
+COPY_OF_ROWS = "Faiss flat"
 GRAPH_LINKS, GRAPH_BUILD_QUEUE = 32, 64
 RESCORES = (1.5, 2.0, 3.0, 5.0)
+ONE_BIT_RESCORES = (2.0, 4.0, 8.0, 16.0)
 
 Searcher = Callable[[Floats], Rows]
 
@@ -36,17 +39,28 @@ class Method(NamedTuple):
 Peer = Callable[[Case], Iterator[Method]]
 
 
-def open_peers(data: SearchSet) -> dict[str, Peer]:
-    peers = {
-        "Faiss IVF SQ8": faiss_ivf(data, fast_scan=False),
-        "Faiss IVF fast-scan": faiss_ivf(data, fast_scan=True),
-        "Faiss flat": faiss_flat(data),
-        "Faiss HNSW": faiss_hnsw(data),
-        "hnswlib": hnswlib(data),
+def open_peers(data: SearchSet, left_out: Collection[str]) -> dict[str, Peer]:
+    """Every peer but those named. Some are installed only on Linux x86-64."""
+    openers: dict[str, tuple[str, Callable[[SearchSet], Peer]]] = {
+        "ScaNN": ("scann", scann),
+        COPY_OF_ROWS: ("faiss", faiss_flat),
+        "Faiss IVF SQ8": ("faiss", partial(faiss_ivf, codec="SQ8")),
+        "Faiss IVF fast-scan": ("faiss", partial(faiss_ivf, codec=_product_codec(data.vectors))),
+        "Faiss IVF RaBitQ": ("faiss", partial(faiss_ivf, codec="RaBitQfs")),
+        "SymphonyQG": ("rabitqlib", symphony_qg),
+        "SVS": ("svs", svs),
+        "Faiss HNSW": ("faiss", faiss_hnsw),
+        "hnswlib": ("hnswlib", hnswlib),
     }
-    if find_spec("scann"):
-        return peers | {"ScaNN": scann(data)}
-    say("ScaNN is left out: it is installed only on Linux x86-64.")
+    optional = [name for name in openers if name != COPY_OF_ROWS]
+    if unknown := set(left_out).difference(optional):
+        raise InputError(f"--without takes {', '.join(optional)}, and not {min(unknown)!r}.")
+    peers = {}
+    for name, (module, opener) in openers.items():
+        if name not in left_out and find_spec(module):
+            peers[name] = opener(data)
+        else:
+            say(f"{name} is left out.")
     return peers
 
 
@@ -66,13 +80,62 @@ def hnswlib(data: SearchSet) -> Peer:
         index.set_ef(queue)
         return lambda query: index.knn_query(query, k, 1)[0][0].view(np.int64)
 
-    def methods(case: Case) -> Iterator[Method]:
-        if case.name == UNFILTERED:
-            yield Method(
-                f"M {GRAPH_LINKS}, ef {{}}", case.k, 16 * case.k, partial(searcher, case.k)
-            )
+    return partial(_graph_methods, searcher)
 
-    return methods
+
+def symphony_qg(data: SearchSet) -> Peer:
+    """It takes 64 dimensions or more, so narrower vectors get zeros."""
+    index_type, width = import_module("rabitqlib").SymqgIndex, data.vectors.shape[1]
+    padded_width = max(width, 64)
+
+    def build(folder: Path) -> None:
+        built = index_type(
+            padded_width,
+            max_degree=GRAPH_LINKS,
+            ef_construction=GRAPH_BUILD_QUEUE,
+            metric="ip",
+            seed=0,
+        )
+        built.add(np.pad(data.vectors, [(0, 0), (0, padded_width - width)]))
+        built.save(str(folder / "index"))
+
+    index = index_type.load(str(_built(data, "SymphonyQG", build) / "index"))
+    padded = np.zeros((1, padded_width), np.float32)
+
+    def search(k: int, queue: int, query: Floats) -> Rows:
+        padded[0, :width] = query
+        return index.search(padded, k, queue)[0][0]
+
+    return partial(_graph_methods, lambda k, queue: partial(search, k, queue))
+
+
+def svs(data: SearchSet) -> Peer:
+    """A Vamana graph over 16-bit floats. SVS's own compressions run only on Intel's CPUs."""
+    library = import_module("svs")
+    parts, metric = ("config", "graph", "data"), library.DistanceType.MIP
+
+    def build(folder: Path) -> None:
+        settings = library.VamanaBuildParameters(
+            graph_max_degree=GRAPH_LINKS, window_size=GRAPH_BUILD_QUEUE
+        )
+        halves = data.vectors.astype(np.float16)
+        built = library.Vamana.build(settings, halves, metric, faiss.omp_get_max_threads())
+        built.save(*(str(folder / part) for part in parts))
+
+    config, graph, vectors = (str(_built(data, "SVS", build) / part) for part in parts)
+    loaders = library.GraphLoader(graph), library.VectorDataLoader(vectors, library.float16)
+    index = library.Vamana(config, *loaders, metric)
+
+    def searcher(k: int, queue: int) -> Searcher:
+        index.search_window_size = queue
+        return lambda query: index.search(query, k)[0][0].view(np.int64)
+
+    return partial(_graph_methods, searcher)
+
+
+def _graph_methods(searcher: Callable[[int, int], Searcher], case: Case) -> Iterator[Method]:
+    if case.name == UNFILTERED:
+        yield Method(f"M {GRAPH_LINKS}, ef {{}}", case.k, 16 * case.k, partial(searcher, case.k))
 
 
 def scann(data: SearchSet) -> Peer:
@@ -125,11 +188,11 @@ def faiss_hnsw(data: SearchSet) -> Peer:
     return methods
 
 
-def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
+def faiss_ivf(data: SearchSet, codec: str) -> Peer:
+    """The candidates of any codec but SQ8 are re-scored exactly."""
     width, list_counts = data.vectors.shape[1], _list_counts(data.vectors)
-    # Two dimensions to a 4-bit code is the usual choice, but narrow vectors need one.
-    parts = width // 2 if width > 64 and width % 2 == 0 else width
-    codec = f"PQ{parts}x4fs" if fast_scan else "SQ8"
+    is_rabitq = codec.startswith("RaBitQ")
+    depths = () if codec == "SQ8" else ONE_BIT_RESCORES if is_rabitq else RESCORES
 
     def write_centroids(folder: Path, lists: int) -> None:
         clusters = faiss.Kmeans(width, lists, niter=10, spherical=True, min_points_per_centroid=1)
@@ -147,7 +210,7 @@ def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
         cells: _faiss_index(data, f"IVF{cells},{codec}", partial(build, cells))
         for cells in list_counts
     }
-    exact = _flat(data.vectors) if fast_scan else None
+    exact = _flat(data.vectors) if depths else None
 
     def searcher(case: Case, index: Any, rescore: float | None, probes: int) -> Searcher:
         settings = faiss.SearchParametersIVF(nprobe=probes, **_selecting(case))
@@ -161,9 +224,11 @@ def faiss_ivf(data: SearchSet, fast_scan: bool) -> Peer:
     def methods(case: Case) -> Iterator[Method]:
         # Filters take many probes, so tuning is slow, and fewer and longer lists suit them.
         is_filtered = case.name != UNFILTERED
-        rescores = RESCORES[1::2] if is_filtered else RESCORES
+        if is_filtered and is_rabitq:
+            return
+        rescores = depths[1::2] if is_filtered else depths
         for lists in list_counts[:1] if is_filtered else list_counts:
-            for rescore in rescores if fast_scan else (None,):
+            for rescore in rescores or (None,):
                 label = f"IVF{lists},{codec}, {{}} probes"
                 label += f", {rescore:g}x re-scored" if rescore else ""
                 yield Method(label, 1, lists, partial(searcher, case, indexes[lists], rescore))
@@ -183,6 +248,12 @@ def faiss_flat(data: SearchSet) -> Peer:
         yield Method("a copy of the eligible rows", 1, 1, partial(searcher, case))
 
     return methods
+
+
+def _product_codec(vectors: Matrix) -> str:
+    """Two dimensions to a 4-bit code is the usual choice, but narrow vectors need one."""
+    width = vectors.shape[1]
+    return f"PQ{width // 2 if width > 64 and width % 2 == 0 else width}x4fs"
 
 
 def _list_counts(vectors: Matrix) -> list[int]:

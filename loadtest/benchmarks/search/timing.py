@@ -83,10 +83,10 @@ def least_effort(method: Method, case: Case, vectors: Matrix) -> int | None:
 
 
 def fastest(choices: Iterable[TunedMethod], case: Case) -> TunedMethod:
-    return min(choices, key=lambda choice: trial_microseconds(choice, case))
+    return min(choices, key=lambda choice: _trial_microseconds(choice, case))
 
 
-def trial_microseconds(choice: TunedMethod, case: Case) -> float:
+def _trial_microseconds(choice: TunedMethod, case: Case) -> float:
     """A short timing on the tuning queries, to choose among methods."""
     return _one_pass(choice.searcher(), case.tuning.queries, PASS_S / 4, fewest=3)[0]
 

@@ -1,0 +1,1 @@
+"""`make bench-servers`: a `vector` request, beside real Redis and pgvector servers."""
