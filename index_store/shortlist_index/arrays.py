@@ -39,11 +39,6 @@ LARGEST_VALUE = 1e15
 """The bound on a vector's components, below which no dot product overflows float32."""
 
 
-def is_usable(vectors: Floats) -> Mask:
-    """Mark the vectors, along the last axis, that hold no NaN, infinite or huge value."""
-    return np.asarray((np.abs(vectors) <= LARGEST_VALUE).all(axis=-1))
-
-
 def unit_length(vectors: Floats) -> Floats:
     """Scale each vector, along the last axis, to length 1. A zero vector stays zero."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)

@@ -10,8 +10,11 @@ from shortlist_index.arrays import Hits
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.catalogue.ids import IdMap
-from shortlist_index.kernels.compiler import LANES, copy_bytes
+from shortlist_index.kernels.blocks import LANES
+from shortlist_index.kernels.compiler import copy_bytes
 from shortlist_index.kernels.dot import dot_codes, dot_rows, take_rows
+from shortlist_index.kernels.four_bit import decode, dot_cells, encode
+from shortlist_index.kernels.magnitude import is_usable
 from shortlist_index.kernels.top_k import best_positions, positions_between
 from shortlist_index.search.tuner import highest_scores
 
@@ -25,9 +28,11 @@ def test_best_positions_is_a_stable_sort(values, k):
     assert best_positions(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
 
 
-@given(st.integers(0, 3000), st.integers(1, 60), st.integers(1, 5000))
+@given(st.integers(0, 3000), st.integers(1, 600), st.integers(1, 5000))
 def test_selection_holds_among_many_scores_with_ties(count, k, distinct):
-    values = np.random.default_rng(count).integers(distinct, size=count).astype(np.float32)
+    values = (
+        np.random.default_rng(count).integers(-distinct, distinct, size=count).astype(np.float32)
+    )
     assert best_positions(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
     between = np.flatnonzero((values >= k) & (values < 9 * k))
     assert positions_between(values, k, 9 * k).tolist() == between.tolist()
@@ -52,6 +57,39 @@ def test_prefetching_loops_equal_plain_indexing(width, rows):
     rows, query = np.array(rows, np.int32), vectors[0]
     np.testing.assert_array_equal(take_rows(vectors, rows), vectors[rows])
     np.testing.assert_allclose(dot_rows(vectors, rows, query), vectors[rows] @ query, atol=1e-3)
+    alone = dot_rows(vectors, np.arange(50, dtype=np.int32), query)
+    np.testing.assert_array_equal(dot_rows(vectors, rows, query), alone[rows])
+
+
+@given(st.integers(1, 200), st.lists(st.integers(1, 40), min_size=1, max_size=6))
+def test_four_bit_scores_are_near_the_truth_and_can_bound_it(width, sizes):
+    random, boundaries = np.random.default_rng(width), np.cumsum([0, *sizes])
+    centroids = random.normal(size=(len(sizes), width)).astype(np.float32)
+    residuals = random.normal(size=(sum(sizes), width)).astype(np.float32)
+    vectors, query = centroids.repeat(sizes, axis=0) + residuals, centroids[0]
+    codes = encode(vectors, np.arange(len(vectors), dtype=np.int32), centroids, boundaries)
+    cells = np.arange(0, len(sizes), 2, dtype=np.int32)
+    truth = np.concatenate([vectors[boundaries[c] : boundaries[c + 1]] @ query for c in cells])
+    estimates, bounds = (dot_cells(*codes, cells, centroids @ query, query, m) for m in (0, 1e9))
+    assert (np.abs(estimates - truth) <= bounds - estimates + 1e-4).all()
+    assert np.abs(estimates - truth).mean() < 0.5 * np.linalg.norm(query)
+
+
+@given(st.integers(1, 200), st.integers(1, 40))
+def test_four_bit_scores_are_those_of_the_decoded_rows(width, count):
+    vectors = np.random.default_rng(count).normal(size=(count, width)).astype(np.float32)
+    rows, zeros = np.arange(count, dtype=np.int32), np.zeros((1, width), np.float32)
+    codes = encode(vectors, rows, zeros, np.array([0, count]))
+    assert (
+        np.abs(decode(codes) - vectors) <= 0.501 * np.outer(codes.scales[:count], codes.steps)
+    ).all()
+    found = dot_cells(*codes, rows[:1], zeros[0], vectors[0], 0)
+    np.testing.assert_allclose(found, decode(codes) @ vectors[0], atol=0.3)
+
+
+@given(st.lists(st.floats() | st.sampled_from([1e15, -1e15, 1.001e15])))
+def test_a_usable_vector_has_only_values_within_the_limit(values):
+    assert is_usable(np.array(values)) == all(abs(value) <= 1.0000001e15 for value in values)
 
 
 def test_copy_bytes_equals_a_slice_assignment():

@@ -13,13 +13,14 @@ from shortlist_index.search.batched_exact import BatchedExactSearch
 from shortlist_index.search.builder import INDEX_SETTINGS, VECTORS, IndexBuilder
 from shortlist_index.search.gpu_ivf_pq import GpuIvfPq, unpacked
 from shortlist_index.search.ivf_sq import IvfSqIndex
+from shortlist_index.search.packed_filters import PACK_AT_USE, PackedFilters
 from shortlist_index.search.params import IndexSettings
 from shortlist_index.search.planner import Planner, Search
 from shortlist_index.store.files import load_array, load_json
 from tests.devices import GPUS
 
 ITEMS, WIDTH, TOPICS = 12_000, 24, 40
-KINDS = ["exact", "ivf-sq", "ivf-pq", "hnsw"]
+KINDS = ["exact", "ivf-sq", "ivf-sq4", "ivf-pq", "hnsw"]
 
 
 class BuiltIndex:
@@ -120,13 +121,16 @@ def test_recall_holds_for_a_user_who_has_seen_the_nearest_items(built, seen):
 
 
 def test_recall_holds_where_the_best_scores_are_closer_than_the_codes_can_tell(tmp_path):
-    built = BuiltIndex(tmp_path, "ivf-sq", items=60_000)
+    built = BuiltIndex(tmp_path, "ivf-sq4", items=60_000)
 
     def lower_scores(query):
         scores = built.vectors @ query
         return scores < np.quantile(scores, 0.7)
 
     assert built.recall(10, lower_scores) >= 0.94
+    half = np.arange(60_000) % 2 == 0  # Enough rows for `probe` to stop early.
+    assert built.recall(100, lambda query: half) >= 0.94
+    assert built.search(built.queries[0], 100, half).rounds > 1
 
 
 def test_only_the_second_nearest_is_allowed(built):
@@ -169,6 +173,57 @@ def test_each_plan_serves_the_requests_that_it_suits(tmp_path):
         built.search(built.queries[0], 10, share_of_rows(share)).plan for share in (1, 0.4, 0.001)
     ]
     assert plans == ["overfetch", "probe", "scan"]
+
+
+@pytest.mark.parametrize("share", [1, 0.15])
+def test_a_repeated_filter_gives_the_answers_of_its_first_use(built, share):
+    mask = share_of_rows(share)
+    repeated = Bitmap.of(mask)
+    for query in built.queries[: 3 * PACK_AT_USE]:
+        seen = built.truth(query, 5, mask).astype(np.int32)
+        found = built.searcher.search([Search(query, 20, Eligible(repeated, seen))])[0]
+        assert found.hits.rows.tolist() == built.search(query, 20, mask, seen).hits.rows.tolist()
+
+
+AWKWARD_VECTORS = {
+    "normal": lambda random, shape: random.normal(size=shape),
+    "ties": lambda random, shape: random.integers(2, size=shape),
+    "sparse": lambda random, shape: random.random(shape) < 0.002,
+    "heavy tails": lambda random, shape: random.standard_cauchy(shape),
+    "far from zero": lambda random, shape: 1000 + random.normal(size=shape) / 1000,
+    "zeros": lambda random, shape: np.zeros(shape),
+}
+
+
+@settings(max_examples=40)
+@given(
+    kind=st.sampled_from(sorted(AWKWARD_VECTORS)),
+    width=st.sampled_from([1, 7, 50, 128]),
+    scale=st.sampled_from([1e-12, 1, 1e9]),
+    seed=st.integers(0, 99),
+)
+def test_packing_changes_no_answer_of_an_exact_index(kind, width, scale, seed):
+    random = np.random.default_rng(seed)
+    vectors = (scale * AWKWARD_VECTORS[kind](random, (1300, width))).astype(np.float32)
+    planner, mask = Planner(None, vectors, IndexSettings("exact", 0.95)), np.arange(1300) % 9 > 0
+    repeated = Eligible(Bitmap.of(mask))
+    for query in [*random.normal(size=(PACK_AT_USE, width)).astype(np.float32), *vectors[:5]]:
+        searches = [
+            Search(query, 10, eligible) for eligible in (repeated, Eligible(Bitmap.of(mask)))
+        ]
+        packed, plain = planner.search(searches)
+        np.testing.assert_array_equal(packed.hits, plain.hits)
+
+
+def test_packed_rows_rule_out_most_rows_and_keep_to_their_memory():
+    vectors = np.random.default_rng(0).normal(size=(2000, 32)).astype(np.float32)
+    filters = PackedFilters(vectors, cache_bytes=60_000)
+    first, second = (Bitmap.of(np.arange(2000) >= start) for start in (0, 1))
+    *early, packed = (filters.use(first) for _ in range(PACK_AT_USE))
+    assert not any(early) and filters.use(first) is packed
+    assert len(packed.contenders(vectors, vectors[0], 10, 5)) < 100
+    assert [filters.use(second) for _ in range(PACK_AT_USE)][-1]
+    assert filters.use(first) is None
 
 
 def test_a_filter_of_very_few_rows_is_not_worth_a_pass_over_all(tmp_path):
@@ -215,7 +270,7 @@ def test_a_tiny_catalogue_takes_any_kind(tmp_path, kind, items):
 
 
 def test_auto_keeps_the_kind_that_measured_fastest(tmp_path):
-    settings = BuiltIndex(tmp_path, "auto", items=21_000).settings
-    assert settings.microseconds.keys() >= {"ivf-sq", "ivf-pq"}
+    settings = BuiltIndex(tmp_path, "auto", items=10_001).settings
+    assert settings.microseconds.keys() >= {"ivf-sq", "ivf-sq4"}
     assert settings.microseconds[settings.kind] <= 1.2 * min(settings.microseconds.values())
-    assert {path.stem for path in tmp_path.glob("*.faiss")} == {"ivf-sq", settings.kind}
+    assert {path.name.split(".")[0] for path in tmp_path.glob("ivf*")} == {"ivf-sq", settings.kind}

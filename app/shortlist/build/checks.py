@@ -12,9 +12,10 @@ from shortlist.build.writer import sample_requests
 from shortlist.retrieval.pipeline import Pipeline
 from shortlist.retrieval.query import Query
 from shortlist.state.view import View
-from shortlist_index.arrays import Floats, Hits, is_usable
+from shortlist_index.arrays import Floats, Hits
 from shortlist_index.catalogue.catalogue import Catalogue
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.magnitude import is_usable
 from shortlist_models.onnx.feeds import TowerSettings
 from shortlist_models.onnx.session import ModelError
 
@@ -111,7 +112,7 @@ def _embed(view: View, query: Query) -> Floats:
             f"vectors have width {view.items.width}, which needs (1, {view.items.width}). "
             "Export both from one model, with the query vector as its first output."
         )
-    if not is_usable(vectors).all():
+    if not is_usable(vectors):
         raise InputError(f"The tower gives NaN or infinity for {shown}. {_TOWER_ADVICE}")
     return vectors[0]
 

@@ -27,8 +27,9 @@ from shortlist.build.towers import (
 from shortlist.build.writer import space_of
 from shortlist.release import Metric, Release
 from shortlist_index import times
-from shortlist_index.arrays import LARGEST_VALUE, Matrix, is_usable
+from shortlist_index.arrays import LARGEST_VALUE, Matrix
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.magnitude import is_usable
 from shortlist_index.search.partition import CHUNK_ROWS
 from shortlist_index.store.files import load_array
 from shortlist_models.data.dataset import Dataset
@@ -171,9 +172,8 @@ def _read_vectors(path: Path, dataset: Dataset) -> Matrix:
             f"{len(dataset.items):,}. Row i of the vectors must be row i of the items."
         )
     for start, chunk in _chunks(vectors):
-        unusable = np.flatnonzero(~is_usable(chunk))
-        if len(unusable):
-            row = start + int(unusable[0])
+        if not is_usable(chunk):
+            row = start + [*map(is_usable, chunk)].index(False)
             raise InputError(
                 f"--vectors {path}: row {row:,} (item {dataset.items['id'][row].as_py()!r}) holds "
                 f"NaN, infinity or a value above {LARGEST_VALUE:g}. Fix or remove that item."

@@ -165,7 +165,7 @@ class Publishing:
     """The options for a release."""
 
     index: Annotated[
-        Literal["auto", "exact", "ivf-sq", "ivf-pq", "hnsw"],
+        Literal["auto", "exact", "ivf-sq", "ivf-sq4", "ivf-pq", "hnsw"],
         _in("The release", "`auto` is exact when small, and else the fastest as measured."),
     ] = "auto"
     recall: Annotated[

@@ -16,7 +16,6 @@ from shortlist.retrieval.memo import NO_MEMO, Memo
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.protocol import LATE_FROM
 from shortlist.retrieval.sources.registry import SourceRegistry
-from shortlist.retrieval.tower import are_usable
 from shortlist.retrieval.variables import value_of
 from shortlist.state.items import Items
 from shortlist.state.recent_events import UserHistory
@@ -25,6 +24,7 @@ from shortlist_index.arrays import LARGEST_VALUE, NO_ROWS, Floats, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.magnitude import is_usable
 from shortlist_index.text.fields import check_searchable
 from shortlist_models.onnx.feeds import UserState
 from shortlist_models.onnx.user_tower import UserTower
@@ -207,6 +207,6 @@ def as_vector(values: list[float], width: int) -> Floats:
     if len(values) != width:
         raise InputError(f"`vector` has {len(values)} values, but this release's have {width}.")
     vector = np.frombuffer(array("f", values), np.float32)  # NumPy would warn of an overflow.
-    if not are_usable(vector):
+    if not is_usable(vector):
         raise InputError(f"`vector` must hold finite values, of size at most {LARGEST_VALUE:g}.")
     return vector

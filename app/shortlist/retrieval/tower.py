@@ -11,13 +11,9 @@ from shortlist.release import Metric
 from shortlist.retrieval.memo import key_of
 from shortlist.retrieval.query import Query
 from shortlist.retrieval.sources.registry import SourceRegistry
-from shortlist_index.arrays import (
-    LARGEST_VALUE,
-    NO_ROWS,
-    Floats,
-    Rows,
-)
+from shortlist_index.arrays import NO_ROWS, Floats, Rows
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.magnitude import is_usable
 from shortlist_models.onnx.feeds import Tables, UserState
 from shortlist_models.onnx.session import ModelError
 from shortlist_models.onnx.user_tower import UserTower
@@ -85,22 +81,13 @@ class TowerStage:
                 return [vector for user in users for vector in self._run([user])]
             logger.debug("%s", error)  # No louder, as it may quote the request.
             return [None]
-        if are_usable(vectors.ravel()):
+        if is_usable(vectors):
             return [vectors[index] for index in range(len(users))]
-        return [vector if are_usable(vector) else None for vector in vectors]
+        return [vector if is_usable(vector) else None for vector in vectors]
 
 
 def _flagged(query: Query, flag: Flag) -> Query:
     return query if flag in query.flags else replace(query, flags=(*query.flags, flag))
-
-
-@kernel
-def are_usable(values: Floats) -> bool:
-    """A quicker `is_usable`. It compares bits, since kernels assume that there is no NaN."""
-    largest, bit_patterns = np.int32(0), values.view(np.int32)
-    for index in range(len(values)):
-        largest = max(largest, np.int32(bit_patterns[index] & 0x7FFFFFFF))
-    return bool(largest <= np.float32(LARGEST_VALUE).view(np.int32))
 
 
 @kernel

@@ -3,12 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Mask, Offsets, Rows
+from shortlist_index.arrays import NO_ROWS, Bits, Floats, Hits, Mask, Matrix, Offsets, Rows
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.dot import dot_rows
 from shortlist_index.kernels.top_k import best_positions
 
 _EMPTY = -1
+_NONE = np.full(1, _EMPTY, np.int32), 0
 
 
 class Eligible:
@@ -22,7 +24,9 @@ class Eligible:
     def __init__(self, allowed: Bitmap, blocked: Rows = NO_ROWS) -> None:
         """`blocked` may repeat rows, and hold rows that are not allowed anyway."""
         self.allowed = allowed
-        self._slots, self.blocked_count = _hash_set(blocked, allowed.bits)
+        self._slots, self.blocked_count = (
+            _hash_set(blocked, allowed.bits) if len(blocked) else _NONE
+        )
         self.count = allowed.count - self.blocked_count
 
     def blocked_rows(self) -> Rows:
@@ -45,6 +49,10 @@ class Eligible:
     def best(self, hits: Hits, k: int) -> Hits:
         """The k highest eligible hits, best first. Equal scores keep their order."""
         return Hits(*_best(*hits, k, self.allowed.bits, self._slots))
+
+    def best_of(self, vectors: Matrix, rows: Rows, query: Floats, k: int) -> Hits:
+        """The same, of rows that it first scores exactly."""
+        return Hits(*_best_of(vectors, rows, query, k, self.allowed.bits, self._slots))
 
 
 @kernel
@@ -119,3 +127,10 @@ def _best(rows: Rows, scores: Floats, k: int, bits: Bits, slots: Rows) -> tuple[
     for rank in range(len(order)):
         order[rank], best_scores[rank] = kept_rows[order[rank]], kept_scores[order[rank]]
     return order, best_scores
+
+
+@kernel
+def _best_of(
+    vectors: Matrix, rows: Rows, query: Floats, k: int, bits: Bits, slots: Rows
+) -> tuple[Rows, Floats]:
+    return _best(rows, dot_rows(vectors, rows, query), k, bits, slots)

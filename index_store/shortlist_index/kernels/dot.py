@@ -3,7 +3,9 @@
 import numpy as np
 
 from shortlist_index.arrays import Bytes, Counts, Floats, Matrix, Offsets, Rows
-from shortlist_index.kernels.compiler import BLOCK_ROWS, LANES, Weights, dot_block, kernel, prefetch
+from shortlist_index.kernels.blocks import BLOCK_ROWS, LANES, Weights, dot_block, dot_floats
+from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.kernels.magnitude import largest_magnitude
 
 _BYTES_AHEAD = 8192
 
@@ -26,21 +28,17 @@ def take_rows(vectors: Matrix, rows: Rows) -> Matrix:
 def dot_rows(vectors: Matrix, rows: Rows, query: Floats) -> Floats:
     """Score the rows exactly. A row's score does not depend on the other rows in the call."""
     width = len(query)
-    ahead = _BYTES_AHEAD // (4 * width) + 1
-    scores = np.empty(len(rows), np.float32)
-    for position in range(-ahead, len(rows)):
-        if position + ahead < len(rows):
-            start = rows[position + ahead] * width
-            for column in range(0, width, 16):
-                prefetch(vectors, start + column)
-            prefetch(vectors, start + width - 1)
-        if position >= 0:
-            row = np.uint64(rows[position])
-            total = np.float32(0)
-            for column in range(width):
-                total += vectors[row, column] * query[column]
-            scores[position] = total
-    return scores
+    ahead = BLOCK_ROWS * (1 + _BYTES_AHEAD // (8 * BLOCK_ROWS * width))
+    starts = np.zeros(len(rows) + ahead + BLOCK_ROWS, np.int64)  # The padding scores row 0.
+    for position in range(len(rows)):
+        starts[position] = rows[position] * width
+    for position in range(min(ahead, len(rows))):
+        for column in range(0, width, 16):
+            prefetch(vectors, starts[position] + column)
+    scores = np.empty(len(rows) + BLOCK_ROWS, np.float32)
+    for block in range(0, len(rows), BLOCK_ROWS):
+        dot_floats(vectors, starts, block, block + ahead, query, scores)
+    return scores[: len(rows)]
 
 
 @kernel
@@ -49,14 +47,15 @@ def _quantize_query(query: Floats, steps: Floats) -> tuple[Weights, float]:
 
     The weights are padded with leading zeros to a multiple of LANES.
     """
-    largest = np.float32(1e-30)
+    scaled = np.empty_like(query)
     for column in range(len(query)):
-        largest = max(largest, abs(query[column] * steps[column]))
+        scaled[column] = query[column] * steps[column]
+    largest = largest_magnitude(scaled)
     scale = largest / min(32767, 2**31 // (256 * len(query)))  # The sum must fit 32 bits.
     padding = -len(query) % LANES
     weights = np.zeros(padding + len(query), np.int16)
     for column in range(len(query)):
-        weights[padding + column] = np.int16(np.rint(query[column] * steps[column] / scale))
+        weights[padding + column] = np.int16(np.rint(scaled[column] / scale))
     return weights, np.float32(scale)  # type: ignore[return-value]
 
 

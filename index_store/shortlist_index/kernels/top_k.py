@@ -4,15 +4,19 @@ Counting the scores above a threshold handles sixteen scores an instruction and 
 dozen bisection steps cost less than one pass of a heap or a quickselect.
 """
 
+from typing import Any
+
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from shortlist_index.arrays import Counts, Floats, Hits, Rows
-from shortlist_index.kernels.compiler import BLOCK_SCORES, block_between, kernel
+from shortlist_index.kernels.blocks import BLOCK_SCORES, block_between
+from shortlist_index.kernels.compiler import kernel
 
 ABOVE_ALL = float(np.finfo(np.float32).max)
 
-_UNWEIGHTED = np.empty(0, np.int32)
+_RANK_UP_TO = 200
+UNWEIGHTED = np.empty(0, np.int32)
 
 
 def best(hits: Hits, k: int) -> Hits:
@@ -20,6 +24,12 @@ def best(hits: Hits, k: int) -> Hits:
     rows, scores = hits
     order = best_positions(scores, k)
     return Hits(rows.take(order), scores.take(order))
+
+
+@kernel
+def _ordered(pattern: int) -> int:
+    """Turn a float's bits into an integer that sorts as the float does, or back again."""
+    return np.int32(pattern ^ (pattern >> 31 & 0x7FFFFFFF))  # type: ignore[return-value]
 
 
 @kernel
@@ -45,9 +55,14 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
 
     If `weights` is empty, each score weighs 1.
     """
-    low = high = scores[0]
+    # LLVM vectorises the least and the greatest of integers, and not those of floats.
+    patterns: Counts = scores.view(np.int32)
+    least = most = _ordered(patterns[0])
     for position in range(len(scores)):
-        low, high = min(low, scores[position]), max(high, scores[position])
+        key = _ordered(patterns[position])
+        least, most = min(least, key), max(most, key)
+    low = np.int32(_ordered(least)).view(np.float32)
+    high = np.int32(_ordered(most)).view(np.float32)
     reach_low, reach_high = len(scores), 0
     while reach_low - reach_high > 1:
         middle = np.float32(0.5) * (low + high)
@@ -69,7 +84,7 @@ def threshold(scores: Floats, weights: Counts, at_least: int) -> float:
             low, reach_low = middle, int(count)
             if weight <= at_least + at_least // 32:
                 break
-    return low
+    return low  # type: ignore[return-value]
 
 
 @kernel
@@ -84,7 +99,7 @@ def positions_near_top(scores: Floats, k: int, margin: float) -> Rows:
         layer = scores[start : start + groups]
         for group in range(len(layer)):
             maxima[group] = max(maxima[group], layer[group])
-    return positions_between(scores, threshold(maxima, _UNWEIGHTED, k) - margin, ABOVE_ALL)
+    return positions_between(scores, threshold(maxima, UNWEIGHTED, k) - margin, ABOVE_ALL)
 
 
 @kernel
@@ -94,28 +109,40 @@ def top_positions(scores: Floats, k: int) -> Rows:
 
 
 @kernel
+def _byte(key: int, digit: int) -> int:
+    """A digit of the radix sort, from the high half of a signed key."""
+    return ((key >> 32) + (1 << 31)) >> 8 * digit & 255
+
+
+@kernel
 def best_positions(scores: Floats, k: int) -> Rows:
-    """The positions of the k highest scores, best first, by a radix sort of `top_positions`."""
-    positions = top_positions(scores, k)
-    bit_patterns = scores.view(np.uint32)
+    """The positions of the k highest scores, best first. Equal scores keep their order."""
+    # Sorting a few too many costs less than selecting first.
+    positions = top_positions(scores, k if len(scores) > k + k // 4 else len(scores))
+    patterns = scores.view(np.int32)
     # The high half of a key rises as the score falls. The low half is the position.
-    keys, spare = np.empty(len(positions), np.uint64), np.empty(len(positions), np.uint64)
-    starts = np.zeros((4, 256), np.uint32)
+    keys: Any = np.empty(len(positions), np.int64)
     for index, position in enumerate(positions):
-        pattern = np.uint64(bit_patterns[position])
-        sortable = pattern if pattern >> np.uint64(31) else pattern ^ np.uint64(0x7FFFFFFF)
-        keys[index] = sortable << np.uint64(32) | np.uint64(position)
+        keys[index] = ~np.int64(_ordered(patterns[np.uint64(position)])) << 32 | position
+    if len(keys) <= _RANK_UP_TO:  # Comparing every pair takes eight at a time, with no branch.
+        for index in range(len(keys)):
+            key, rank = keys[index], 0
+            for other in range(len(keys)):
+                rank += keys[other] < key
+            positions[np.uint64(rank)] = np.int32(key)
+        return positions[:k]
+    starts, spare = np.zeros((4, 256), np.uint32), np.empty_like(keys)
+    for key in keys:
         for digit in range(4):
-            starts[digit, (sortable >> np.uint64(8 * digit)) & np.uint64(255)] += 1
+            starts[digit, _byte(key, digit)] += 1
     for digit in range(4):
         total = 0
         for value in range(256):
             starts[digit, value], total = total, total + starts[digit, value]
         for key in keys:
-            byte = (key >> np.uint64(32 + 8 * digit)) & np.uint64(255)
-            spare[starts[digit, byte]] = key
-            starts[digit, byte] += 1
+            spare[starts[digit, _byte(key, digit)]] = key
+            starts[digit, _byte(key, digit)] += 1
         keys, spare = spare, keys
     for index in range(min(k, len(keys))):
-        positions[index] = np.int32(keys[index] & np.uint64(0x7FFFFFFF))
+        positions[index] = np.int32(keys[index])
     return positions[:k]

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from shortlist_index.arrays import Hits, Matrix, Rows, distinct
 from shortlist_index.catalogue.bitmap import Bitmap
-from shortlist_index.kernels.dot import dot_rows
 from shortlist_index.search.batched_exact import BatchedExactSearch, SearchRequest
 from shortlist_index.search.params import IndexSettings, candidate_count
 from shortlist_index.search.planner import Planner, Search, SearchResult
@@ -65,7 +64,7 @@ def _rescored(vectors: Matrix, search: Search, rows: Rows) -> Hits | None:
     rows = distinct(rows)  # In rising order, which is how the CPU breaks ties too.
     if not len(rows) or rows[0] < 0 or rows[-1] >= len(vectors):
         return None
-    hits = eligible.best(Hits(rows, dot_rows(vectors, rows, query)), k)
+    hits = eligible.best_of(vectors, rows, query, k)
     return hits if len(hits.rows) == min(k, eligible.count) else None
 
 

@@ -9,15 +9,15 @@ import numpy as np
 from shortlist_index.arrays import Floats, Matrix, Rows
 from shortlist_index.search.faiss_memory import coarse_quantizer, fill_ivf
 from shortlist_index.search.ivf_sq import IvfSqIndex
+from shortlist_index.search.ivf_sq4 import IvfSq4Index
 from shortlist_index.search.partition import CHUNK_ROWS, Partition, sample_rows
 
-IndexKind = Literal["exact", "ivf-sq", "ivf-pq", "hnsw"]
+IndexKind = Literal["exact", "ivf-sq", "ivf-sq4", "ivf-pq", "hnsw"]
 
 
 class ApproximateIndex(Protocol):
     """An index that proposes unfiltered candidates for a query. The planner re-scores them."""
 
-    FILE: ClassVar[str]
     RESCORES: ClassVar[tuple[float, ...]]
     """The numbers of candidates to re-score, as multiples of k, that tuning chooses among."""
     RESCORE_COST: ClassVar[float]
@@ -25,7 +25,7 @@ class ApproximateIndex(Protocol):
 
     @classmethod
     def build(cls, folder: Path, vectors: Matrix, cells: Partition) -> None:
-        """Write FILE, for vectors that are in the order of their cells."""
+        """Write files named KIND.*, for vectors that are in the order of their cells."""
 
     def __init__(self, folder: Path) -> None: ...
 
@@ -94,6 +94,7 @@ class HnswIndex:
 
 APPROXIMATE: dict[IndexKind, type[ApproximateIndex]] = {
     "ivf-sq": IvfSqIndex,
+    "ivf-sq4": IvfSq4Index,
     "ivf-pq": IvfPqIndex,
     "hnsw": HnswIndex,
 }

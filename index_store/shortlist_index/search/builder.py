@@ -15,11 +15,11 @@ from shortlist_index.store.files import load_array, save_json
 VECTORS = "vectors.npy"
 INDEX_SETTINGS = "index.json"
 
-_EXACT_UP_TO_ITEMS = 20_000
+_EXACT_UP_TO_ITEMS = 10_000
 _HNSW_FROM_MICROSECONDS = 500
 """HNSW takes ten times as long to build, and its searches are never much faster than this."""
 _MIN_SPEEDUP = 1.2
-"""`ivf-sq` is always kept for filters, so a second index must be this much faster to be kept."""
+"""Timings are noisy, so another kind must be this much faster than `ivf-sq4` to replace it."""
 
 
 class IndexBuilder:
@@ -56,22 +56,32 @@ class IndexBuilder:
             save_json(self._folder / INDEX_SETTINGS, self._build_fastest(self._cells, queries))
 
     def _build_fastest(self, cells: Partition, queries: Matrix) -> IndexSettings:
-        """Build and time each kind that could be chosen. Keep and tune the winner and `ivf-sq`."""
+        """Build and time each kind that could be chosen. Keep the winner and `ivf-sq`."""
         vectors = load_array(self._folder / VECTORS)
         tuner = Tuner(vectors, queries, self._recall_target)
         times: dict[IndexKind, float] = {}
         sizes: dict[IndexKind, int] = {}
-        chosen: IndexKind = "ivf-sq"
-        for kind, index_type in APPROXIMATE.items():
-            may_win = kind != "hnsw" or times[chosen] > _HNSW_FROM_MICROSECONDS
-            if kind in ("ivf-sq", self._kind) or (self._kind == "auto" and may_win):
-                index_type.build(self._folder, vectors, cells)
-                times[kind] = tuner.microseconds(index_type(self._folder))
-                sizes[kind] = (self._folder / index_type.FILE).stat().st_size
-                if kind == self._kind or _MIN_SPEEDUP * times[kind] < times[chosen]:
-                    chosen = kind
-        kept = [kind for kind in times if kind in ("ivf-sq", chosen)]
-        for loser in times.keys() - kept:
-            (self._folder / APPROXIMATE[loser].FILE).unlink()
-        efforts = {kind: tuner.tune(APPROXIMATE[kind](self._folder)) for kind in kept}
+
+        def build(kind: IndexKind) -> None:
+            APPROXIMATE[kind].build(self._folder, vectors, cells)
+            times[kind] = tuner.microseconds(APPROXIMATE[kind](self._folder))
+            sizes[kind] = sum(file.stat().st_size for file in self._files(kind))
+
+        chosen: IndexKind = "ivf-sq4" if self._kind == "auto" else self._kind
+        build("ivf-sq")
+        if chosen != "ivf-sq":
+            build(chosen)
+        if self._kind == "auto":
+            if min(times.values()) > _HNSW_FROM_MICROSECONDS:
+                build("hnsw")
+            fastest = min(times, key=times.__getitem__)
+            chosen = fastest if _MIN_SPEEDUP * times[fastest] < times[chosen] else chosen
+        for loser in times.keys() - {"ivf-sq", chosen}:
+            for file in self._files(loser):
+                file.unlink()
+        tuned: set[IndexKind] = {chosen} if chosen == "ivf-sq4" else {"ivf-sq", chosen}
+        efforts = {kind: tuner.tune(APPROXIMATE[kind](self._folder)) for kind in sorted(tuned)}
         return IndexSettings(chosen, self._recall_target, efforts, times, sizes)
+
+    def _files(self, kind: IndexKind) -> list[Path]:
+        return [*self._folder.glob(f"{kind}.*")]

@@ -14,7 +14,8 @@ import numpy as np
 
 from shortlist_index.arrays import Bits, Bytes, Counts, Floats, Hits, Matrix, Offsets, Rows
 from shortlist_index.catalogue.bitmap import Bitmap, rows_in
-from shortlist_index.kernels.compiler import LANES, kernel
+from shortlist_index.kernels.blocks import LANES
+from shortlist_index.kernels.compiler import kernel
 from shortlist_index.kernels.dot import dot_codes
 from shortlist_index.kernels.top_k import ABOVE_ALL, positions_between, threshold, top_positions
 from shortlist_index.search.faiss_memory import coarse_quantizer, fill_ivf, mapped_codes

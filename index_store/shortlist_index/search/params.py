@@ -31,7 +31,10 @@ class IndexSettings(msgspec.Struct, frozen=True):
     kind: IndexKind
     recall_target: float
     efforts: dict[IndexKind, list[TuningPoint]] = {}
-    """The tuning curve of `kind`, and of `ivf-sq`, which serves filtered searches for any kind."""
+    """The tuning curve of `kind`, and of `ivf-sq`, which serves filtered searches for any kind.
+
+    `ivf-sq4` ranks the same cells, so its curve serves for both.
+    """
     microseconds: dict[IndexKind, float] = {}
     """The time of one search at k = 100 on each kind that the build tried."""
     file_bytes: dict[IndexKind, int] = {}

@@ -7,21 +7,24 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from shortlist_index.arrays import NO_HITS, Floats, Hits, Matrix, Rows
+from shortlist_index.arrays import NO_HITS, Floats, Hits, Matrix
 from shortlist_index.catalogue.eligibility import Eligible
-from shortlist_index.kernels.dot import dot_rows
-from shortlist_index.kernels.top_k import ABOVE_ALL, best, positions_near_top, threshold
+from shortlist_index.kernels.top_k import ABOVE_ALL, positions_near_top, threshold
 from shortlist_index.search.approximate import APPROXIMATE
 from shortlist_index.search.ivf_sq import IvfSqIndex
+from shortlist_index.search.packed_filters import PackedFilters
 from shortlist_index.search.params import IndexSettings, SearchParams, params_for
 
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
-_NOISE_MARGIN = 5
+_NOISE_MARGIN, _ANY_ERROR = 5.0, 1e9
+"""In standard deviations of quantization error."""
 _MIN_ROUND_ROWS = 1500
 """A round of probing that scans fewer rows spends most of its time on overhead."""
 _SCAN_UP_TO_SPARE_ROWS = 2000
 """Scoring this many rows exactly takes as long as ranking the cells."""
+_PACK_FROM_SPARE_ROWS = 1000
+"""Scoring this many rows exactly takes as long as ruling them out."""
 
 
 class Search(NamedTuple):
@@ -49,11 +52,13 @@ class Planner:
     """
 
     def __init__(self, folder: Path, vectors: Matrix, settings: IndexSettings) -> None:
-        self._vectors = vectors
+        self._vectors, self._packed = vectors, PackedFilters(vectors)
         self._tolerance = (1 - settings.recall_target) / 2
         kind, efforts = settings.kind, settings.efforts
-        self._ivf_params = lru_cache(1024)(partial(params_for, efforts.get("ivf-sq", [])))
-        self._index_params = lru_cache(1024)(partial(params_for, efforts.get(kind, [])))
+        self._margin = _ANY_ERROR if kind == "exact" else _NOISE_MARGIN
+        curve = efforts.get(kind, [])
+        self._ivf_params = lru_cache(1024)(partial(params_for, efforts.get("ivf-sq", curve)))
+        self._index_params = lru_cache(1024)(partial(params_for, curve))
         if kind != "exact":
             self._ivf = IvfSqIndex(folder)
             self._index = self._ivf if kind == "ivf-sq" else APPROXIMATE[kind](folder)
@@ -62,14 +67,18 @@ class Planner:
         return [self._search(*search) for search in searches]
 
     def _search(self, query: Floats, k: int, eligible: Eligible) -> SearchResult:
-        if eligible.count == 0:
-            return SearchResult(NO_HITS, "scan")
-        if hits := self._overfetch(query, k, eligible):
-            return SearchResult(hits, "overfetch")
-        params = self._ivf_params(k)
-        if params is None or eligible.allowed.count <= params.candidates + _SCAN_UP_TO_SPARE_ROWS:
-            return SearchResult(self._best_of(eligible.allowed.rows(), query, k, eligible), "scan")
-        return self._probe(query, k, eligible, params)
+        allowed, depth = eligible.allowed, k + eligible.blocked_count
+        if allowed.count > depth:
+            if hits := self._overfetch(query, k, eligible):
+                return SearchResult(hits, "overfetch")
+            may_pack = _PACK_FROM_SPARE_ROWS + 4 * depth <= allowed.count <= self._packed.most_rows
+            if may_pack and (packed := self._packed.use(allowed)):
+                rows = packed.contenders(self._vectors, query, depth, self._margin)
+                return SearchResult(eligible.best_of(self._vectors, rows, query, k), "scan")
+            params = self._ivf_params(k)
+            if params and allowed.count > params.candidates + _SCAN_UP_TO_SPARE_ROWS:
+                return self._probe(query, k, eligible, params)
+        return SearchResult(eligible.best_of(self._vectors, allowed.rows(), query, k), "scan")
 
     def _overfetch(self, query: Floats, k: int, eligible: Eligible) -> Hits | None:
         """Search a little deeper with no filter. None if the plan does not apply or falls short."""
@@ -85,7 +94,7 @@ class Planner:
         if params is None or wider is None:
             return None
         rows = self._index.candidates(query, params.candidates, wider.scan_size)
-        hits = eligible.best(Hits(rows, dot_rows(self._vectors, rows, query)), k)
+        hits = eligible.best_of(self._vectors, rows, query, k)
         return hits if len(hits.rows) == k else None
 
     def _probe(
@@ -101,7 +110,8 @@ class Planner:
         scan_size = max(params.scan_size // 2, _MIN_ROUND_ROWS) + eligible.blocked_count
         # With the best rows filtered out, scores can differ by less than the quantization error.
         margin = _NOISE_MARGIN * self._ivf.quantization_error(query)
-        if 4 * scan_size >= allowed.count:  # Stopping early would save little.
+        # Stopping early would save little, or would answer otherwise than the packed rows will.
+        if allowed.count <= max(4 * scan_size, self._packed.most_rows):
             scan_size = allowed.count
         top, rounds, high = NO_HITS, 0, ABOVE_ALL
         while True:
@@ -118,9 +128,6 @@ class Planner:
             newcomers = len(positions) - positions.searchsorted(earlier)
             settled = has_enough_rows and newcomers <= self._tolerance * len(positions)
             if scan_size >= allowed.count or settled:
-                return SearchResult(self._best_of(top.rows, query, k, eligible), "probe", rounds)
+                hits = eligible.best_of(self._vectors, top.rows, query, k)
+                return SearchResult(hits, "probe", rounds)
             scan_size, high = 2 * int(counts @ (centroid_scores >= low)), low
-
-    def _best_of(self, rows: Rows, query: Floats, k: int, eligible: Eligible) -> Hits:
-        scored = Hits(rows, dot_rows(self._vectors, rows, query))
-        return eligible.first(best(scored, k + eligible.blocked_count), k)
