@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -23,8 +23,11 @@ def demo_home(folder):
 
 
 def workers_of(process):
-    children = psutil.Process(process.pid).children()
-    return [child for child in children if "spawn_main" in str(child.as_dict(["cmdline"]))]
+    workers = []
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.NoSuchProcess):  # It may have just been killed.
+            workers += [child] * ("spawn_main" in str(child.as_dict(["cmdline"])))
+    return workers
 
 
 class Server(httpx.Client):
