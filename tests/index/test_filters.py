@@ -1,6 +1,7 @@
 import tracemalloc
 from datetime import timedelta
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -58,6 +59,33 @@ def test_integers_too_large_for_a_float_compare_exactly(tmp_path):
     for condition in (2**60 + 1, {"$gt": 2**60}, {"$gt": float(2**60)}):
         clause = parse_filter({"shop": condition}, catalogue.fields)
         assert Matcher(catalogue).match(clause, 0).bitmap.rows().tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random: random.lognormal(sigma=2, size=5000).round(2),
+        lambda random: random.choice([-1e308, 0, 1e308, 1.5], 5000) * random.random(5000),
+        lambda random: 2**60 + random.integers(100_000, size=5000),
+        lambda random: random.integers(3, size=5000),
+    ],
+    ids=["prices", "extremes", "long integers", "ties"],
+)
+def test_a_coarse_copy_of_a_column_changes_no_comparison(tmp_path, monkeypatch, draw):
+    monkeypatch.setattr("shortlist_index.catalogue.matcher.COARSE_FROM_ROWS", 0)
+    random = np.random.default_rng(0)
+    values, known = draw(random), random.random(5000) < 0.9
+    columns = {"id": np.arange(5000).astype(str), "x": pa.array(values, mask=~known)}
+    Catalogue.save(tmp_path / "items", pa.table(columns))
+    catalogue = Catalogue(tmp_path / "items")
+    matches = Matcher(catalogue, cache_bytes=0)
+    tests = {"$lt": np.less, "$lte": np.less_equal, "$gt": np.greater, "$gte": np.greater_equal}
+    for bound in [*values[:30].tolist(), values.min().item(), values.max().item(), -1, 2**62]:
+        for operator, test in tests.items():
+            found = matches.match(parse_filter({"x": {operator: bound}}, catalogue.fields), 0)
+            np.testing.assert_array_equal(
+                found.bitmap.rows(), np.flatnonzero(test(values, bound) & known)
+            )
 
 
 def nested(depth):

@@ -1,13 +1,13 @@
 """Summing the item-to-item lists of a history, and merging lists of rows, through hash tables."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from shortlist.retrieval.ranked import Origins
 from shortlist_index.arrays import Floats, Matrix, Offsets, Rows
 from shortlist_index.kernels.compiler import kernel, prefetch
+from shortlist_index.kernels.hash_table import EMPTY, empty_slots, hash_table, insert, slot_of
 from shortlist_models.counts.neighbours import AFTER, BEFORE, MAX_NEIGHBOURS, TOGETHER
 
 CHANNELS = 6
@@ -18,7 +18,6 @@ _BEFORE_WEIGHT, _SLOW_WEIGHT = np.float32(0.4), np.float32(2)
 SEED_WEIGHTS = np.array([1, _BEFORE_WEIGHT, 1 + _SLOW_WEIGHT], np.float32)
 """What each relation's list counts in the score of a lone seed's neighbours."""
 _DIRECTED_ITEMS = 10
-_EMPTY = -1
 
 
 class NeighbourLimits(NamedTuple):
@@ -45,48 +44,6 @@ class Neighbourhood(NamedTuple):
 
 
 @kernel
-def _empty_slots(capacity: int) -> Rows:
-    slot_count = 64
-    while slot_count < 3 * capacity:
-        slot_count *= 2
-    return np.full(slot_count, _EMPTY, np.int32)
-
-
-@kernel
-def slot_of(slots: Rows, rows: Rows, row: int) -> int:
-    """The slot where the row's position is, or else where it would go. `rows` is never empty.
-
-    Whether a row is there is a coin toss to the processor, so one test covers both cases. The
-    kernels that call this avoid that branch too.
-    """
-    slot = (row * 0x9E3779B1 >> 15) & (len(slots) - 1)
-    while True:
-        position = slots[np.uint64(slot)]
-        difference = rows[np.uint32(max(position, 0))] ^ row
-        if not min(np.uint32(difference), np.uint32(position - _EMPTY)):
-            return slot
-        slot = (slot + 1) & (len(slots) - 1)
-
-
-@register_jitable  # type: ignore[untyped-decorator]
-def insert(slots: Rows, rows: Rows, count: int, row: Any) -> int:
-    """The row's position among the first `count`. A new row is appended, and so gets `count`."""
-    slot = np.uint64(slot_of(slots, rows, row))
-    position = min(np.uint32(slots[slot]), np.uint32(count))  # _EMPTY is the largest, unsigned.
-    slots[slot], rows[position] = position, row
-    return np.int64(position)  # type: ignore[return-value]
-
-
-@kernel
-def hash_table(rows: Rows, capacity: int) -> Rows:
-    """The slots of the positions of some distinct rows, with room for `capacity` in all."""
-    slots = _empty_slots(capacity)
-    for position, row in enumerate(rows):
-        slots[slot_of(slots, rows, row)] = position
-    return slots
-
-
-@kernel
 def distinct_rows(
     rows: Rows, bounds: Offsets, bits: Origins
 ) -> tuple[Rows, Origins, Offsets, Rows]:
@@ -100,7 +57,7 @@ def distinct_rows(
     offsets, count = np.zeros(len(bounds[1:]) // len(bits) + 1, np.int64), 0
     for query in range(len(offsets) - 1):
         starts = bounds[query * len(bits) : (query + 1) * len(bits) + 1]
-        slots = _empty_slots(2 * (starts[-1] - starts[0]))
+        slots = empty_slots(2 * (starts[-1] - starts[0]))
         for source, bit in enumerate(bits):
             for given in range(np.uint64(starts[source]), np.uint64(starts[source + 1])):
                 position = positions[given] = insert(slots, distinct, count, rows[given])
@@ -140,7 +97,7 @@ def sum_neighbours(
                 prefetch(rows, entry)
                 prefetch(scores, entry)
     capacity = min(capacity, len(offsets) // 3)
-    slots, met = _empty_slots(capacity), np.empty(capacity + 1, np.int32)
+    slots, met = empty_slots(capacity), np.empty(capacity + 1, np.int32)
     sums, found = np.empty((capacity + 1, CHANNELS), np.float32), 0
     for index in range(count):
         age, latest = max(index - last_seed, 0), len(seeds) - 1 - index
@@ -172,7 +129,7 @@ def sum_lists(
     for number in lists:
         if number < len(offsets) - 1:  # Or else it is newer than the table.
             capacity += offsets[number + 1] - offsets[number]
-    slots, met, found = _empty_slots(capacity), np.empty(capacity, np.int32), 0
+    slots, met, found = empty_slots(capacity), np.empty(capacity, np.int32), 0
     sums = np.zeros((capacity, 2), np.float32)
     for index, number in enumerate(lists):
         if number < len(offsets) - 1:
@@ -203,7 +160,7 @@ def sums_by_item(
             if lists[index] < len(offsets) - 1:  # Or else it is newer than the table.
                 for entry in range(offsets[lists[index]], offsets[lists[index] + 1]):
                     column = slots[np.uint64(slot_of(slots, wanted, rows[np.uint64(entry)]))]
-                    if column != _EMPTY:
+                    if column != EMPTY:
                         sums[item, column] += weights[index] * scores[np.uint64(entry)]
     return sums
 
@@ -214,7 +171,7 @@ def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: R
     found = np.zeros(len(wanted), np.float32)
     for column, row in enumerate(wanted[: len(wanted) * (len(rows) > 0)]):
         position = slots[slot_of(slots, rows, row)]
-        if position != _EMPTY:
+        if position != EMPTY:
             found[column] = scores[position]
     return found
 
@@ -230,7 +187,7 @@ def related_features(
     highest, leads = np.float32(0), out[0, start:]
     for column, row in enumerate(wanted):
         position = slots[np.uint64(slot_of(slots, rows, row))]
-        positions[column], is_held[column] = max(position, 0), position != _EMPTY
+        positions[column], is_held[column] = max(position, 0), position != EMPTY
     for column, position in enumerate(positions):
         leads[column] = scores[position] * is_held[column]
         highest = max(highest, leads[column])

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from shortlist.retrieval.neighbourhood import MOST_SEEDS, hash_table, insert
+from shortlist.retrieval.neighbourhood import MOST_SEEDS
 from shortlist_index.arrays import Floats, Matrix, Rows, Times
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.hash_table import hash_table, insert
 from shortlist_index.times import DAY
 from shortlist_models.data.timeline import LONGEST_PAUSE_IN_A_VISIT
 from shortlist_models.onnx.feeds import UserState

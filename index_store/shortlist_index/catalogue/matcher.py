@@ -2,8 +2,9 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from cachetools import LRUCache
 
 from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.catalogue import Columns
+from shortlist_index.catalogue.coarse_column import CoarseColumn
 from shortlist_index.catalogue.filters import (
     Clause,
     Combined,
@@ -28,6 +30,8 @@ from shortlist_index.catalogue.filters import (
 from shortlist_index.times import NEVER
 
 CACHE_BYTES = 64 << 20
+COARSE_FROM_ROWS, COARSE_AT_USE = 200_000, 16
+"""A long column gets a coarse copy once its comparisons have cost about as much as making one."""
 
 _COMPARISONS: Mapping[Operator, Callable[..., pa.Array]] = {
     "$gt": pc.greater,
@@ -54,6 +58,8 @@ class Matcher:
     def __init__(self, catalogue: Columns, cache_bytes: int = CACHE_BYTES) -> None:
         self._catalogue = catalogue
         self._cache: LRUCache[Clause, tuple[Match, int]] = LRUCache(cache_bytes, itemgetter(1))
+        self._comparisons: Counter[str] = Counter()
+        self._coarse: dict[str, CoarseColumn] = {}
 
     def match(self, clause: Clause, now: int) -> Match:
         cached = self._cache.get(clause)
@@ -85,7 +91,26 @@ class Matcher:
                 return Match(Bitmap.of_rows(rows, size))
             case Exists(field):
                 return Match(_bitmap(self._catalogue.column(field).is_valid()))
+            case Compare(field, operator, int() | float() as bound) if size >= COARSE_FROM_ROWS:
+                if found := self._compare_coarsely(field, operator, bound):
+                    return Match(found)
         return _match_values(self._catalogue.column(clause.field), clause, now)
+
+    def _compare_coarsely(self, field: str, operator: Operator, bound: float) -> Bitmap | None:
+        column = _times_as_integers(self._catalogue.column(field))
+        if not pa.types.is_integer(column.type) and not pa.types.is_floating(column.type):
+            return None
+        self._comparisons[field] += 1
+        if self._comparisons[field] < COARSE_AT_USE:
+            return None
+        if field not in self._coarse:
+            self._coarse[field] = CoarseColumn(column)
+        exactly = partial(_compare, operator=operator, value=bound)
+        return self._coarse[field].compare(_as_float(bound), operator.startswith("$l"), exactly)
+
+
+def _times_as_integers(column: pa.Array) -> pa.Array:
+    return column.view(pa.int64()) if pa.types.is_timestamp(column.type) else column
 
 
 def _match_values(column: pa.Array, clause: OneOf | Compare, now: int) -> Match:
@@ -95,9 +120,7 @@ def _match_values(column: pa.Array, clause: OneOf | Compare, now: int) -> Match:
     if pa.types.is_dictionary(column.type):
         codes = _match_values(column.dictionary, clause, now).bitmap.rows()
         return Match(_bitmap(_one_of(column.indices, codes.tolist())))
-    if pa.types.is_timestamp(column.type):
-        column = column.view(pa.int64())
-
+    column = _times_as_integers(column)
     given = clause.values if isinstance(clause, OneOf) else [clause.value]
     values = [now + value.microseconds if isinstance(value, FromNow) else value for value in given]
     moving = [now + value.microseconds for value in given if isinstance(value, FromNow)]

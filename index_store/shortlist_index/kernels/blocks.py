@@ -193,17 +193,18 @@ def _dot_nibbles(
 def _block_between(_: Any, scores: Any, start: Any, low: Any, high: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         scores = context.make_array(signature.args[0])(context, builder, arguments[0])
-        block = _load(builder, scores, arguments[1], ir.VectorType(ir.FloatType(), BLOCK_SCORES))
+        form = ir.VectorType(arguments[2].type, BLOCK_SCORES)
+        block = _load(builder, scores, arguments[1], form)
+        is_integer = isinstance(form.element, ir.IntType)
 
         def compare(operator: str, bound: Any) -> Any:
-            return builder.fcmp_ordered(
-                operator, block, _in_every_lane(builder, bound, BLOCK_SCORES)
-            )
+            instruction = builder.icmp_signed if is_integer else builder.fcmp_ordered
+            return instruction(operator, block, _in_every_lane(builder, bound, BLOCK_SCORES))
 
         within = builder.and_(compare(">=", arguments[2]), compare("<", arguments[3]))
         return builder.bitcast(within, ir.IntType(BLOCK_SCORES))
 
-    return types.uint64(scores, types.int64, types.float32, types.float32), emit
+    return types.uint64(scores, types.int64, scores.dtype, scores.dtype), emit
 
 
 dot_block: Callable[[Bytes, Offsets, int, Weights, Counts], None] = intrinsic(_dot_block)
@@ -219,5 +220,5 @@ dot_nibbles: Callable[..., None] = intrinsic(_dot_nibbles)
 block of four_bit.py's rows into scores[place:], and prefetch the block `coming`. A row's score is
 base + scale * unit * (offset + weights @ codes)."""
 
-block_between: Callable[[Floats, int, float, float], np.uint64] = intrinsic(_block_between)
+block_between: Callable[[NDArray[Any], int, float, float], np.uint64] = intrinsic(_block_between)
 """block_between(scores, start, low, high): bit i is set if low <= scores[start + i] < high."""
