@@ -111,7 +111,7 @@ def test_work_is_cut_in_steps_but_never_eligibility_or_count(tmp_path, spent, so
 
 def test_a_costly_request_holds_up_no_cheap_one(tmp_path):
     items = [{"id": str(row), "price": row / 7} for row in range(20_000)]
-    home = import_release(tmp_path / "home", items, np.ones((20_000, 2)))
+    home = import_release(tmp_path / "home", items, np.ones((20_000, 2)), (), "--index", "exact")
     clauses = {"$or": [{"price": {"$lt": number / 1000}} for number in range(10_000)]}
     with serving(home) as server, ThreadPoolExecutor() as pool:
         costly, cheap = pool.submit(server.ids, filter=clauses, k=100), 0

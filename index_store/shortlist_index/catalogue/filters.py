@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
 
+import msgspec
 import pyarrow as pa
 
 from shortlist_index.errors import InputError
@@ -23,8 +23,7 @@ class UnknownFieldError(InputError):
     """A filter names a field that the parser was not given."""
 
 
-@dataclass(frozen=True, slots=True)
-class FromNow:
+class FromNow(msgspec.Struct, frozen=True):
     """A time relative to the request, such as "now-48h"."""
 
     microseconds: int
@@ -44,16 +43,14 @@ LookUp = Callable[[Variable], Any]
 """Gives a variable's value: a scalar, a list, or None. A time is ISO 8601, or microseconds."""
 
 
-@dataclass(frozen=True, slots=True)
-class OneOf:
+class OneOf(msgspec.Struct, frozen=True):
     """The clause that a field equals one of the values."""
 
     field: str
     values: frozenset[Value]
 
 
-@dataclass(frozen=True, slots=True)
-class Compare:
+class Compare(msgspec.Struct, frozen=True):
     """The clause that a field is above or below a value."""
 
     field: str
@@ -61,22 +58,19 @@ class Compare:
     value: Value
 
 
-@dataclass(frozen=True, slots=True)
-class Exists:
+class Exists(msgspec.Struct, frozen=True):
     """The clause that a field has a value."""
 
     field: str
 
 
-@dataclass(frozen=True, slots=True)
-class Not:
+class Not(msgspec.Struct, frozen=True):
     """The negation of a clause."""
 
     clause: "Clause"
 
 
-@dataclass(frozen=True, slots=True)
-class Combined:
+class Combined(msgspec.Struct, frozen=True):
     """The conjunction or disjunction of clauses."""
 
     operator: Literal["$and", "$or"]

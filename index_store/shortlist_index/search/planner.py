@@ -68,15 +68,15 @@ class Planner:
 
     def _search(self, query: Floats, k: int, eligible: Eligible) -> SearchResult:
         allowed, depth = eligible.allowed, k + eligible.blocked_count
-        if allowed.count > depth:
-            if hits := self._overfetch(query, k, eligible):
-                return SearchResult(hits, "overfetch")
-            may_pack = _PACK_FROM_SPARE_ROWS + 4 * depth <= allowed.count <= self._packed.most_rows
-            if may_pack and (packed := self._packed.use(allowed)):
+        if allowed.count > depth and (hits := self._overfetch(query, k, eligible)):
+            return SearchResult(hits, "overfetch")
+        is_small = allowed.count <= self._packed.most_rows
+        if not is_small or allowed.count > _PACK_FROM_SPARE_ROWS + 4 * depth:
+            if is_small and (packed := self._packed.use(allowed)):
                 rows = packed.contenders(self._vectors, query, depth, self._margin)
                 return SearchResult(eligible.best_of(self._vectors, rows, query, k), "scan")
             params = self._ivf_params(k)
-            if params and allowed.count > params.candidates + _SCAN_UP_TO_SPARE_ROWS:
+            if params and eligible.count > params.candidates + _SCAN_UP_TO_SPARE_ROWS:
                 return self._probe(query, k, eligible, params)
         return SearchResult(eligible.best_of(self._vectors, allowed.rows(), query, k), "scan")
 
