@@ -49,7 +49,7 @@ class Eligible:
 
     def best(self, hits: Hits, k: int) -> Hits:
         """The k highest eligible hits, best first. Equal scores keep their order."""
-        return Hits(*_best(*hits, k, *self._sets))
+        return Hits(*_best(hits.rows, hits.scores, k, *self._sets))
 
     def best_of(self, vectors: Matrix, rows: Rows, query: Floats, k: int) -> Hits:
         """The same, of rows that it first scores exactly."""
