@@ -4,7 +4,9 @@ import contextlib
 import gc
 import io
 import os
+import shutil
 import sys
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -73,6 +75,20 @@ def shared_trainer():
 def cli():
     """Run the command line in this process."""
     return run_cli
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory):
+    """Give a test its own copy of the home that a function builds. It must write no journal."""
+
+    @cache
+    def original(build):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("SHORTLIST_JOURNAL", raising=False)
+            build(home := tmp_path_factory.mktemp("original") / "home")
+        return home
+
+    return lambda build, home: shutil.copytree(original(build), home)
 
 
 @pytest.fixture(scope="session")

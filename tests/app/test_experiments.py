@@ -40,9 +40,13 @@ def configure(home, text, *engines):
         engine.refresh()
 
 
+def first_release(home):
+    import_release(home, ITEMS, fan(40), (), "--name", "v1")
+
+
 @pytest.fixture
-def home(tmp_path):
-    home = import_release(tmp_path / "home", ITEMS, fan(40), (), "--name", "v1")
+def home(built_once, tmp_path):
+    home = built_once(first_release, tmp_path / "home")
     configure(home, TEST.format(50, 50, "k = 4"))
     return home
 

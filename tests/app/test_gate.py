@@ -46,10 +46,13 @@ def posted(home, events):
         post(engine, *(dict(zip(names, event, strict=True)) for event in events))
 
 
+def first_release(home):
+    assert not objection(home, log(range(60)))
+
+
 @pytest.fixture
-def home(tmp_path):
-    assert not objection(tmp_path / "home", log(range(60)))
-    return tmp_path / "home"
+def home(built_once, tmp_path):
+    return built_once(first_release, tmp_path / "home")
 
 
 @pytest.mark.parametrize(

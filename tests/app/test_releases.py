@@ -44,9 +44,13 @@ def states(home):
     }
 
 
+def two_releases(home):
+    build(build(home, "v1"), "v2")
+
+
 @pytest.fixture
-def home(tmp_path):
-    return build(build(tmp_path / "home", "v1"), "v2")
+def home(built_once, tmp_path):
+    return built_once(two_releases, tmp_path / "home")
 
 
 @pytest.fixture(scope="module")

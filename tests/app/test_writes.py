@@ -33,8 +33,8 @@ def build(home, items=ITEMS, *options):
 
 
 @pytest.fixture
-def engine(tmp_path):
-    return Engine.open(build(tmp_path / "home"))
+def engine(built_once, tmp_path):
+    return Engine.open(built_once(build, tmp_path / "home"))
 
 
 def reindexed(engine):
