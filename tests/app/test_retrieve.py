@@ -26,7 +26,7 @@ HISTORIES = {
 }
 
 
-@pytest.fixture(scope="module", params=["exact", "ivf-sq", "ivf-pq", "hnsw"])
+@pytest.fixture(scope="module", params=["exact", "ivf-sq4", "ivf-pq", "hnsw"])
 def engine(request, tmp_path_factory):
     events = [
         (user, item, "view", generated.START + timedelta(hours=hour))
@@ -145,7 +145,7 @@ def test_a_set_of_ids_and_an_exclusion_both_hold_and_an_empty_set_gives_nothing(
     assert ids(letters.retrieve(filter={"id": {"$in": []}})) == []
 
 
-@pytest.mark.parametrize("kind", ["exact", "ivf-sq", "ivf-pq", "hnsw"])
+@pytest.mark.parametrize("kind", ["exact", "ivf-sq4", "ivf-pq", "hnsw"])
 def test_of_four_items_the_search_finds_the_one_allowed(tmp_path, kind):
     engine = Engine.open(import_release(tmp_path / "home", "abcd", fan(4), (), "--index", kind))
     (item,) = engine.retrieve(vector=[1, 0], k=1, filter={"id": "b"}).items
