@@ -56,7 +56,7 @@ class Sqlite:
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         try:
             # A thread that works in turns has a profile hook, and can pause only at a Python call.
-            call = sys.getprofile() and (lambda: False)
+            call = (lambda: False) if sys.getprofile() else None
             self._connection.set_progress_handler(call, _STEPS_BETWEEN_CALLS)
             return self._connection.execute(sql, parameters).fetchall()
         except sqlite3.DatabaseError as error:

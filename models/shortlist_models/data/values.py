@@ -154,9 +154,7 @@ def _kind(sheet: Sheet, name: str) -> str:
         # Yes and No are also plain words, as among the values of a product's options.
         is_nearly_pure = distinct - fitting_distinct <= 3 and kind != "boolean"
         has_few_strays = is_nearly_pure or fitting >= nearly_all
-        # Of two rows, an amount or a time tells more than the other does.
-        is_most = 2 * fitting > total or (total == 2 and (has_decimals or rows["time"]))
-        if kind in ("boolean", "number", "time") and is_most and has_few_strays:
+        if kind in ("boolean", "number", "time") and 2 * fitting > total and has_few_strays:
             return str(kind)
     return "text"
 
