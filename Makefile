@@ -12,7 +12,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for python in python3.11 python3 python3.12 python3.13 python3.14; do \
 	$$python $(NEW_ENOUGH) && echo $$python && exit; done; echo python3)
 
-.PHONY: help bench demo storefront install install-gpu test-gpu test lint format client client-types lint-client demo-release fixture-home
+.PHONY: help bench bench-rectools demo storefront install install-gpu test-gpu test lint format client client-types lint-client demo-release fixture-home
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -76,6 +76,10 @@ fixture-home: $(VENV)/.has-dev ## Write the tiny home, in today's formats, that 
 	$(BIN)/python -m tests.stored_home
 
 bench: bench-features ## Time every feature through each interface
+bench-rectools: $(VENV)/.has-bench ## Run bench-quality beside RecTools, which pins NumPy 1
+	"$(PYTHON)" -m venv .venv-rectools
+	.venv-rectools/bin/pip install 'rectools[torch]==0.19.*'
+	$(BIN)/python -m benchmarks.quality --rectools .venv-rectools/bin/python $(ARGS)
 bench-%: $(VENV)/.has-bench ## Run a benchmark, such as bench-serve; options go in ARGS="..."
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

@@ -16,7 +16,7 @@ def test_the_peer_is_scored_on_events_that_it_did_not_learn(tmp_path, keeps_to_t
         lines += [f"u{user},i{item}" for item in items]
     (tmp_path / "events.csv").write_text("\n".join(lines))
     log = log_in(tmp_path)
-    result = als(log.read(tmp_path), log.split, seed=0)
+    result = als(dataset := log.read(tmp_path), log.split_of(dataset), seed=0)
     assert result.cases == 600
     assert result.figures[0].mean == pytest.approx(float(keeps_to_taste), abs=0.1)
 

@@ -10,7 +10,7 @@ from shortlist_models.counts.neighbours import (
     WINDOWS,
     item_neighbours,
 )
-from shortlist_models.counts.popularity import popularity
+from shortlist_models.counts.popularity import TrendCounts, popularity
 from tests.models.logs import make_events
 
 
@@ -61,3 +61,14 @@ def test_no_events_give_no_neighbours_and_no_popularity():
 def test_popularity_counts_users_and_ignores_impressions():
     events = make_events([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 1, 2], shown=[0, 0, 0, 0, 0, 1])
     assert popularity(events, 4).tolist() == [1, 2, 0, 0]
+
+
+def test_without_times_an_item_is_as_fresh_as_it_is_late_in_its_users_histories():
+    """Items 0, 1 and 2 are equally popular, but for a repeat. Item 3 has no events."""
+    events = make_events([0, 0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 0, 1, 2])
+    counts = TrendCounts.of(events, 4)
+    quick, slow, freshness = counts.priors.T
+    assert quick**4 == pytest.approx([1 / 4, 1 / 2, 1, 0])
+    assert slow**4 == pytest.approx([2 ** (-2 / 6), 2 ** (-1 / 6), 1, 0])
+    assert freshness == pytest.approx([-2 / 15, 0, 2 / 15, 0])
+    assert not counts.trend.any()

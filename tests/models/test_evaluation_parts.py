@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shortlist_index.arrays import unit_length
-from shortlist_models.blend.optimiser import Example, fit_blend_model, gradients
+from shortlist_models.blend.optimiser import Example, Lists, fit_blend_model
 from shortlist_models.data.timeline import each_users_last, latest_share
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
 from shortlist_models.onnx.item_tower import CONTENT_SCALE, contents_of
@@ -53,9 +53,8 @@ def test_the_gradients_are_those_of_the_listwise_loss():
         scores = linear @ features + output @ np.maximum(hidden @ features + bias[:, None], 0)
         return np.log(np.exp(scores).sum()) - scores[is_positive].mean()
 
-    for weight, gradient in zip(
-        weights, gradients(weights, features, [is_positive], 0), strict=True
-    ):
+    lists = Lists.of([Example(features, is_positive, np.zeros(5))], scaled=np.asarray)
+    for weight, gradient in zip(weights, lists.gradients(weights), strict=True):
         for index in np.ndindex(weight.shape):
             before = loss()
             weight[index] += 1e-6

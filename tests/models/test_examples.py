@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from shortlist_models.two_tower.examples import HEAVIEST_LABEL, PADDING, WEEK_US, Examples
+from shortlist_models.two_tower.options import Hyperparameters
 from tests.models.logs import make_events
 
 
@@ -41,3 +42,26 @@ def test_a_label_weighs_as_its_strongest_event_but_cannot_swamp_the_others():
     events = replace(events, weight=np.float32([1, 1, 1, 1, 1, 1, 80_000, 5]))
     weight = Examples(events, 7).batch(np.arange(6), 1).weight
     assert weight / weight.min() == pytest.approx([5, 1, 1, 1, 1, HEAVIEST_LABEL])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_own_items_are_the_users_whole_past_and_basket_but_the_target(seed):
+    random = np.random.default_rng(seed)
+    events = make_events(*random.integers([6, 25, 8], size=(120, 3)).T)
+    examples = Examples(events, 25, keeps_first=True)
+    batch = examples.batch(np.arange(len(examples)), 2)
+    for count in (25, 9):  # The second call finds what the first has left behind.
+        candidates = random.permutation(25)[:count].astype(np.int32)
+        for is_own, event in zip(examples.own_items(batch, candidates), batch.event, strict=True):
+            had = (events.user == events.user[event]) & (events.time <= events.time[event])
+            expected = {*events.item[had]} - {events.item[event]}
+            assert {*candidates[is_own > 0]} == expected & {*candidates}
+
+
+@pytest.mark.parametrize(("each", "lines", "passes"), [(300, 1, 6), (300, 10, 1), (40, 10, 3)])
+def test_long_histories_of_baskets_get_fewer_passes(each, lines, passes):
+    event = np.arange(6000)
+    examples = Examples(make_events(event // each, event % each, event // lines), each)
+    assert Hyperparameters().step_count(1000, None, examples.shape) == 1000 * passes
+    assert Hyperparameters().step_count(100, None, examples.shape) == 600
+    assert Hyperparameters().step_count(1000, 9, examples.shape) == 9000

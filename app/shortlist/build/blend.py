@@ -1,6 +1,6 @@
 """Fitting each intent's blend, and measuring quality, on held-out events."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -28,7 +28,6 @@ _LEAST_EXAMPLES = 80
 _FOLDS = 5
 _MEASURED_TO_CHOOSE, _MEASURED_TO_REPORT, _MOST_MEASURED = 150, 600, 5000
 """Held-out cases: to choose among blends, to report the quality of `next`, and at most."""
-_ENOUGH_TO_SPARE_A_FOLD = 3000
 _CASES_PER_USER = 16
 _EVENTS_PER_CASE = 80
 _CASES_OF_A_SMALL_LOG = 3000
@@ -55,21 +54,27 @@ class _Described(NamedTuple):
     proposed: dict[str, Rows]
 
 
-def fit_blends(dataset: Dataset, holdout: Holdout, model: Model, context: BuildContext) -> Model:
-    """Give the model a blend for each intent that its log has cases for, and its quality."""
+def fit_blends(
+    dataset: Dataset,
+    holdout: Holdout,
+    model: Model,
+    context: BuildContext,
+    intents: Collection[Intent] = INTENTS.values(),
+) -> Model:
+    """Give the model its quality, and a blend for each intent that its log has cases for."""
     context.progress.announce("Fitting the blends")
     log, sampling = holdout.log, Sampling(holdout.held, holdout.split, _CASES_PER_USER)
     most = min(max(len(log.events) // _EVENTS_PER_CASE, _CASES_OF_A_SMALL_LOG), MOST_CASES)
     fitted: dict[str, Fitted] = {}
     with trial_release(without(dataset, holdout.held), model, context) as view:
         replay = Replay(view, log, is_fitting=True)
-        for done, (name, make_cases) in enumerate(CASES.items(), 1):
-            cases = (
-                holdout.cases if name == NEXT.name else [*islice(make_cases(log, sampling), most)]
-            )
+        for done, intent in enumerate(intents, 1):
+            name, cases = intent.name, holdout.cases
+            if name != NEXT.name:
+                cases = [*islice(CASES[name](log, sampling), most)]
             if len(cases) >= LEAST_CASES:
-                fitted[name] = _fit(replay, INTENTS[name], cases)
-            context.progress.advance(done, len(CASES), None)
+                fitted[name] = _fit(replay, intent, cases)
+            context.progress.advance(done, len(intents), None)
     blends = {name: own.blend for name, own in fitted.items() if own.blend}
     _, served, by_source = fitted[NEXT.name]
     figures = served.recall_at_100(), served.ndcg_at_10(), by_source["popular"].ndcg_at_10()
@@ -119,14 +124,12 @@ def _fit(replay: Replay, intent: Intent, cases: Sequence[Case]) -> Fitted:
     served = outcome(answers)
     if _is_worse(served, chosen.served) or _is_worse(served, by_source[best]):
         return chosen
-    if len(cases) < _ENOUGH_TO_SPARE_A_FOLD:
-        blend = _fitted([*chain(*examples)], prior)
-    return Fitted(blend, served, by_source)
+    return Fitted(_fitted([*chain(*examples)], prior), served, by_source)
 
 
 def _tested_folds(intent: Intent, cases: Sequence[Case]) -> int:
     """Each is measured by a blend that was fitted on the others. A user is in only one fold."""
-    enough = _MEASURED_TO_REPORT if intent is NEXT else _MEASURED_TO_CHOOSE
+    enough = _MEASURED_TO_REPORT if intent.name == NEXT.name else _MEASURED_TO_CHOOSE
     return min(-(-enough * _FOLDS // len(cases)), _FOLDS)
 
 
@@ -136,7 +139,7 @@ def _describe(
     pipeline = replay.pipeline
     for batch, decoded in replay.batches(cases):
         embedded = zip(batch, pipeline.tower.embed(decoded), strict=True)
-        if suited := [pair for pair in embedded if pair[1].intent is intent]:
+        if suited := [pair for pair in embedded if pair[1].intent.name == intent.name]:
             kept, queries = zip(*suited, strict=True)
             proposals = pipeline.sources.propose(queries)
             tiers = [intent.tier] if intent.tier else []

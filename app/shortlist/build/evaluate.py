@@ -1,6 +1,7 @@
 """`evaluate`: quality on held-out events, source by source, and its tables and plots."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TypeVar
 
@@ -79,17 +80,26 @@ class Evaluation(msgspec.Struct, frozen=True):
 def evaluate_split(
     dataset: Dataset, split: Split, intent: Intent, options: TrainOptions, context: BuildContext
 ) -> Evaluation:
-    """Train on the past as `train` does, and test on the rest. `last` gets no final pass."""
+    """Train on the past, and test on the rest."""
     log = context.log(dataset)
     held = hold_out(log.events, len(dataset.items), split)
     cases = _some(_cases(intent, log, Sampling(held, split)), intent)
-    past, options = without(dataset, held), with_tower(options, context.config)
+    with trained_on(without(dataset, held), split, intent, options, context) as view:
+        return _score(view, log, held, cases, intent, _PERIODS[split], context.progress)[0]
+
+
+def trained_on(
+    past: Dataset, split: Split, intent: Intent, options: TrainOptions, context: BuildContext
+) -> AbstractContextManager[View]:
+    """A trial release, trained as `train` does. `last` gets no final pass, as in the papers."""
+    options = with_tower(options, context.config)
     choose_text_model(options.text_model, None, context)
     holdout = choose_holdout(context.log(past), split)
-    model = train_from_scratch(past, holdout, options, context, final_pass=split == "time")
+    model = train_from_scratch(
+        past, holdout, options, context, final_pass=split == "time", intents=_answering(intent)
+    )
     counted = without(past, holdout.held) if holdout and split == "last" else past
-    with trial_release(counted, model, context) as view:
-        return _score(view, log, held, cases, intent, _PERIODS[split], context.progress)[0]
+    return trial_release(counted, model, context)
 
 
 def evaluate_daily(
@@ -103,7 +113,9 @@ def evaluate_daily(
         raise InputError("--split daily needs events on two days at least. Try --split time.")
     past, options = without(dataset, day >= tested[0]), with_tower(options, context.config)
     choose_text_model(options.text_model, None, context)
-    model = train_from_scratch(past, choose_holdout(context.log(past)), options, context)
+    model = train_from_scratch(
+        past, choose_holdout(context.log(past)), options, context, intents=_answering(intent)
+    )
     results = []
     for today in tested:
         log, is_today = context.log(without(dataset, day > today)), day[day <= today] == today
@@ -149,6 +161,11 @@ def evaluate_releases(
         baseline = baseline or figures
         results.append(replace(result, release=release.id, difference=difference))
     return results
+
+
+def _answering(intent: Intent) -> list[Intent]:
+    """The intents whose blends a test needs. `next` answers a case whose seeds are unknown."""
+    return [intent] if intent.name == NEXT.name else [NEXT, intent]
 
 
 def _cases(intent: Intent, log: Log, sampling: Sampling) -> list[Case]:

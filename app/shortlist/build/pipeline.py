@@ -37,6 +37,7 @@ from shortlist_index.store.location import open_store
 from shortlist_models.data.options import ReadOptions
 from shortlist_models.data.report import ReadReport
 from shortlist_models.ranker.model import RankerReport
+from shortlist_models.two_tower.launch import one_trainer
 from shortlist_models.two_tower.options import TrainOptions
 
 Task = TrainTask | ImportTask | Literal["reindex", "empty"]
@@ -160,6 +161,7 @@ def build(
     )
 
 
+@one_trainer()
 def train(
     events: Log | None = None,
     items: Table | None = None,

@@ -1,8 +1,11 @@
 """The fit step of `train`: the towers, then the blend, then the ranker."""
 
 import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from shortlist.build.blend import fit_blends
 from shortlist.build.context import BuildContext, Model
@@ -13,7 +16,8 @@ from shortlist.build.text_model import choose_text_model
 from shortlist.build.towers import TowerOptions, copy_onnx, describe_ranker, describe_tower
 from shortlist.config import CONFIG_FILE, Config, absolute_class_path
 from shortlist.release import Release
-from shortlist_index.arrays import Mask
+from shortlist.retrieval.intents import INTENTS, Intent
+from shortlist_index.arrays import Floats, Mask
 from shortlist_index.errors import InputError
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.onnx.feeds import TOWER_FILE, VECTOR_FEEDS
@@ -25,6 +29,7 @@ from shortlist_models.two_tower.launch import (
     CHECKPOINT_FILE,
     TrainingJob,
     WarmStart,
+    in_background,
     one_trainer,
     train_towers,
 )
@@ -88,6 +93,7 @@ def train_from_scratch(
     *,
     fits_ranker: bool = True,
     final_pass: bool = True,
+    intents: Collection[Intent] = INTENTS.values(),
 ) -> Model:
     """Train without the holdout, fit the blend and the ranker on it, and then learn from it too."""
     weighted = _for_towers(dataset, context)
@@ -99,16 +105,35 @@ def train_from_scratch(
     model = _train_towers(
         TrainingJob(weighted, options, holdout.held if holdout else None), context
     )
-    if holdout:
-        model = fit_blends(dataset, holdout, model, context)
-    if fits_ranker:
-        model = fit_ranker(dataset, holdout, model, context)
-    if not (holdout and final_pass):
-        return model
-    context.progress.announce("Learning from the held-out events")
-    warm_start = WarmStart(context.model_folder, holdout.held, in_time_order=False)
-    final = _train_towers(TrainingJob(weighted, options, warm_start=warm_start), context)
-    return replace(model, vectors=final.vectors, tower=final.tower)
+    with ExitStack() as stack:
+        finish = None
+        if holdout and final_pass:
+            finish = stack.enter_context(_final_pass(weighted, holdout.held, options, context))
+        if holdout:
+            model = fit_blends(dataset, holdout, model, context, intents)
+        if fits_ranker:
+            model = fit_ranker(dataset, holdout, model, context)
+        return replace(model, vectors=finish()) if finish else model
+
+
+@contextmanager
+def _final_pass(
+    dataset: Dataset, held: Mask, options: TrainOptions, context: BuildContext
+) -> Iterator[Callable[[], Floats]]:
+    """It runs on another core, and replaces the towers' files only when it is waited for."""
+    warm_start = WarmStart(context.model_folder, held, in_time_order=False)
+    with (
+        TemporaryDirectory(dir=context.model_folder.parent) as scratch,
+        in_background(TrainingJob(dataset, options, warm_start=warm_start), Path(scratch)) as wait,
+    ):
+
+        def finish() -> Floats:
+            context.progress.announce("Learning from the held-out events")
+            vectors = wait(context.progress.advance)
+            shutil.copytree(scratch, context.model_folder, dirs_exist_ok=True)
+            return vectors
+
+        yield finish
 
 
 def train_incrementally(

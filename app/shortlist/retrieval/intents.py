@@ -47,7 +47,7 @@ class Intent(Struct, frozen=True):
 
 
 _SEARCH = ("ann.lead", "ann.score", "ann.gap", "ann.like_latest", "ann.like_content")
-_ATTENTION = ("ann.vector_", "ann.content_", "content.tfidf_")
+TARGET_ATTENTION = ("ann.vector_", "ann.content_", "content.tfidf_")
 _COUNTS = (
     *("popular.damped_share", "trending.damped_share", "trending.quick", "trending.slow"),
     "fresh.first_event",
@@ -56,7 +56,7 @@ _COUNTS = (
 NEXT = Intent(
     "next",
     ("ann", "related", "popular", "trending"),
-    (*_SEARCH, *_ATTENTION, "related.", *_COUNTS, "base.history"),
+    (*_SEARCH, *TARGET_ATTENTION, "related.", *_COUNTS, "base.history"),
     baseline="popular",
     case="a new item of a user who has earlier events",
     takes_own_sources=True,

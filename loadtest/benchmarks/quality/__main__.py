@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.harness.output import print_table, run_benchmark, say
-from benchmarks.quality import next_item, placements
+from benchmarks.quality import ablations, next_item, placements
 
 
 def main(
@@ -18,20 +18,32 @@ def main(
             help=f"{', '.join(next_item.LOGS | placements.LOGS)}, or any with a file `events.*`.",
         ),
     ],
-    ablations: Annotated[bool, typer.Option(help="Also train without each part in turn.")] = False,
+    ablate: Annotated[
+        bool, typer.Option("--ablations", help="Instead, change one part at a time.")
+    ] = False,
+    rectools: Annotated[
+        Path | None, typer.Option(help="A Python that has RecTools, to race its SASRec.")
+    ] = None,
     seed: int = 0,
 ) -> None:
-    of_next, of_placements = list[list[str]](), list[list[str]]()
+    of_next, of_placements, of_parts = (list[list[str]]() for _ in range(3))
     for folder in folders:
         say(name := folder.name)
+        log = next_item.log_in(folder)
+        if ablate:
+            dataset = log.read(folder)
+            rows = ablations.ablate(dataset, log.split_of(dataset), seed)
+            of_parts += [[name, *row] for row in rows]
+            continue
         if name in placements.LOGS:
             of_placements += [[name, *row] for row in placements.LOGS[name](folder, seed)]
         if name in next_item.LOGS or name not in placements.LOGS:
-            for run in [next_item.compare, next_item.ablate][: 1 + ablations]:
-                of_next += [[name, *row] for row in run(next_item.log_in(folder), folder, seed)]
-    for columns, rows in ((next_item.COLUMNS, of_next), (placements.COLUMNS, of_placements)):
-        if rows:
-            print_table(columns, rows)
+            of_next += [[name, *row] for row in next_item.compare(log, folder, seed)]
+        if rectools and log.sasrec:
+            of_next += [[name, *row] for row in next_item.race(log, folder, rectools)]
+    for kind, table in ((next_item, of_next), (placements, of_placements), (ablations, of_parts)):
+        if table:
+            print_table(kind.COLUMNS, table)
             print()
 
 

@@ -3,8 +3,8 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -16,6 +16,7 @@ from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness.output import say
+from benchmarks.quality import sasrec
 from shortlist_index.arrays import Mask
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.options import ReadOptions
@@ -24,12 +25,6 @@ from shortlist_models.data.timeline import Split, hold_out
 from shortlist_models.metrics import Estimate, hit_rate, ndcg, recall
 
 COLUMNS = ("log", "model", "HR@10", "NDCG@10", "Recall@100", "seconds")
-ABLATIONS = {
-    "no logQ": ["--no-logq"],
-    "in-batch negatives only": ["--uniform-negatives", "0"],
-    "no features": [],
-    "one pass": ["--epochs", "1"],
-}
 
 
 @dataclass(frozen=True)
@@ -52,34 +47,50 @@ class Log:
     where: str | None = None
     item_fields: tuple[str, ...] = ()
     published: Published | None = None
+    sasrec: Mapping[str, float] = field(default_factory=dict)
+    """RecTools' settings, if it is raced on this log."""
 
-    def arguments(self, folder: Path, features: bool = True) -> list[str]:
+    def arguments(self, folder: Path) -> list[str]:
         """The arguments of `shortlist evaluate` for this log."""
         arguments = [str(folder / self.events)]
         if self.split:
             arguments += ["--split", self.split]
         if self.where:
             arguments += ["--where", self.where]
-        if features and self.items:
+        if self.items:
             arguments += ["--items", str(folder / self.items)]
-        if features and self.item_fields:
+        if self.item_fields:
             arguments += ["--item-fields", ",".join(self.item_fields)]
         return arguments
 
+    def split_of(self, dataset: Dataset) -> Split:
+        return self.split or ("last" if dataset.events.time is None else "time")
+
     def read(self, folder: Path) -> Dataset:
         items = folder / self.items if self.items else None
-        options = ReadOptions(where=self.where)
+        options = ReadOptions(where=self.where, item_fields=self.item_fields)
         return read_dataset([str(folder / self.events)], items, None, options)[0]
 
 
+_SASREC = {"n_factors": 64, "n_heads": 2, "lr": 0.002}
+"""A small model, which takes many steps in its time. RecTools' defaults are meant for a GPU."""
 LOGS = {
     "beauty": Log(
-        "events.csv.gz", "last", "items.csv", published=Published("WEARec", 0.1041, 0.0614)
+        "events.csv.gz",
+        "last",
+        "items.csv",
+        published=Published("WEARec", 0.1041, 0.0614),
+        sasrec=_SASREC | {"session_max_len": 12, "batch_size": 128, "dropout_rate": 0.3},
     ),
     "beauty-with-titles": Log(
         "events.csv.gz", "last", "items.csv", published=Published("ConsRec", 0.1249, 0.0641)
     ),
-    "ml-1m": Log("events.csv.gz", "last", published=Published("HSTU-large", 0.3642, 0.2164)),
+    "ml-1m": Log(
+        "events.csv.gz",
+        "last",
+        published=Published("HSTU-large", 0.3642, 0.2164),
+        sasrec=_SASREC | {"session_max_len": 100, "batch_size": 16, "dropout_rate": 0.1},
+    ),
     "toys": Log(
         "events.csv.gz", "last", "items.csv", published=Published("BSARec", 0.1078, 0.0663)
     ),
@@ -134,9 +145,8 @@ def ours(arguments: list[str]) -> dict[str, Result]:
     }
 
 
-def als(dataset: Dataset, split: Split | None, seed: int) -> Result:
+def als(dataset: Dataset, split: Split, seed: int) -> Result:
     """Fit ALS on every event that is not held out, and test it. The time covers only the fit."""
-    split = split or ("last" if dataset.events.time is None else "time")
     held = hold_out(dataset.events, len(dataset.items), split)
     past = _matrix(dataset, ~held)
     targets = _matrix(dataset, held) > past
@@ -164,7 +174,8 @@ def _matrix(dataset: Dataset, chosen: Mask) -> Any:
 
 def compare(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
     results = ours([*log.arguments(folder), "--seed", str(seed)])
-    blend, peer = results["blend"], als(log.read(folder), log.split, seed)
+    dataset = log.read(folder)
+    blend, peer = results["blend"], als(dataset, log.split_of(dataset), seed)
     if blend.cases != peer.cases:
         say(f"Shortlist was tested on {blend.cases:,} users, and ALS on {peer.cases:,}.")
     for name, result in results.items():
@@ -177,13 +188,10 @@ def compare(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
         yield [f"Shortlist / {paper.model}", *_ratios(blend, figures), "", ""]
 
 
-def ablate(log: Log, folder: Path, seed: int) -> Iterator[list[str]]:
-    for name, options in ABLATIONS.items():
-        say(f"{folder.name}: {name}")
-        arguments = log.arguments(folder, features=name != "no features")
-        results = ours([*arguments, *options, "--seed", str(seed)])
-        yield [name, *results["blend"].cells()]
-        yield [f"{name}, `ann` alone", *results["ann"].cells()]
+def race(log: Log, folder: Path, python: Path) -> Iterator[list[str]]:
+    """RecTools' results as its training goes on, to set beside ours and the time that it took."""
+    for seconds, figures in sasrec.progress(log.read(folder), python, log.sasrec):
+        yield ["SASRec in RecTools", *Result(0, figures).cells()[:-1], "", f"{seconds:.0f}"]
 
 
 def _ratios(result: Result, theirs: list[float]) -> list[str]:

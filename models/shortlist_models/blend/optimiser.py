@@ -1,12 +1,13 @@
 """The optimiser of the blend and of the click model. It is NumPy, since `import` has no PyTorch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import chain, repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from shortlist_index.arrays import Floats, Mask, Matrix
+from shortlist_index.arrays import Floats, Mask, Matrix, Offsets
 from shortlist_models.blend.model import BlendModel
 
 _HIDDEN_UNITS = 16
@@ -90,10 +91,13 @@ def backward(
 ) -> list[Floats]:
     """A loss's gradient for each weight, and last the scores' gradient, from `error_of`."""
     linear, hidden, bias, output = weights
-    units = np.maximum(hidden @ features + bias[:, None], 0)
+    units = hidden @ features
+    np.maximum(np.add(units, bias[:, None], out=units), 0, out=units)
     error = error_of(linear @ features + output @ units)
-    back = output[:, None] * error * (units > 0)
-    return [features @ error, back @ features.T, back.sum(axis=1), units @ error, error]
+    of_output, is_active = units @ error, np.greater(units, 0, out=units)
+    of_bias = is_active @ error * output
+    of_hidden = np.multiply(is_active, error, out=units) @ features.T * output[:, None]
+    return [features @ error, of_hidden, of_bias, of_output, error]
 
 
 _LISTS_PER_STEP = 48
@@ -113,38 +117,47 @@ class Example(NamedTuple):
 def fit_blend_model(
     examples: Sequence[Example], prior: Sequence[float], least_spread: Floats | float = 0
 ) -> BlendModel:
-    """Optimiser by listwise softmax. With few examples it stays near the linear weights `prior`."""
+    """Fit by listwise softmax. With few examples it stays near the linear weights `prior`."""
     random = np.random.default_rng(0)
     optimiser = Optimiser(
         np.hstack([example.features for example in examples[:500]]), prior, random, least_spread
     )
-
-    def gradients_of_batch() -> list[Floats]:
-        batch = [examples[index] for index in random.integers(len(examples), size=_LISTS_PER_STEP)]
-        features, is_positive, log_q = zip(*batch, strict=True)
-        scaled = optimiser.scaled(np.concatenate(features, axis=1))
-        return gradients(optimiser.weights, scaled, is_positive, np.concatenate(log_q))
-
+    count = -(-len(examples) // _LISTS_PER_STEP)
+    batches = [
+        Lists.of([examples[index] for index in chosen], optimiser.scaled)
+        for chosen in np.array_split(random.permutation(len(examples)), count)
+    ]
+    order = chain.from_iterable(map(random.permutation, repeat(count)))
     steps = min(_MAX_STEPS, _MAX_PASSES * len(examples) // _LISTS_PER_STEP + 100)
-    return optimiser.run(gradients_of_batch, steps, len(examples))
+    return optimiser.run(
+        lambda: batches[next(order)].gradients(optimiser.weights), steps, len(examples)
+    )
 
 
-def gradients(
-    weights: Sequence[Floats], features: Matrix, is_positive: Sequence[Mask], log_q: Floats
-) -> list[Floats]:
-    """The gradients of the mean cross-entropy between each list's softmax and its positives."""
-    lengths = np.array([len(labels) for labels in is_positive])
-    starts = lengths.cumsum() - lengths
+class Lists(NamedTuple):
+    """Several examples end to end: the batch of one step."""
 
-    def shares(values: Floats) -> Floats:
-        totals: Floats = np.add.reduceat(values, starts)
-        return np.divide(values, totals.repeat(lengths))
+    features: Matrix
+    target: Floats
+    """Each candidate's share of its list's positives."""
+    log_q: Floats
+    lengths: Offsets
 
-    def error_of(scores: Floats) -> Floats:
-        scores = scores - log_q
-        predicted = shares(np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths)))
-        return (predicted - shares(np.concatenate(is_positive).astype(scores.dtype))) / len(
-            is_positive
-        )
+    @classmethod
+    def of(cls, examples: Sequence[Example], scaled: Callable[[Matrix], Matrix]) -> Self:
+        features, is_positive, log_q = zip(*examples, strict=True)
+        target = np.concatenate([own / own.sum() for own in is_positive], dtype=np.float32)
+        lengths = np.array([*map(len, is_positive)])
+        return cls(scaled(np.hstack(features)), target, np.concatenate(log_q), lengths)
 
-    return backward(weights, features, error_of)[:-1]
+    def gradients(self, weights: Sequence[Floats]) -> list[Floats]:
+        """Those of the mean cross-entropy between each list's softmax and its positives."""
+        lengths, starts = self.lengths, self.lengths.cumsum() - self.lengths
+
+        def error_of(scores: Floats) -> Floats:
+            scores = scores - self.log_q
+            odds = np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths))
+            predicted = odds / np.add.reduceat(odds, starts).repeat(lengths)
+            return np.divide(predicted - self.target, len(lengths), dtype=np.float32)
+
+        return backward(weights, self.features, error_of)[:-1]

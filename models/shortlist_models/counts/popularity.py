@@ -18,6 +18,7 @@ _HALF_LIVES_IN_A_SEASON = 8
 _OLDEST = 64
 """In half-lives. An older event counts for nothing, however much older it is."""
 _YEAR = 365 * DAY
+_USERS_FOR_HALF_TRUST = 3
 
 
 class SortedScores(NamedTuple):
@@ -104,16 +105,18 @@ class TrendCounts(NamedTuple):
     first_seen: Times
     """The time of its first event, or NEVER."""
     priors: Matrix
-    """For the blend, from 0 to 1: a quicker trend, a slower one, and its freshness."""
+    """For the blend: a quicker trend, a slower one, and its freshness. None is over 1."""
 
     @classmethod
     def of(cls, events: Events, item_count: int) -> Self:
         """`events` must be weighed."""
-        clock, first_seen = None, np.full(item_count, NEVER)
-        trends = np.zeros((3, item_count))
+        first_seen, trends = np.full(item_count, NEVER), np.zeros((3, item_count))
         if not len(events):  # Live events will have times.
             clock = TIMELESS._replace(newest=now() // DAY * DAY)
-        elif events.time is not None:
+        elif events.time is None:
+            priors = _priors_by_order(events.where(is_discovery(events, item_count)), item_count)
+            return cls(None, np.zeros(item_count, np.float32), first_seen, priors)
+        else:
             is_dated, is_positive = _is_dated(events.time), events.is_positive()
             start, end = _span(events.time[is_dated], events.user[is_dated])
             is_plausible = is_dated & (events.time >= start - max(end - start, _YEAR))
@@ -121,9 +124,8 @@ class TrendCounts(NamedTuple):
             clock = TrendClock.of(events.time, events.user)
             if (is_counted := is_dated & is_positive).any():
                 trends = _trends(events, is_counted, item_count, clock)
-        shares = trends[1:] / trends[1:].max(axis=1, initial=1e-30, keepdims=True)
-        freshness = np.minimum((clock or TIMELESS).freshness(first_seen), 1)
-        priors = np.stack([*shares, freshness], axis=1).astype(np.float32) ** 0.25
+        freshness = np.minimum(clock.freshness(first_seen), 1)
+        priors = np.stack([*map(_damped_shares, trends[1:]), freshness**0.25], 1, dtype=np.float32)
         return cls(clock, trends[0].astype(np.float32), first_seen, priors)
 
 
@@ -155,6 +157,23 @@ def _trends(
     ages = clock.ages(events.time, last_visits(events.time, events.user))
     counted = (np.exp2(-ages * speed) for speed in (1, 3, 1 / 6))
     return np.stack([np.bincount(events.item, weights, item_count) for weights in counted])
+
+
+def _priors_by_order(events: Events, item_count: int) -> Matrix:
+    """Without times, an event is as old as the number of its user's later ones.
+
+    An item's freshness is then its mean place in its users' histories, from -0.5 to 0.5.
+    """
+    lengths = np.bincount(events.user)
+    later = lengths.cumsum()[events.user] - 1 - np.arange(len(events))
+    trends = (np.bincount(events.item, np.exp2(-later / half), item_count) for half in (1, 6))
+    places = np.bincount(events.item, 0.5 - (later + 0.5) / lengths[events.user], item_count)
+    freshness = places / (np.bincount(events.item, minlength=item_count) + _USERS_FOR_HALF_TRUST)
+    return np.stack([*map(_damped_shares, trends), freshness], axis=1, dtype=np.float32)
+
+
+def _damped_shares(counts: NDArray[np.number]) -> NDArray[np.number]:
+    return (counts / max(counts.max(initial=0), 1e-30)) ** 0.25
 
 
 def _is_dated(times: Times) -> Mask:

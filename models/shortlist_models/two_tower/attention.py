@@ -12,8 +12,9 @@ from shortlist_models.two_tower.loss import MASKED
 from shortlist_models.two_tower.options import Hyperparameters
 from shortlist_models.two_tower.towers import Dropout, UserTower, gather
 
-_HEADS, _KEY_WIDTH = 2, 32
+_HEADS, _KEY_WIDTH = 4, 16
 _INPUT_SCALE = 4
+_MOST_LOG_CONFIDENCE = 0.7
 
 
 class AttentionTower(UserTower):
@@ -28,6 +29,7 @@ class AttentionTower(UserTower):
         self.dropout = Dropout(hparams.attention_dropout)
         self.blocks = nn.ModuleList(Block(dim, hparams) for _ in range(hparams.attention_layers))
         self.output = nn.Linear(dim, dim)
+        self.confidence_weights = nn.Parameter(torch.zeros(dim + 1, 1))
         with torch.no_grad():  # Start from the latest item's own direction.
             self.output.weight.copy_(torch.eye(dim) / _INPUT_SCALE)
 
@@ -48,6 +50,11 @@ class AttentionTower(UserTower):
         states = self._states(history, weights, gaps, source.shape[1], torch.as_tensor(is_apart))
         chosen = states.flatten(0, 1).index_select(0, torch.as_tensor(latest))
         return self._output(chosen * torch.as_tensor(batch.history_weights[:, -1:] > 0), context)
+
+    def confidence(self, encoded: Tensor) -> Tensor:
+        """Some moments of a sequence are far easier to predict than others."""
+        log = encoded @ self.confidence_weights[1:] + self.confidence_weights[0]
+        return (_MOST_LOG_CONFIDENCE * (log / _MOST_LOG_CONFIDENCE).tanh()).exp()
 
     def _states(
         self,

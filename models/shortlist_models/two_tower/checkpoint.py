@@ -77,7 +77,6 @@ def _restore_ids(model: TwoTowers, saved: Arrays) -> None:
     _, old, new = np.intersect1d(saved["keys"], model.keys, return_indices=True)
     had_events = saved["has_events"][old]
     items.has_events[new[had_events]] = True
-    items.ids.weights[torch.as_tensor(items.has_content)] = 0
     is_trained = had_events | ~items.has_content[new]
     _copy_rows(model, saved, "ids", old[is_trained], new[is_trained])
 

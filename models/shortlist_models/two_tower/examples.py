@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shortlist_index.arrays import Floats, Offsets, Rows
+from shortlist_index.arrays import Floats, Mask, Matrix, Offsets, Rows
 from shortlist_index.errors import InputError
+from shortlist_index.kernels.compiler import kernel
 from shortlist_models.counts.popularity import TrendClock
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.timeline import (
@@ -16,6 +17,7 @@ from shortlist_models.data.timeline import (
     strongest_weight,
 )
 from shortlist_models.onnx.feeds import damped, gaps_of
+from shortlist_models.two_tower.options import LogShape
 
 PADDING = -1
 WEEK_US = 7 * 86_400 * 1_000_000
@@ -23,10 +25,12 @@ WEEKS = 128
 """How many of the latest weeks have a trend of their own. Older events count as week WEEKS."""
 HEAVIEST_LABEL = 10
 """In median weights, so that one order of 80,000 pieces does not swamp its batch."""
+MOST_OWN_ITEMS = 2000
+"""How far back, and how far into the target's basket, a user's items are kept from negatives."""
 
 
 class Batch(NamedTuple):
-    """A batch of examples, shortest history first."""
+    """A batch of examples."""
 
     history: Rows
     """Item rows [batch, length], oldest first, with `PADDING` on the left."""
@@ -94,7 +98,11 @@ class Examples:
         events = events.where(events.is_positive())
         targets = np.flatnonzero(is_discovery(events, item_count))
         start = latest_mark(starts_user(events))[targets]
-        end = latest_mark(starts_instant(events))[targets]
+        self._starts_instant, self._column_of = (
+            starts_instant(events),
+            np.zeros(item_count, np.int32),
+        )
+        end = latest_mark(self._starts_instant)[targets]
         has_past = end > start
         if has_past.any() and not keeps_first:  # With none, popularity is all there is to learn.
             targets, start, end = targets[has_past], start[has_past], end[has_past]
@@ -103,6 +111,9 @@ class Examples:
         if events.time is not None:
             self._gaps = gaps_of(events.time) * ~starts_user(events)
         self.target, self.event = events.item[targets], positives[targets]
+        self.shape = LogShape(
+            *(len(own) / (1 + np.count_nonzero(np.diff(own))) for own in (start, end))
+        )
         self.has_events = np.bincount(events.item, minlength=item_count) > 0
         weight = strongest_weight(events, item_count)[targets]
         self._weight = np.minimum(weight, HEAVIEST_LABEL * np.median(weight.astype(np.float64)))
@@ -136,7 +147,6 @@ class Examples:
         return chosen[np.argsort(place, kind="stable")]
 
     def batch(self, chosen: Offsets, length: int) -> Batch:
-        chosen = chosen[np.argsort(self.history_lengths(chosen), kind="stable")]
         start, end = self._history_start[chosen, None], self._history_end[chosen, None]
         places = end + np.arange(-length, 0)
         is_real, places = places >= start, np.maximum(places, start)
@@ -150,6 +160,41 @@ class Examples:
             self._weight[chosen],
             self.event[chosen],
         )
+
+    def own_items(self, batch: Batch, candidates: Rows) -> Matrix:
+        """[batch, candidates]: 1 for an item of the user's past or of the target's basket.
+
+        Answers leave these out, however old. As negatives, they would teach the towers that the
+        items which suit a user best are the least likely.
+        """
+        self._column_of[candidates] = np.arange(len(candidates))
+        log, bounds = (self._item, self._starts_instant), batch.history_bounds.ravel()
+        return _own_items(
+            *log, bounds, np.ascontiguousarray(batch.target), candidates, self._column_of
+        )
+
+
+@kernel
+def _own_items(
+    items: Rows,
+    starts_instant: Mask,
+    bounds: Offsets,
+    targets: Rows,
+    candidates: Rows,
+    column_of: Rows,
+) -> Matrix:
+    """`column_of` holds anything for an item that is no candidate."""
+    is_own = np.zeros((len(targets), len(candidates)), np.float32)
+    for line, target in enumerate(targets):
+        start, end = bounds[2 * line], bounds[2 * line + 1]
+        for event in range(max(start, end - MOST_OWN_ITEMS), min(end + MOST_OWN_ITEMS, len(items))):
+            if event > end and starts_instant[event]:
+                break
+            item = items[event]
+            column = min(column_of[item], len(candidates) - 1)
+            if candidates[column] == item != target:
+                is_own[line, column] = 1
+    return is_own
 
 
 def in_batches(chosen: Offsets, size: int) -> list[Offsets]:

@@ -25,17 +25,15 @@ LAYOUT_FILE = "checkpoint.json"
 TRAIN_EXTRA = ("torch", "onnx", "onnxscript")
 RANKS_FLAG = "--ranks"
 _COMMAND = (sys.executable, "-P", "-m", "shortlist_models.two_tower.worker")
+_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",  # PyTorch's exporter may import ONNX Runtime.
+    # Or glibc would return each step's tensors to the kernel, and ask for them again in the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 Progress = Callable[[int, int, float], None]
 """Takes the steps done, the steps in all, and the latest loss."""
-
-
-class Step(NamedTuple):
-    """A progress report from the trainer."""
-
-    done: int
-    total: int
-    loss: float
 
 
 class WarmStart(NamedTuple):
@@ -61,21 +59,26 @@ class TrainingJob(NamedTuple):
 
 def train_towers(job: TrainingJob, folder: Path, progress: Progress) -> Floats:
     """Write the towers and a checkpoint into `folder`, and return the unit item vectors."""
-    _check_installed()
-    with one_trainer() as trainer:
-        reply = trainer.run(job, folder.absolute(), progress)
-    if isinstance(reply, ShortlistError):
-        raise reply
-    return reply
+    with in_background(job, folder) as finish:
+        return finish(progress)
+
+
+@contextmanager
+def in_background(job: TrainingJob, folder: Path) -> Iterator[Callable[[Progress], Floats]]:
+    """Start `train_towers`, and yield the function that waits for it. Leaving sooner ends it."""
+    with one_trainer() as trainer, trainer.running(job, folder.absolute()) as finish:
+        yield finish
 
 
 @contextmanager
 def one_trainer() -> Iterator["_Trainer"]:
-    """Within this, one process takes every job, so PyTorch and its exporter are loaded once."""
+    """Start one process for every job within. It loads PyTorch while the caller reads its files."""
+    _check_installed()
     if shared := _SHARED.get():
         yield shared
     else:
         with _Trainer().shared() as trainer:
+            trainer.start()
             yield trainer
 
 
@@ -103,7 +106,7 @@ def own_rank() -> int:
 
 
 class _Trainer:
-    """The trainer process, which starts with its first job."""
+    """The trainer process. If a job ends it, the next starts another."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -122,24 +125,33 @@ class _Trainer:
             [*_COMMAND, *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"ORT_DISABLE_TELEMETRY": "1"} | os.environ,  # PyTorch's exporter may import it.
+            env=_ENVIRONMENT | os.environ,
             start_new_session=True,  # Ctrl-C is the caller's to handle.
         )
         return self._process
 
-    def run(self, job: TrainingJob, folder: Path, progress: Progress) -> Floats | ShortlistError:
+    @contextmanager
+    def running(self, job: TrainingJob, folder: Path) -> Iterator[Callable[[Progress], Floats]]:
         process = self._process or self.start()
-        assert process.stdin and process.stdout
-        with ExitStack() as unless_answered:
-            unless_answered.callback(self._kill)
+        assert process.stdin
+
+        def finish(progress: Progress) -> Floats:
+            assert process.stdout
             try:
-                send((job, folder), process.stdin)
-                while isinstance(reply := pickle.load(process.stdout), Step):
+                while isinstance(reply := pickle.load(process.stdout), tuple):
                     progress(*reply)
-            except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            except (EOFError, pickle.UnpicklingError):
                 raise ShortlistError(_describe_exit(process.wait())) from None
             unless_answered.pop_all()
-        return reply
+            if isinstance(reply, ShortlistError):
+                raise reply
+            return reply
+
+        with ExitStack() as unless_answered:
+            unless_answered.callback(self._kill)
+            with suppress(BrokenPipeError):  # `finish` tells how the process ended.
+                send((job, folder), process.stdin)
+            yield finish
 
     def dismiss(self) -> None:
         """Let it tell the other ranks that no more jobs will come."""

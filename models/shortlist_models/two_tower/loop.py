@@ -16,7 +16,6 @@ from shortlist_models.data.dataset import Dataset
 from shortlist_models.two_tower.checkpoint import restore, saved_layout
 from shortlist_models.two_tower.examples import Examples, in_batches
 from shortlist_models.two_tower.launch import Progress, TrainingJob, WarmStart
-from shortlist_models.two_tower.loss import mask_own_items
 from shortlist_models.two_tower.model import Layout, TwoTowers
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from shortlist_models.two_tower.ranks import RankGroup, Ranks
@@ -32,7 +31,9 @@ def fit(
     ranks: Ranks = Ranks(),
 ) -> TwoTowers:
     options = job.options
-    torch.set_num_threads(1)  # So that a seed's result does not depend on the number of cores.
+    # A step's operations are so short that a second thread saves a sixth of its time, and triples
+    # that time beside a busy server. With one, a seed's result is the same on any number of cores.
+    torch.set_num_threads(1)
     torch.manual_seed(options.seed)
     known = initial_layout(job)
     hparams = hparams or Hyperparameters.of(options.own_tower or known.tower)
@@ -86,8 +87,7 @@ class EarlyStopping:
         model.users.eval()
         ranks = []
         for batch in self._batches:
-            logits, history, target = model.logits(batch, np.union1d(self._negatives, batch.target))
-            logits = mask_own_items(logits, history)
+            logits, target = model.logits(batch, np.union1d(self._negatives, batch.target))
             ranks.append((logits > logits.gather(1, target[:, None])).sum(dim=1))
         model.users.train()
         return 1 / np.log2(torch.cat(ranks).cpu().numpy() + 2)
@@ -106,6 +106,8 @@ class _TrainingLoop:
     ) -> None:
         self._model, self._examples, self._group = model, model.examples, group
         self._options, self._hparams, self._progress = options, hparams, progress
+        is_quicker = torch.cpu.get_capabilities().get("avx512_bf16") and not options.own_tower
+        self._is_mixed_precision = options.device == "cuda" or bool(is_quicker)
         self._random = np.random.default_rng(options.seed)
         """Alike on all ranks, so each knows the whole batch without being sent it."""
 
@@ -113,11 +115,13 @@ class _TrainingLoop:
         hparams, everything = self._hparams, np.arange(len(self._examples))
         self._count_targets(everything)
         batches = self._epochs(everything)
-        total = hparams.step_count(len(self._batches(everything)), self._options.epochs)
+        steps_per_epoch = len(self._batches(everything))
+        total = hparams.step_count(steps_per_epoch, self._options.epochs, self._examples.shape)
         validation_interval = max(total // hparams.usual_epochs, 1)
         for step in range(total):
             lr_scale = hparams.lr_scale(step, total)
-            is_due = step and step % validation_interval == 0
+            # A first pass cannot overfit.
+            is_due = step >= steps_per_epoch and step % validation_interval == 0
             if (
                 early_stopping
                 and is_due
@@ -153,7 +157,7 @@ class _TrainingLoop:
         batch = self._examples.batch(chosen, self._hparams.history_length)
         uniform = self._random.integers(len(model.keys), size=options.uniform_negatives)
         model.frequency.observe(model.keys[batch.target])
-        with torch.autocast(options.device, torch.bfloat16, enabled=options.device == "cuda"):
+        with torch.autocast(options.device, torch.bfloat16, enabled=self._is_mixed_precision):
             loss = model.loss(batch, uniform.astype(np.int32), self._group)
         loss.backward()
         self._group.all_reduce([loss := loss.detach(), *model.gradients()])

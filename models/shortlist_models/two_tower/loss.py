@@ -23,11 +23,3 @@ def correct_for_sampling(logits: Tensor, log_q: Tensor, target: Tensor) -> Tenso
     Each row's `target` column is always present, so it stays as it is. This works in place.
     """
     return logits.sub_(log_q).scatter_add_(1, target[:, None], log_q[target, None])
-
-
-def mask_own_items(logits: Tensor, own_columns: Tensor) -> Tensor:
-    """Hide each row's own items [batch, any] among its logits [batch, candidates], in place.
-
-    Column -1 stands for an item that is no candidate.
-    """
-    return logits.scatter_add_(1, own_columns.clamp(min=0), (own_columns >= 0) * MASKED)

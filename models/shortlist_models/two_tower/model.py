@@ -113,23 +113,20 @@ class TwoTowers:
         """
         size, shard = len(batch.target), group.shard(len(batch.target))
         candidates = np.union1d(batch.target, uniform)
-        logits, history, target = self.logits(batch, candidates, shard)
+        logits, target = self.logits(batch, candidates, shard)
         if self._options.logq:
             share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
             log_q = loss.log_inclusion(share, size, len(uniform), len(self.keys))
             logits = loss.correct_for_sampling(logits, log_q, target)
-        losses = functional.cross_entropy(
-            loss.mask_own_items(logits, history), target, reduction="none"
-        )
+        losses = functional.cross_entropy(logits, target, reduction="none")
         weight = torch.as_tensor(batch.weight)
         return (losses * weight[shard]).sum() / weight.sum() * (group.rank < size)
 
     def logits(
         self, batch: Batch, candidates: Rows, shard: slice = slice(None)
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """[batch, candidates], and the columns of each row's history and of its target.
+    ) -> tuple[Tensor, Tensor]:
+        """[batch, candidates], with each user's own items masked, and each target's column.
 
-        A history's items are no negatives. -1 stands for an item that is no candidate.
         The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
         """
         rows, places = self._number_rows(candidates, np.column_stack([batch.history, batch.target]))
@@ -138,9 +135,10 @@ class TwoTowers:
         own = batch.take(shard)._replace(history=places[:, :-1])
         encoded = self.users.encode(vectors, own, context)
         queries = as_query(encoded, self.trend(torch.as_tensor(own.weeks_ago)))
-        logits = (queries / self._hparams.temperature) @ vectors[: len(candidates)].T
-        columns = torch.as_tensor(np.where(places < len(candidates), places, -1)).long()
-        return logits.float(), columns[:, :-1], columns[:, -1]
+        scale = self.users.confidence(encoded) / self._hparams.temperature
+        logits = (queries * scale) @ vectors[: len(candidates)].T
+        is_own = torch.as_tensor(self.examples.own_items(own, candidates))
+        return logits.float().add_(is_own, alpha=loss.MASKED), torch.as_tensor(places[:, -1]).long()
 
     def gradients(self) -> list[Tensor]:
         """What `loss` has left: of the tables, only the rows that the batch used."""
@@ -150,7 +148,8 @@ class TwoTowers:
 
     def step(self, lr_scale: float) -> None:
         for optimiser, rate in self._optimisers:
-            optimiser.param_groups[0]["lr"] = lr_scale * rate
+            for group in optimiser.param_groups:
+                group["lr"] = lr_scale * rate
             optimiser.step()
             optimiser.zero_grad()
         for table in self.tables.values():

@@ -4,7 +4,7 @@ PyTorch's own always multiplies in bfloat16. On a CPU without that type, its ste
 instead of 6, which would triple the time of training.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,29 +15,32 @@ _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, matrices: Sequence[Tensor], weight_decay: float) -> None:
+        """Matrices of one shape form a group, and are multiplied as one batch."""
+        shapes = dict.fromkeys(matrix.shape for matrix in matrices)
+        groups = [{"params": [own for own in matrices if own.shape == shape]} for shape in shapes]
+        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        for matrix in group["params"]:
-            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-            update = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-            rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(_orthogonalised(update), alpha=rate)
+        for group in self.param_groups:
+            matrices = group["params"]
+            gradients = torch.stack([matrix.grad for matrix in matrices])
+            momentum = group.setdefault("momentum", torch.zeros_like(gradients))
+            updates = gradients.lerp(momentum.lerp_(gradients, 1 - _MOMENTUM), _MOMENTUM)
+            rate = group["lr"] * max(1, updates.shape[1] / updates.shape[2]) ** 0.5
+            for matrix, update in zip(matrices, _orthogonalised(updates), strict=True):
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """With its singular values moved near to 1, by Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    """With their singular values moved near to 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalised(matrices.mT).mT
     linear, cubic, quintic = _QUINTIC
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(
-            gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear
-        )
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+        matrices = matrices.baddbmm(polynomial, matrices, beta=linear)
+    return matrices

@@ -1,7 +1,7 @@
 """The training options that a user can set, and the fixed hyperparameters."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from shortlist_index.errors import InputError
 
@@ -48,6 +48,14 @@ class TrainOptions:
 
 
 MIN_STEPS = 30
+_LINES_OF_A_BASKET, _BASKET_PASSES, _LEAST_BASKET_STEPS = 2, 18, 750
+
+
+class LogShape(NamedTuple):
+    """How a log's training examples are spread. The lines of a basket share one history."""
+
+    examples_per_user: float
+    examples_per_history: float
 
 
 @dataclass(frozen=True)
@@ -58,8 +66,8 @@ class Hyperparameters:
     pools: int = 3
     pool_dropout: float = 0.15
     hidden_dropout: float = 0.3
-    attention_layers: int = 2
-    attention_dropout: float = 0.1
+    attention_layers: int = 3
+    attention_dropout: float = 0.15
     id_dropout: float = 0.1
     context_dropout: float = 0.1
     initial_scale: float = 0.1
@@ -92,16 +100,22 @@ class Hyperparameters:
             temperature=0.06,
             muon_learning_rate=0.01,
             batch_size=1024,
-            window=cls.history_length,
-            usual_epochs=10,
-            max_usual_steps=10_000,
+            history_length=64,
+            window=64,
         )
 
-    def step_count(self, steps_per_epoch: int, epochs: int | None) -> int:
-        """By default a small log gets more passes, and a large one fewer, but at least one."""
+    def step_count(self, steps_per_epoch: int, epochs: int | None, shape: LogShape) -> int:
+        """By default a small log gets more passes, and a large one fewer, but at least one.
+
+        A history of many baskets names its user. Given more passes, the towers learn by heart what
+        that user has never bought, and that is the very thing that they will be asked to predict.
+        """
         if epochs is not None:
             return epochs * steps_per_epoch
         usual = min(self.usual_epochs * steps_per_epoch, self.max_usual_steps)
+        if shape.examples_per_history >= _LINES_OF_A_BASKET:
+            passes = max(round(_BASKET_PASSES / shape.examples_per_user**0.5), 1)
+            usual = min(usual, max(passes * steps_per_epoch, _LEAST_BASKET_STEPS))
         return max(usual, steps_per_epoch, MIN_STEPS)
 
     def lr_scale(self, step: int, step_count: int) -> float:

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shortlist_models.tokens import Bags
+from shortlist_models.two_tower.bag_sums import bag_sums
 
 SQUARE_DECAY = 0.99
 
@@ -26,13 +26,8 @@ class SparseTable:
     def embed(self, bags: Bags) -> Tensor:
         """The weighted sum of each bag's rows."""
         rows, places = np.unique(bags.tokens, return_inverse=True)
-        return functional.embedding_bag(
-            torch.as_tensor(places),
-            self.look_up(torch.as_tensor(rows).long()),
-            torch.as_tensor(bags.offsets[:-1]),
-            mode="sum",
-            per_sample_weights=torch.as_tensor(bags.weights),
-        )
+        vectors, weights = self.look_up(torch.as_tensor(rows).long()), torch.as_tensor(bags.weights)
+        return bag_sums(vectors, bags.offsets, places.astype(np.int32), weights[:, None])[:, 0]
 
     def look_up(self, rows: Tensor) -> Tensor:
         """The embeddings of distinct rows. `step` applies the gradient that they gather."""

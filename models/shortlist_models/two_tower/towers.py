@@ -15,12 +15,12 @@ from shortlist_index.arrays import Floats, Mask, Offsets, Rows
 from shortlist_index.errors import InputError
 from shortlist_models.plugins import describe, load_class
 from shortlist_models.tokens import Bags
+from shortlist_models.two_tower.bag_sums import bag_sums
 from shortlist_models.two_tower.examples import PADDING, Batch
 from shortlist_models.two_tower.options import Hyperparameters
 from shortlist_models.two_tower.table import SparseTable
 
 ITEMS_PER_CHUNK = 65_536
-LENGTH_GROUPS = 4
 USERS_FOR_HALF_TRUST = 100
 
 
@@ -36,6 +36,8 @@ class ItemTower:
     ) -> None:
         self._bags, self.has_content, self.has_events = bags, bags.is_filled(), has_events
         self.ids = SparseTable(torch.randn(len(has_events), dim).mul_(hparams.initial_scale))
+        # A rare item would keep most of a random start, as noise on top of its content.
+        self.ids.weights[torch.as_tensor(self.has_content)] = 0
         self.tokens = SparseTable(torch.randn(token_count, dim).mul_(hparams.initial_scale))
 
     def vectors(self, rows: Rows, id_dropout: float = 0.0) -> Tensor:
@@ -87,6 +89,10 @@ class UserTower(nn.Module):
         encoded: Tensor = self(gathered * mask[..., None], mask.float(), context)
         return encoded
 
+    def confidence(self, encoded: Tensor) -> Tensor | float:
+        """A factor [batch, 1] on each example's logits in training. It changes no ranking."""
+        return 1.0
+
 
 class PoolingTower(UserTower):
     """The pooled tower: sums of the history at several decay rates, and a residual MLP.
@@ -109,25 +115,22 @@ class PoolingTower(UserTower):
             self.direct.weight.copy_(torch.eye(dim).repeat(1, hparams.pools) / hparams.pools)
 
     def forward(self, history: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
-        return self._mix(self._pool(history, mask), context)
+        return self._mix((self._by_position() * mask[:, None]) @ history, context)
 
     def encode(self, vectors: Tensor, batch: Batch, context: Tensor | None) -> Tensor:
-        """Each group of similar lengths skips most of its padding."""
-        history, pools = batch.history, []
-        for group in np.array_split(np.arange(len(history)), min(LENGTH_GROUPS, len(history))):
-            width = max(int((history[group[-1]] != PADDING).sum()), 1)
-            gathered, _ = gather(vectors, history[group, -width:])
-            pools.append(
-                self._pool(gathered, torch.as_tensor(batch.history_weights[group, -width:]))
-            )
-        return self._mix(torch.cat(pools), context)
+        """The same sums, without the padding and without a copy of each history's vectors."""
+        is_real = batch.history != PADDING
+        offsets, positions = np.append(0, is_real.sum(axis=1).cumsum()), is_real.nonzero()[1]
+        weights = self._by_position().index_select(1, torch.as_tensor(positions)).T
+        weights = weights * torch.as_tensor(batch.history_weights[is_real, None])
+        return self._mix(bag_sums(vectors, offsets, batch.history[is_real], weights), context)
 
-    def _pool(self, history: Tensor, mask: Tensor) -> Tensor:
-        """Unit sums [batch, pools, dim]. Padding that all rows share may be left off."""
-        weights = self.log_weights.clamp(min=-20).exp()  # Smaller ones become slow subnormals.
-        return unit((weights[:, -mask.shape[1] :] * mask[:, None]) @ history)
+    def _by_position(self) -> Tensor:
+        """Each pool's weights [pools, length]."""
+        return self.log_weights.clamp(min=-20).exp()  # Smaller ones become slow subnormals.
 
-    def _mix(self, pools: Tensor, context: Tensor | None) -> Tensor:
+    def _mix(self, sums: Tensor, context: Tensor | None) -> Tensor:
+        pools = unit(sums)
         if context is not None:
             pools = pools + context[:, None]
         summary = self.dropout(pools.flatten(1))
@@ -193,9 +196,11 @@ class Trend(nn.Module):
 
 
 class Dropout(nn.Dropout):
-    """Dropout by uniform draws, which on a CPU are faster than PyTorch's Bernoulli draws."""
+    """Dropout by random bytes, which on a CPU are several times as fast as random floats."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training:
             return values
-        return values * torch.rand_like(values).ge_(self.p).div_(1 - self.p)
+        words = torch.empty(-(-values.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        draws, least = words.view(torch.uint8)[: values.numel()], round(256 * self.p)
+        return values * draws.ge_(least).view_as(values).to(values.dtype).mul_(256 / (256 - least))

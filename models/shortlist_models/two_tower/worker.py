@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING
 from shortlist_index.arrays import Floats
 from shortlist_index.errors import ShortlistError
 from shortlist_models.two_tower.context import ContextFeatures
-from shortlist_models.two_tower.launch import RANKS_FLAG, Step, TrainingJob, own_rank, send
+from shortlist_models.two_tower.launch import RANKS_FLAG, TrainingJob, own_rank, send
 from shortlist_models.two_tower.options import Hyperparameters
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ def lead(is_distributed: bool) -> None:
     threading.Thread(target=_listen, args=[jobs], daemon=True).start()
 
     # PyTorch takes seconds to import, so the watch on the parent starts first.
+    import torch._dynamo  # noqa: F401  # The first optimiser would load it, after the job has come.
+
     from shortlist_models.two_tower.ranks import Ranks
 
     ranks = Ranks.join() if is_distributed else Ranks()
@@ -75,7 +77,7 @@ def _train(
             length = Hyperparameters.history_length
             check_custom_tower(job.options.own_tower, known.dim, length, has_context)
         ranks.broadcast(job)
-        model = fit(job, lambda *step: send(Step(*step), replies), ranks=ranks)
+        model = fit(job, lambda *step: send(step, replies), ranks=ranks)
         save_checkpoint(model, folder)
         vectors = model.items.all_vectors()
         export_towers(model, vectors, folder)

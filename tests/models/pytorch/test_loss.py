@@ -61,7 +61,8 @@ def test_loss_is_a_corrected_softmax_over_the_served_scores(seed):
     share = np.bincount(batch.target, minlength=60) / len(batch.target)
     q = 1 - (1 - share) ** len(batch.target) * (1 - 1 / 60) ** 10
     expected = []
-    for weight, history, target in zip(weights, batch.history, batch.target, strict=True):
+    for weight, event, target in zip(weights, batch.event, batch.target, strict=True):
+        history = events.item[:event][events.user[:event] == events.user[event]]
         negatives = list({*batch.target, *uniform} - {*history, target})
         expected.append(np.log1p((weight / q)[negatives].sum() / weight[target]))
     assert model.loss(batch, uniform).item() == pytest.approx(

@@ -8,6 +8,7 @@ import torch
 
 from shortlist_index.times import DAY, SECOND
 from shortlist_models.two_tower.attention import AttentionTower
+from shortlist_models.two_tower.bag_sums import bag_sums, by_pytorch
 from shortlist_models.two_tower.checkpoint import save_checkpoint
 from shortlist_models.two_tower.examples import Examples
 from shortlist_models.two_tower.export import ServedTower
@@ -15,7 +16,7 @@ from shortlist_models.two_tower.launch import TrainingJob, WarmStart
 from shortlist_models.two_tower.loop import fit
 from shortlist_models.two_tower.muon import Muon
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
-from shortlist_models.two_tower.towers import PoolingTower, gather
+from shortlist_models.two_tower.towers import Dropout, PoolingTower, gather
 from tests.models.logs import ignore_progress, make_dataset, make_events
 
 LENGTH = 8
@@ -97,3 +98,21 @@ def test_muon_takes_the_steps_of_pytorchs_own(shape):
             optimiser.param_groups[0]["lr"] = 0.1
             optimiser.step()
     torch.testing.assert_close(ours, theirs, atol=0.005, rtol=0)
+
+
+def test_bag_sums_and_their_gradients_are_those_of_pytorchs_own():
+    torch.manual_seed(0)
+    offsets, places = np.array([0, 3, 3, 7]), np.int32([2, 0, 2, 4, 1, 2, 0])
+    vectors, weights = torch.randn(6, 5).requires_grad_(), torch.randn(7, 2).requires_grad_()
+    results, direction = [], torch.randn(3, 2, 5)
+    for function in (bag_sums, by_pytorch):
+        sums = function(vectors, offsets, places, weights)
+        results.append([sums, *torch.autograd.grad(sums, [vectors, weights], direction)])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("rate", [0.15, 0.3])
+def test_dropout_drops_its_share_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    kept = Dropout(rate)(torch.ones(301, 333))
+    assert [(kept == 0).float().mean(), kept.mean()] == pytest.approx([rate, 1], abs=0.01)
