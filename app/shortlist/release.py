@@ -109,6 +109,8 @@ class ReleaseMetadata(msgspec.Struct, frozen=True):
     training: TrainOptions | None = None
     blends: dict[str, BlendModel] = {}
     """By intent. One that is missing has fixed weights."""
+    is_fitted_without_times: bool = False
+    """The blends then go on reading priors by order, even once live events have brought times."""
     only_blend: BlendModel | None = msgspec.field(default=None, name="blend")
     """That of `next`, in a release that stored no `blends`."""
     quality: Quality | None = None

@@ -103,6 +103,23 @@ def test_a_home_that_lost_its_counters_while_it_was_closed_misses_no_write(home)
     assert {*ids(engine.retrieve(user="u"))} == {*"cde"}
 
 
+def test_the_cache_of_users_counts_the_size_of_their_values(home):
+    engine, wishes = Engine.open(home), [f"sku-{number}" for number in range(1000)]
+    engine.put_users({"id": f"u{user}", "fields": {"wishes": wishes}} for user in range(200))
+    for user in range(200):
+        engine.retrieve(user=f"u{user}")
+    assert 0 < len(engine.view.users._cached_groups) < 100
+
+
+def test_a_write_that_has_committed_returns_even_if_its_engine_closes(home, monkeypatch):
+    reader, writer = Engine.open(home), Engine.open(home)
+    reader.retrieve()
+    monkeypatch.setattr("shortlist.journal.counters._JUST_NOW_NS", 10**12)
+    monkeypatch.setattr("shortlist.journal.journal.sleep", lambda _: writer.close())
+    post(writer, *[(f"u{user}", "e") for user in range(10 * EVENTS_PER_SLICE)])
+    assert "e" not in ids(reader.retrieve(user="u7"))
+
+
 def test_a_large_write_reaches_the_trends_in_slices_and_whole_before_it_returns(home, monkeypatch):
     reader, writer, seen = Engine.open(home), Engine.open(home), []
 

@@ -89,6 +89,26 @@ def test_the_same_seed_gives_the_same_release(cli, tmp_path):
     assert checksums[0] == checksums[1]
 
 
+def test_a_blend_fitted_without_times_keeps_its_features_when_live_events_bring_times(
+    cli, tmp_path
+):
+    items = np.random.default_rng(0).integers(50, size=(300, 5))
+    rows = [f"u{user},i{item}" for user, own in enumerate(items) for item in own]
+    (tmp_path / "log.csv").write_text("\n".join(["user_id,item_id", *rows]))
+
+    def priors(*command):
+        assert cli(*command, "--home", tmp_path).status == 0
+        with Engine.open(tmp_path) as engine:
+            post(engine, ("u0", "i0"))
+            return np.load(engine.view.release.folder / "priors.npy")
+
+    first = priors("train", tmp_path / "log.csv", "--dim", 8, "--epochs", 1)
+    for command in (["releases", "reindex"], ["train", "--incremental"]):
+        np.testing.assert_allclose(priors(*command), first, atol=0.05)
+    refused = cli("train", "--incremental", "--tower", "attention", "--home", tmp_path)
+    assert (refused.status, "Drop --tower" in refused.err) == (2, True)
+
+
 def test_an_imported_release_cannot_be_trained_further(cli, tmp_path):
     home = import_release(tmp_path / "home", "abc", fan(3), [])
     (tmp_path / "log.csv").write_text("user_id,item_id\nu,a\n")

@@ -13,7 +13,7 @@ from shortlist_index.search.batched_exact import BatchedExactSearch
 from shortlist_index.search.builder import INDEX_SETTINGS, VECTORS, IndexBuilder
 from shortlist_index.search.gpu_ivf_pq import GpuIvfPq, unpacked
 from shortlist_index.search.ivf_sq import IvfSqIndex
-from shortlist_index.search.packed_filters import PACK_AT_USE, PackedFilters
+from shortlist_index.search.packed_filters import PACK_AT_USE, PackedFilters, PackedRows
 from shortlist_index.search.params import IndexSettings
 from shortlist_index.search.planner import Planner, Search
 from shortlist_index.store.files import load_array, load_json
@@ -213,6 +213,26 @@ def test_packing_changes_no_answer_of_an_exact_index(kind, width, scale, seed):
         ]
         packed, plain = planner.search(searches)
         np.testing.assert_array_equal(packed.hits, plain.hits)
+
+
+def test_packing_keeps_the_best_of_sparse_vectors_whose_errors_share_a_sign():
+    random, vectors = np.random.default_rng(0), np.zeros((3000, 512), np.float32)
+    np.put_along_axis(vectors, random.integers(512, size=(3000, 4)), 0.5, axis=1)
+    packed = PackedRows.of(vectors, np.arange(3000, dtype=np.int32))
+    for query in vectors[random.integers(3000, size=(10, 20))].mean(axis=1):
+        kept = vectors[packed.contenders(vectors, query, 100, 5)]
+        np.testing.assert_allclose(np.sort(kept @ query)[-100:], np.sort(vectors @ query)[-100:])
+
+
+def test_auto_passes_over_a_kind_that_cannot_tell_close_variants_apart(tmp_path):
+    random = np.random.default_rng(0)
+    families = random.normal(size=(120, 32)).repeat(100, axis=0)
+    vectors = (families + 0.02 * random.normal(size=families.shape)).astype(np.float32)
+    builder = IndexBuilder(tmp_path, "auto", 0.95)
+    builder.write_vectors(vectors, normalise=True)
+    builder.write_index(random.normal(size=(200, 32)).astype(np.float32))
+    settings = load_json(tmp_path / INDEX_SETTINGS, IndexSettings)
+    assert [point.k for point in settings.efforts[settings.kind]][:3] == [10, 40, 100]
 
 
 def test_packed_rows_rule_out_most_rows_and_keep_to_their_memory():

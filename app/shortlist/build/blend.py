@@ -81,7 +81,8 @@ def fit_blends(
     quality = Quality(
         holdout.split, len(served.rows), *(round(float(figure.mean()), 4) for figure in figures)
     )
-    return replace(model, blends=blends, quality=quality)
+    is_timeless = dataset.events.time is None
+    return replace(model, blends=blends, is_fitted_without_times=is_timeless, quality=quality)
 
 
 def _fit(replay: Replay, intent: Intent, cases: Sequence[Case]) -> Fitted:

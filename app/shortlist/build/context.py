@@ -79,6 +79,7 @@ class Model:
     training: TrainOptions | None = None
     tower_class: str | None = None
     blends: dict[str, BlendModel] = field(default_factory=dict)
+    is_fitted_without_times: bool = False
     quality: Quality | None = None
     ranker: RankerSettings | None = None
     verdict: RankerReport | None = None

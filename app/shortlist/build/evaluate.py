@@ -27,6 +27,7 @@ from shortlist_models import html_report
 from shortlist_models.data.dataset import Dataset
 from shortlist_models.data.timeline import Split, each_users_last, hold_out
 from shortlist_models.metrics import Estimate, PerCase, hit_rate, recall
+from shortlist_models.two_tower.launch import one_trainer
 from shortlist_models.two_tower.options import TrainOptions
 
 MOST_CASES = 50_000
@@ -102,6 +103,7 @@ def trained_on(
     return trial_release(counted, model, context)
 
 
+@one_trainer()
 def evaluate_daily(
     dataset: Dataset, days: int, intent: Intent, options: TrainOptions, context: BuildContext
 ) -> list[Evaluation]:

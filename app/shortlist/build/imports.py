@@ -85,6 +85,7 @@ def reuse_model(live: Release, merged: Merged, context: BuildContext) -> Model:
         training=metadata.training,
         tower_class=metadata.tower_class,
         blends=metadata.blends,
+        is_fitted_without_times=metadata.is_fitted_without_times,
         quality=metadata.quality,
         ranker=metadata.ranker,
         verdict=metadata.verdict,

@@ -78,7 +78,9 @@ def fit_ranker(
     return replace(
         model,
         ranker=RankerSettings(unfed, unfed, computed, fitted.offsets.tolist()),
-        verdict=msgspec.structs.replace(verdict, attention=_attention(fitted, table, shown.slot)),
+        verdict=msgspec.structs.replace(
+            verdict, attention=_position_bias(fitted, table, shown.slot)
+        ),
     )
 
 
@@ -132,7 +134,7 @@ def _compare_with_blend(
     return RankerReport("used" if wins else "no better", len(user), saved, own, baseline)
 
 
-def _attention(model: ClickModel, table: Matrix, slot: Rows) -> dict[int, float]:
+def _position_bias(model: ClickModel, table: Matrix, slot: Rows) -> dict[int, float]:
     slots = np.unique(slot[slot <= OWN_SLOTS]).tolist()
     rates = [
         float(model.probabilities(table, np.full_like(slot, position)).mean()) for position in slots

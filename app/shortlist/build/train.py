@@ -154,7 +154,9 @@ def train_incrementally(
     if kept.ranker and not kept.own_ranker:
         shutil.copy(live.folder / RANKER_FILE, context.model_folder)
         model = replace(model, ranker=kept.ranker)
-    return replace(model, verdict=kept.verdict)
+    return replace(
+        model, verdict=kept.verdict, is_fitted_without_times=kept.is_fitted_without_times
+    )
 
 
 def with_tower(options: TrainOptions, config: Config) -> TrainOptions:

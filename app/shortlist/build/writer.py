@@ -1,7 +1,7 @@
 """The write step: a dataset and a model in, the files of a release out."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -45,10 +45,11 @@ from shortlist_models.counts.popularity import (
     TrendClock,
     TrendCounts,
     popularity,
+    priors_by_order,
 )
 from shortlist_models.counts.repeats import repeat_rates
 from shortlist_models.data.dataset import Dataset, Events
-from shortlist_models.data.event_weights import EventWeight, weighed
+from shortlist_models.data.event_weights import weighed
 from shortlist_models.data.options import RatingScale
 from shortlist_models.onnx.item_tower import ITEM_TOWER_FILE, NO_CONTENTS, ItemTower, contents_of
 from shortlist_models.ranker.impressions import ImpressionCounts, impressions_of
@@ -119,9 +120,10 @@ def write_release(
         tower=model.tower,
         event_types=events.type_names,
         listed_users=dataset.listed_users,
-        clock=_write_counts(folder, items, events, len(dataset.users), context.config.events),
+        clock=_write_counts(folder, items, events, len(dataset.users), context, model),
         fresh_fields=_time_fields(items),
         blends=model.blends,
+        is_fitted_without_times=model.is_fitted_without_times,
         quality=model.quality,
         ranker=model.ranker,
         verdict=model.verdict,
@@ -181,7 +183,8 @@ def _write_counts(
     items: pa.Table,
     events: Events,
     user_count: int,
-    event_weights: Mapping[str, EventWeight],
+    context: BuildContext,
+    model: Model,
 ) -> TrendClock | None:
     """Write histories, neighbours, popularity and freshness. The arguments use release rows."""
     histories = Histories(
@@ -193,6 +196,7 @@ def _write_counts(
     )
     save_arrays(folder / "histories", histories)
 
+    event_weights = context.config.events
     events, count = weighed(events, event_weights), len(items)
     trends = TrendCounts.of(events, count)
     save_arrays(folder / "neighbours", item_neighbours(events, count))
@@ -206,7 +210,8 @@ def _write_counts(
     save_arrays(folder / "tfidf", content_index.vectors)
     save_arrays(folder / "tfidf_postings", content_index.postings)
     save_arrays(folder / "trending", SortedScores.of(trends.trend))
-    np.save(folder / "priors.npy", trends.priors)
+    priors = priors_by_order(events, count) if model.is_fitted_without_times else trends.priors
+    np.save(folder / "priors.npy", priors)
     if events.is_impression().any():
         save_arrays(
             folder / IMPRESSIONS_STEM, ImpressionCounts.of(_one_impression_each(events), count)

@@ -61,7 +61,7 @@ from shortlist_index.errors import InputError, ShortlistError
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.2
-_PAUSE_BETWEEN_SLICES = 0.002
+_SECONDS_BETWEEN_SLICES = 0.002
 _BUSY_SECONDS = 0.1
 _LARGE_WRITE = 500
 _BATCH_SIZE = 64
@@ -240,7 +240,7 @@ class Engine:
         """This and the next three take a body that has been parsed already."""
         self.check_usable()
         now = times.now()
-        with self._in_turns(len(body.events) > _LARGE_WRITE):
+        with self._yielding(len(body.events) > _LARGE_WRITE):
             events = writes.checked_events(body.events, now, self.view.schema.rating_scale)
             stored = self._writer.append_events(events, now, self.view.schema, token_user)
         return AcceptedEvents(stored, len(events) - stored)
@@ -252,7 +252,7 @@ class Engine:
         if not body.create:
             with self.current() as current:
                 writes.check_items_exist(items, current)
-        with self._in_turns(len(items) > _LARGE_WRITE):
+        with self._yielding(len(items) > _LARGE_WRITE):
             self._writer.put_items(items, view.schema)
         self._try_to_catch_up()  # So that an idle server re-indexes too.
         return Accepted(len(items))
@@ -261,14 +261,15 @@ class Engine:
         self.check_usable()
         users = writes.checked_users(body.users)
         self._exposures.flush()  # They decide which variant a login keeps.
-        with self._in_turns(len(users) > _LARGE_WRITE):
+        with self._yielding(len(users) > _LARGE_WRITE):
             self._writer.put_users(users, self.view.schema)
         return Accepted(len(users))
 
     def write_segment(self, body: SegmentCalls, id_prefix: str | None = None) -> AcceptedCalls:
         self.check_usable()
         self._exposures.flush()
-        return write_calls(self._writer, self.view.schema, body, id_prefix)
+        with self._yielding(len(body.batch or ()) > _LARGE_WRITE):
+            return write_calls(self._writer, self.view.schema, body, id_prefix)
 
     def get_item(self, item_id: Id) -> ItemRecord:
         """An item's fields. Raises NotFoundError."""
@@ -337,7 +338,7 @@ class Engine:
                     yield view
                     return
 
-    def _in_turns(self, is_long: bool = True) -> AbstractContextManager[None]:
+    def _yielding(self, is_long: bool = True) -> AbstractContextManager[None]:
         """For work that should yield to retrieves. That slows it, so only if there are any."""
         is_busy = is_long and perf_counter() < self._busy_until
         return yielding_to(self._reading) if is_busy else nullcontext()
@@ -347,9 +348,13 @@ class Engine:
             pass
 
     def read_long_histories(self) -> None:
-        """Read ahead for the users whose next request would otherwise wait for their history."""
+        """Read ahead for the users whose next request would otherwise wait for their history.
+
+        It stops in time for the watcher's next turn, and then goes on from where it was.
+        """
+        until = perf_counter() + _WATCH_SECONDS
         for user_id in self.view.long_histories(self._writer):
-            while not self._closed.wait(_PAUSE_BETWEEN_SLICES):
+            while perf_counter() < until and not self._closed.wait(_SECONDS_BETWEEN_SLICES):
                 with self._reading:
                     if not self.view.update(self._reader, [user_id]):
                         break
@@ -359,7 +364,7 @@ class Engine:
         with self._refreshing:
             if before := self.watcher.error:  # A refused config may be waiting for a write.
                 self._try_to_catch_up()
-            with self._in_turns():
+            with self._yielding():
                 executor = self.watcher.next(self._executor)
             if executor:
                 with self._reading:  # The old one is let go outside the lock, as that takes long.
@@ -397,7 +402,7 @@ def _watch(
             if alive := engine():
                 alive.refresh()
                 with suppress(JournalError):
-                    with alive._in_turns():
+                    with alive._yielding():
                         count.step(alive.view.config.events, alive.view.position)
                     alive.read_long_histories()
         except Exception:  # The next release may be sound, so the thread must go on.

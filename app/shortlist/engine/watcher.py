@@ -35,7 +35,11 @@ class ReleaseWatcher:
     def first(self) -> Executor:
         release = Release.open(self._store.live_folder())
         self.live = release.id
-        return self._open(release, read_config(self._home), [])
+        executor = self._open(release, read_config(self._home), [])
+        # Later Views do this in the background, since a rollback must not wait for it.
+        with Journal(self._home) as journal:
+            executor.view.catch_up(journal, executor.view.long_histories(journal))
+        return executor
 
     def next(self, current: Executor) -> Executor | None:
         """A new Executor, or None if nothing has changed. A part that fails to load stays as is."""
@@ -88,7 +92,6 @@ class ReleaseWatcher:
         view = View(release, config, self._device, journal.identity)
         journal.skip_to(view.absorbed)
         view.catch_up(journal)
-        view.catch_up(journal, view.long_histories(journal))
         return Pipeline(view)
 
     def _variant_release(self, key: str, name: str, loaded: Sequence[Release]) -> Release:

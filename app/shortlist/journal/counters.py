@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+import weakref
 from pathlib import Path
 from time import monotonic_ns
 
@@ -25,10 +26,12 @@ class SharedCounters:
             self._file = path.open("a+b", buffering=0)
             with flocked(self._file):
                 self._file.write(bytes(max(_BYTES - path.stat().st_size, 0)))
-            self._map = mmap.mmap(self._file.fileno(), _BYTES)
+            counters = mmap.mmap(self._file.fileno(), _BYTES)
         except OSError as error:
             raise cannot_open(path, error) from None
-        self._values = memoryview(self._map).cast("q")
+        # A write may still be using them while its journal is closed.
+        weakref.finalize(self, self._file.close)
+        self._values = memoryview(counters).cast("q")
         self._lock = threading.Lock()  # Threads share the file, and so its lock.
 
     @property
@@ -52,13 +55,10 @@ class SharedCounters:
     def offer(self, position: int) -> None:
         """Call it inside the transaction. A crash may then cost a read, but hides no write."""
         self._values[_OFFERED] = position
+        if position < self.required:  # The journal was reset, or restored from a backup.
+            self._values[_REQUIRED] = position
 
     def require(self, position: int) -> None:
         """Call it after the commit, and before the write returns."""
         with self._lock, flocked(self._file):
             self._values[_REQUIRED] = max(position, self.required)
-
-    def close(self) -> None:
-        self._values.release()
-        self._map.close()
-        self._file.close()

@@ -72,8 +72,6 @@ class Journal:
     def close(self) -> None:
         with self._committing:
             self.db.close()
-            if self._counters:
-                self._counters.close()
 
     def __enter__(self) -> Self:
         return self

@@ -44,7 +44,7 @@ def _causes(query: Query, rows: Rows) -> tuple[Rows, Floats]:
     ages = np.arange(len(history))[::-1]
     is_kept = ages < _LATEST_ITEMS
     if len(history) > _LATEST_ITEMS:
-        is_kept |= np.isin(history, rows[:_LATEST_ITEMS])
+        is_kept |= np.isin(history, rows)
     priors = query.user.weights[is_kept] / (1 + ages[is_kept] / 3)
     priors *= _HISTORY_BESIDE_SEEDS if query.intent.subject == "seed" else 1
     causes, places = np.unique(np.append(history[is_kept], seeds), return_inverse=True)

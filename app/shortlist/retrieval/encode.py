@@ -142,7 +142,8 @@ def _decimal(score: float) -> tuple[np.uint64, int]:
     if size and not 0.01 <= size < 1e6:
         exponent = math.floor(math.log10(size))
         size /= 10.0**exponent
-    return np.uint64(size * 1e6 + 0.5), exponent
+    # A little over a half, or a tie would go by how each caller was compiled.
+    return np.uint64(size * 1e6 + 0.500001), exponent
 
 
 @kernel

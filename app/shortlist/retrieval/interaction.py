@@ -201,6 +201,7 @@ def _tfidf_cosines(
     keys, lines = np.full(mask + 1, _NO_TOKEN, np.int32), np.zeros(mask + 1, np.uint32)
 
     def slot_of(token: int) -> np.uint64:
+        """Unlike in `hash_table`, a slot holds its key, which saves a load for each token."""
         slot = np.uint64((token * 0x9E3779B1 >> 15) & mask)
         while min(np.uint32(keys[slot] ^ token), np.uint32(keys[slot] ^ _NO_TOKEN)):
             slot = (slot + np.uint64(1)) & np.uint64(mask)

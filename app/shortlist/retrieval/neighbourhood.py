@@ -169,7 +169,9 @@ def sums_by_item(
 def related_scores(wanted: Rows, rows: Rows, scores: Floats, _: Matrix, slots: Rows) -> Floats:
     """The score of each wanted row in a Neighbourhood, or zero."""
     found = np.zeros(len(wanted), np.float32)
-    for column, row in enumerate(wanted[: len(wanted) * (len(rows) > 0)]):
+    if not len(rows):
+        return found
+    for column, row in enumerate(wanted):
         position = slots[slot_of(slots, rows, row)]
         if position != EMPTY:
             found[column] = scores[position]

@@ -123,6 +123,7 @@ class RecentEventCache:
 
     def begin_batch(self) -> None:
         self._in_batch = {}
+        self._held.expire()
 
     def note_written(self, changes: Changes, counted: int) -> None:
         """Note who has events among the changes, which follow the position `counted`."""
@@ -131,7 +132,7 @@ class RecentEventCache:
         users = np.fromiter(map(hash, map(itemgetter(1), changes.recent)), np.int64)
         self._last_written[users % _SLOTS] = changes.counted
 
-    def is_read(self, user_id: str) -> bool:
+    def is_up_to_date(self, user_id: str) -> bool:
         """Whether none of the events that were noted or skipped can be missing for this id."""
         recent = self._pinned(user_id)
         written = max(self._noted_from, self._last_written.item(hash(user_id) % _SLOTS))
@@ -175,7 +176,6 @@ class RecentEventCache:
             (self._long if recent.is_long() else self._short)[user_id] = recent
         if unfinished:
             self._held.update(pair for pair in self._in_batch.items() if pair[1].is_long())
-        self._held.expire()
         return unfinished
 
     def of(self, user_id: str) -> RecentEvents | None:

@@ -20,6 +20,7 @@ from shortlist.state.attributes import LiveIds
 from shortlist.state.ranked_items import RankedItems
 from shortlist_index.arrays import NO_ROWS, Floats, Offsets, Rows, Times, distinct, values_at
 from shortlist_index.kernels.compiler import kernel
+from shortlist_index.kernels.hash_table import EMPTY, hash_table, slot_of
 from shortlist_models.counts.popularity import SortedScores, TrendCounts, last_visits
 from shortlist_models.data.dataset import Events
 from shortlist_models.data.event_weights import UNDO, EventWeight, type_weights, weighed
@@ -71,18 +72,17 @@ class Trends(RankedItems):
         """The window holds `_length` positions from `_first` on."""
         self._visits = np.zeros(0, np.int64)
 
-    def apply(self, changes: Changes, applied: int, ids: LiveIds) -> None:
-        """`applied` is the position of the last update, which at first is the release's."""
+    def apply(self, changes: Changes, since: int, ids: LiveIds) -> None:
+        """`since` is the position that was counted up to, which at first is the release's."""
         if self._clock is None:
             return
         if self._absorbed is None:
-            self._absorbed = applied
-        head = changes.counted
-        checkpoint = self._absorbed + _last_checkpoint(head - self._absorbed)
+            self._absorbed = since
+        checkpoint = self._absorbed + _last_checkpoint(changes.counted - self._absorbed)
         if is_due := checkpoint != self._checkpoint or bool(changes.retracted):
             counted_before = self._rows_in(slice(self._length))
             self._move_to(checkpoint, self._absorbed)
-        self._length = head + 1 - self._first
+        self._length = changes.counted + 1 - self._first
         added = self._add(changes.recent, ids) if changes.recent else NO_ROWS
         found = self._resolve_rows(changes.items, ids) if changes.items else NO_ROWS
         if any(event[-1] is not None for event in changes.recent):
@@ -202,23 +202,13 @@ def _recounted(release: Release, event_weights: Mapping[str, EventWeight]) -> Tr
 @kernel
 def _sums(wanted: Rows, type_weight: Floats, user: Offsets, row: Rows, value: Floats) -> Floats:
     """For each wanted row, the sum over users of their best event that no undo took back."""
-    mask = 4095
-    while mask < 4 * len(wanted):
-        mask = 2 * mask + 1
-    index_of = np.full(mask + 1, -1, np.int32)
-    for index in range(len(wanted)):
-        slot = (wanted[index] * _HASH_MULTIPLIER >> 32) & mask
-        while index_of[slot] >= 0:
-            slot = (slot + 1) & mask
-        index_of[slot] = index
+    # Spare slots make a miss quick, and most events miss.
+    slots, count = hash_table(wanted, max(len(wanted), 1000)), 0
     events, indices = np.empty((2, len(type_weight)), np.int32)
-    count = 0
-    for event in range(len(type_weight)):
-        slot = (row[event] * _HASH_MULTIPLIER >> 32) & mask
-        while index_of[slot] >= 0 and wanted[index_of[slot]] != row[event]:
-            slot = (slot + 1) & mask
-        if index_of[slot] >= 0 and type_weight[event] != 0:
-            events[count], indices[count] = event, index_of[slot]
+    for event in range(len(type_weight) if len(wanted) else 0):
+        index = slots[slot_of(slots, wanted, row[event])]
+        if index != EMPTY and type_weight[event] != 0:
+            events[count], indices[count] = event, index
             count += 1
 
     mask = 15

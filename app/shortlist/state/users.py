@@ -105,17 +105,17 @@ class Users:
         self._groups = {}
         if not is_current:
             return user_ids
-        return [user_id for user_id in user_ids if not self._recall(user_id)]
+        return [user_id for user_id in user_ids if not self._load_cached(user_id)]
 
-    def _recall(self, user_id: str) -> bool:
+    def _load_cached(self, user_id: str) -> bool:
         """Take a user from the caches, and return whether those held everything."""
         if not self._person_position:
-            return self.recent_events.is_read(user_id)
+            return self.recent_events.is_up_to_date(user_id)
         if (group := self._cached_groups.get(user_id)) is None:
             return False
         if group:
             self._groups[user_id] = group
-        return all(map(self.recent_events.is_read, _ids_in(group, user_id)))
+        return all(map(self.recent_events.is_up_to_date, _ids_in(group, user_id)))
 
     def apply(self, changes: Changes, user_ids: Collection[str]) -> set[str]:
         """Returns those of these users whose events have not all been read yet."""
@@ -284,7 +284,9 @@ def _ids_in(group: Sequence[StoredUser] | None, user_id: str) -> list[str]:
 
 def _entries(group: Sequence[StoredUser]) -> int:
     """Roughly its size in memory, in units of 150 bytes."""
-    return 1 + sum(4 + 2 * len(member.fields) + len(member.follows) for member in group)
+    fields = (len(repr(written)) // 10 for member in group for written in member.fields.values())
+    size = 1 + sum(4 + len(member.follows) for member in group) + sum(fields)
+    return min(size, _CACHED_RECORD_ENTRIES)
 
 
 def _owner_first(user: StoredUser) -> tuple[bool, str | None]:

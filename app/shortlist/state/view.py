@@ -120,7 +120,7 @@ class View:
         """Full histories of various items, on which to check and time the tower."""
         rows = np.arange(_TYPICAL_BATCH * self.tower.history_length, dtype=np.int32)
         histories = rows.reshape(_TYPICAL_BATCH, -1) % max(len(self.release.vectors), 1)
-        return [UserState(history) for history in histories]
+        return [UserState(own, weights=np.ones(len(own), np.float32)) for own in histories]
 
     def item_vectors(self, rows: Rows) -> Floats:
         return self.items.vectors.take(rows)

@@ -18,7 +18,10 @@ _CHUNK_ROWS = 1 << 16
 
 
 class CoarseColumn:
-    """A larger value never has a lower level. So only rows at a bound's own level are in doubt."""
+    """A number column, quantized to 16-bit levels.
+
+    A larger value never has a lower level. So only rows at a bound's own level are in doubt.
+    """
 
     def __init__(self, column: pa.Array) -> None:
         self._column = column

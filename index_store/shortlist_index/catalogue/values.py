@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shortlist_index.arrays import LARGEST_VALUE
 from shortlist_index.catalogue.filters import FieldKind, field_kind
-from shortlist_index.kernels.magnitude import is_usable
 from shortlist_index.times import parse_time
 
 VectorType = NewType("VectorType", str)
@@ -182,7 +182,8 @@ def _vector(value: Any) -> tuple[float, ...] | None:
     if not is_list or not {*map(type, value)} <= {int, float}:
         return None
     with suppress(OverflowError):
-        if is_usable(numbers := np.array(value, np.float64)):
+        # Not by the kernel `is_usable`, so that a file can be read without loading numba.
+        if (np.abs(numbers := np.array(value, np.float64)) <= LARGEST_VALUE).all():
             return tuple(numbers.astype(np.float32).tolist())
     return None
 

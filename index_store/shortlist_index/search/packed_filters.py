@@ -1,4 +1,4 @@
-"""An exact search that reads few vectors: 4-bit codes of a filter's rows rule out most of them."""
+"""A scan that reads few vectors: 4-bit codes of a filter's rows rule out most of them."""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,6 +18,8 @@ from shortlist_index.kernels.top_k import (
     top_positions,
 )
 
+ANY_ERROR = 1e9
+"""The margin that makes the search exact."""
 MOST_ROWS = 20_000
 CACHE_BYTES = 32 << 20
 PACK_AT_USE = 12
@@ -45,9 +47,18 @@ class PackedRows(NamedTuple):
         Any k exact scores give a floor. A row is out if its upper bound is below that.
         """
         bounds = dot_cells(*self.codes, _ONE_CELL, _bound_on_dot(self.mean, query), query, margin)
-        likely = self.rows.take(top_positions(bounds, k + k // 4))
-        floor = threshold(dot_rows(vectors, likely, query), UNWEIGHTED, k)
+        likely = top_positions(bounds, k + k // 4)
+        scores = dot_rows(vectors, self.rows.take(likely), query)
+        # The errors of sparse vectors share a sign, and so add up to more than any such margin.
+        if margin < ANY_ERROR and not _are_bounded(scores, bounds, likely):
+            return self.contenders(vectors, query, k, ANY_ERROR)
+        floor = threshold(scores, UNWEIGHTED, k)
         return self.rows.take(positions_between(bounds, floor, ABOVE_ALL))
+
+
+@kernel
+def _are_bounded(scores: Floats, bounds: Floats, positions: Rows) -> bool:
+    return bool((scores <= bounds[positions]).all())
 
 
 @kernel

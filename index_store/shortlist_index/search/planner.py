@@ -12,12 +12,12 @@ from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.kernels.top_k import ABOVE_ALL, positions_near_top, threshold
 from shortlist_index.search.approximate import APPROXIMATE
 from shortlist_index.search.ivf_sq import IvfSqIndex
-from shortlist_index.search.packed_filters import PackedFilters
+from shortlist_index.search.packed_filters import ANY_ERROR, PackedFilters
 from shortlist_index.search.params import IndexSettings, SearchParams, params_for
 
 _OVERFETCH_FROM_SHARE = 0.7
 _OVERFETCH_UP_TO_BLOCKED = 128
-_NOISE_MARGIN, _ANY_ERROR = 5.0, 1e9
+_NOISE_MARGIN = 5.0
 """In standard deviations of quantization error."""
 _MIN_ROUND_ROWS = 1500
 """A round of probing that scans fewer rows spends most of its time on overhead."""
@@ -55,7 +55,7 @@ class Planner:
         self._vectors, self._packed = vectors, PackedFilters(vectors)
         self._tolerance = (1 - settings.recall_target) / 2
         kind, efforts = settings.kind, settings.efforts
-        self._margin = _ANY_ERROR if kind == "exact" else _NOISE_MARGIN
+        self._margin = ANY_ERROR if kind == "exact" else _NOISE_MARGIN
         curve = efforts.get(kind, [])
         self._ivf_params = lru_cache(1024)(partial(params_for, efforts.get("ivf-sq", curve)))
         self._index_params = lru_cache(1024)(partial(params_for, curve))

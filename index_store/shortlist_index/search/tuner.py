@@ -44,10 +44,10 @@ class Tuner:
         rounding = 1e-5 * np.abs(true_scores[:, 0])
         self._thresholds = {k: true_scores[:, k - 1] - rounding for k in self._ks}
 
-    def tune(self, index: ApproximateIndex) -> list[TuningPoint]:
+    def tune(self, index: ApproximateIndex, up_to: int = _TUNED_KS[-1]) -> list[TuningPoint]:
         """One point for each k, up to the first at which the index cannot reach the target."""
         curve: list[TuningPoint] = []
-        for k in self._ks:
+        for k in (k for k in self._ks if k <= up_to):
             chosen = self._cheapest(index, k, start=curve[-1].scan_size // 2 + 1 if curve else k)
             if chosen is None:
                 break
@@ -57,7 +57,8 @@ class Tuner:
     def microseconds(self, index: ApproximateIndex) -> float:
         """The median time of a tuned search, or of an exact scan if the index misses the target."""
         k = _TIMED_K
-        tuned = self._cheapest(index, k, start=k) if k in self._ks else None
+        curve = self.tune(index, up_to=k)  # A kind that misses at a smaller k has no curve at all.
+        tuned = curve[-1] if curve and curve[-1].k == k else None
         everything = np.arange(len(self._vectors), dtype=np.int32)
         times = []
         for query in self._queries[: 500 if tuned else 5]:

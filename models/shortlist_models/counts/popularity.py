@@ -51,10 +51,10 @@ class TrendClock(NamedTuple):
     """How many later users it takes to halve an event. 0 in a release that counted without it."""
 
     @classmethod
-    def of(cls, times: Times, users: Rows | None = None) -> Self:
-        """A week, or less for a log of under five months. By default no two events share a user."""
+    def of(cls, times: Times, users: Rows) -> Self:
+        """A week, or less for a log of under five months."""
         is_dated = _is_dated(times)
-        times, users = times[is_dated], None if users is None else users[is_dated]
+        times, users = times[is_dated], users[is_dated]
         start, end = _span(times, users)
         half_life = min(max((end - start) // _HALF_LIVES_IN_A_LOG, DAY // 24), _LONGEST_HALF_LIFE)
         visits = last_visits(times, users)
@@ -114,7 +114,7 @@ class TrendCounts(NamedTuple):
         if not len(events):  # Live events will have times.
             clock = TIMELESS._replace(newest=now() // DAY * DAY)
         elif events.time is None:
-            priors = _priors_by_order(events.where(is_discovery(events, item_count)), item_count)
+            priors = priors_by_order(events, item_count)
             return cls(None, np.zeros(item_count, np.float32), first_seen, priors)
         else:
             is_dated, is_positive = _is_dated(events.time), events.is_positive()
@@ -137,10 +137,8 @@ def slow_fading(events: Events, clock: TrendClock | None) -> NDArray[np.float64]
     return np.exp2(-ages / _HALF_LIVES_IN_A_SEASON).clip(0.05, 1)
 
 
-def last_visits(times: Times, users: NDArray[np.integer] | None) -> Times:
+def last_visits(times: Times, users: NDArray[np.integer]) -> Times:
     """The time of each user's latest event, in rising order. Users are numbered from 0."""
-    if users is None:
-        return np.sort(times)
     latest = np.full(int(users.max(initial=-1)) + 1, -NEVER)
     np.maximum.at(latest, users, times)
     return np.sort(latest[latest > -NEVER])
@@ -159,11 +157,12 @@ def _trends(
     return np.stack([np.bincount(events.item, weights, item_count) for weights in counted])
 
 
-def _priors_by_order(events: Events, item_count: int) -> Matrix:
+def priors_by_order(events: Events, item_count: int) -> Matrix:
     """Without times, an event is as old as the number of its user's later ones.
 
     An item's freshness is then its mean place in its users' histories, from -0.5 to 0.5.
     """
+    events = events.where(is_discovery(events, item_count))
     lengths = np.bincount(events.user)
     later = lengths.cumsum()[events.user] - 1 - np.arange(len(events))
     trends = (np.bincount(events.item, np.exp2(-later / half), item_count) for half in (1, 6))
@@ -182,7 +181,7 @@ def _is_dated(times: Times) -> Mask:
     return is_past if is_past.any() else ~is_past
 
 
-def _span(times: Times, users: Rows | None) -> tuple[int, int]:
+def _span(times: Times, users: Rows) -> tuple[int, int]:
     """When a log starts and ends, without its earliest and its latest hundredth of users."""
     ends, starts = last_visits(times, users), -last_visits(-times, users)
     strays = min(1 + len(ends) // 100, (len(ends) - 1) // 2)

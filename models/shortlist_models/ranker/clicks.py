@@ -44,7 +44,7 @@ def log_odds(probabilities: Floats) -> Floats:
 
 
 def fit_clicks(features: Matrix, slot: Rows, clicked: Mask, weight: Floats) -> ClickModel:
-    """Optimiser by weighted log loss. `features` is [features, impressions]."""
+    """Fit by weighted log loss. `features` is [features, impressions]."""
     random = np.random.default_rng(0)
     optimiser = Optimiser(features, [], random, _LEAST_SPREAD)
     rate = usual_rate(clicked.sum(), len(clicked))

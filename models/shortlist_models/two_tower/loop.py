@@ -20,6 +20,7 @@ from shortlist_models.two_tower.model import Layout, TwoTowers
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from shortlist_models.two_tower.ranks import RankGroup, Ranks
 
+VALIDATIONS = 6
 VALIDATION_EXAMPLES = 4096
 VALIDATION_NEGATIVES = 16_384
 
@@ -44,7 +45,7 @@ def fit(
         run = _TrainingLoop(model, options, hparams, progress, group)
         if job.warm_start and restore(model, known, job.warm_start.folder):
             run.fine_tune(job.warm_start, job.dataset.events.time)
-        elif job.held is not None and options.epochs is None:
+        elif job.held is not None and options.epochs is None and run.total > run.steps_per_epoch:
             run.from_scratch(EarlyStopping(job.dataset, job.held, hparams))
         else:
             if job.warm_start and not group.rank:
@@ -59,7 +60,7 @@ class EarlyStopping:
 
     def __init__(self, dataset: Dataset, held: Mask, hparams: Hyperparameters) -> None:
         random, item_count = np.random.default_rng(0), len(dataset.items)
-        examples = Examples(dataset.events, item_count)
+        self._examples = examples = Examples(dataset.events, item_count)
         chosen = random.permutation(np.flatnonzero(held[examples.event]))[:VALIDATION_EXAMPLES]
         batches = [
             examples.batch(part, hparams.history_length) for part in in_batches(chosen, 1024)
@@ -87,7 +88,8 @@ class EarlyStopping:
         model.users.eval()
         ranks = []
         for batch in self._batches:
-            logits, target = model.logits(batch, np.union1d(self._negatives, batch.target))
+            candidates = np.union1d(self._negatives, batch.target)
+            logits, target = model.logits(self._examples, batch, candidates)
             ranks.append((logits > logits.gather(1, target[:, None])).sum(dim=1))
         model.users.train()
         return 1 / np.log2(torch.cat(ranks).cpu().numpy() + 2)
@@ -107,21 +109,22 @@ class _TrainingLoop:
         self._model, self._examples, self._group = model, model.examples, group
         self._options, self._hparams, self._progress = options, hparams, progress
         is_quicker = torch.cpu.get_capabilities().get("avx512_bf16") and not options.own_tower
-        self._is_mixed_precision = options.device == "cuda" or bool(is_quicker)
+        self._is_mixed_precision = hparams.bfloat16 and bool(options.device == "cuda" or is_quicker)
+        self.steps_per_epoch = len(self._batches(np.arange(len(model.examples))))
+        self.total = hparams.step_count(self.steps_per_epoch, options.epochs, model.examples.shape)
+        """The steps of training from scratch."""
         self._random = np.random.default_rng(options.seed)
         """Alike on all ranks, so each knows the whole batch without being sent it."""
 
     def from_scratch(self, early_stopping: EarlyStopping | None) -> None:
         hparams, everything = self._hparams, np.arange(len(self._examples))
         self._count_targets(everything)
-        batches = self._epochs(everything)
-        steps_per_epoch = len(self._batches(everything))
-        total = hparams.step_count(steps_per_epoch, self._options.epochs, self._examples.shape)
-        validation_interval = max(total // hparams.usual_epochs, 1)
+        batches, total = self._epochs(everything), self.total
+        validation_interval = max(total // VALIDATIONS, 1)
         for step in range(total):
             lr_scale = hparams.lr_scale(step, total)
             # A first pass cannot overfit.
-            is_due = step >= steps_per_epoch and step % validation_interval == 0
+            is_due = step >= self.steps_per_epoch and step % validation_interval == 0
             if (
                 early_stopping
                 and is_due
@@ -203,7 +206,14 @@ def initial_layout(job: TrainingJob) -> Layout:
                 f"--{name} is {given}, but the live release was trained with {kept}. "
                 f"Drop --{name}, or drop --incremental."
             )
-    return replace(known, tower=options.tower) if options.tower and not options.own_tower else known
+    if not options.tower or options.own_tower:
+        return known
+    if job.warm_start and options.tower != known.tower:
+        raise InputError(
+            f"The tower is `{options.tower}`, but the live release was trained with another. "
+            "Drop --tower, or drop --incremental."
+        )
+    return replace(known, tower=options.tower)
 
 
 @contextmanager

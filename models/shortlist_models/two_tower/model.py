@@ -113,7 +113,7 @@ class TwoTowers:
         """
         size, shard = len(batch.target), group.shard(len(batch.target))
         candidates = np.union1d(batch.target, uniform)
-        logits, target = self.logits(batch, candidates, shard)
+        logits, target = self.logits(self.examples, batch, candidates, shard)
         if self._options.logq:
             share = torch.as_tensor(self.frequency.share(self.keys[candidates]))
             log_q = loss.log_inclusion(share, size, len(uniform), len(self.keys))
@@ -123,11 +123,12 @@ class TwoTowers:
         return (losses * weight[shard]).sum() / weight.sum() * (group.rank < size)
 
     def logits(
-        self, batch: Batch, candidates: Rows, shard: slice = slice(None)
+        self, examples: Examples, batch: Batch, candidates: Rows, shard: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
         """[batch, candidates], with each user's own items masked, and each target's column.
 
-        The whole batch's embeddings are looked up, so that all ranks' gradients have one shape.
+        `batch` is of `examples`. All its embeddings are looked up, so that all ranks' gradients
+        have one shape.
         """
         rows, places = self._number_rows(candidates, np.column_stack([batch.history, batch.target]))
         vectors = self.items.vectors(rows, self._hparams.id_dropout * self.users.training)
@@ -137,7 +138,7 @@ class TwoTowers:
         queries = as_query(encoded, self.trend(torch.as_tensor(own.weeks_ago)))
         scale = self.users.confidence(encoded) / self._hparams.temperature
         logits = (queries * scale) @ vectors[: len(candidates)].T
-        is_own = torch.as_tensor(self.examples.own_items(own, candidates))
+        is_own = torch.as_tensor(examples.own_items(own, candidates))
         return logits.float().add_(is_own, alpha=loss.MASKED), torch.as_tensor(places[:, -1]).long()
 
     def gradients(self) -> list[Tensor]:

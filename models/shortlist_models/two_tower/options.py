@@ -74,6 +74,8 @@ class Hyperparameters:
 
     temperature: float = 0.1
 
+    bfloat16: bool = True
+    """Whether to use mixed precision on a processor where that is quicker."""
     batch_size: int = 512
     window: int = 1
     """A batch holds all the examples of each of its stretches of this many events."""

@@ -96,11 +96,13 @@ class RankGroup:
     handle: Any = None
 
     def shard(self, example_count: int) -> slice:
-        """Every nth example, so that each rank has short and long histories alike.
+        """Consecutive examples, since the attention tower encodes neighbours in one pass.
 
         With too few to go round, a rank repeats the last, and must give it no weight.
         """
-        return slice(min(self.rank, example_count - 1), None, self.world_size)
+        parts = min(self.world_size, example_count)
+        part = min(self.rank, parts - 1)
+        return slice(part * example_count // parts, (part + 1) * example_count // parts)
 
     def all_reduce(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the ranks, in one exchange."""

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 Jobs = SimpleQueue[tuple[TrainingJob, Path] | None]
 
+_MOST_REPORTS = 500
+"""Of a warm start's progress. They must fit in the pipe, which is not read in the background."""
+
 
 def lead(is_distributed: bool) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
@@ -69,6 +72,10 @@ def _train(
     from shortlist_models.two_tower.export import check_custom_tower, export_towers
     from shortlist_models.two_tower.loop import fit, initial_layout
 
+    def report(done: int, total: int, loss: float) -> None:
+        if not job.warm_start or (total - done) % (total // _MOST_REPORTS + 1) == 0:
+            send((done, total, loss), replies)
+
     try:
         # A warm start that is not in time order is the final pass of a tower that was checked.
         if job.options.own_tower and (not job.warm_start or job.warm_start.in_time_order):
@@ -77,7 +84,7 @@ def _train(
             length = Hyperparameters.history_length
             check_custom_tower(job.options.own_tower, known.dim, length, has_context)
         ranks.broadcast(job)
-        model = fit(job, lambda *step: send(step, replies), ranks=ranks)
+        model = fit(job, report, ranks=ranks)
         save_checkpoint(model, folder)
         vectors = model.items.all_vectors()
         export_towers(model, vectors, folder)

@@ -23,6 +23,7 @@ from shortlist_models.two_tower.ranks import Ranks
 from tests.models.logs import ignore_progress, make_dataset, make_events, shop
 
 NO_DROPOUT = Hyperparameters(4, pool_dropout=0, hidden_dropout=0, id_dropout=0, context_dropout=0)
+NO_DROPOUT = replace(NO_DROPOUT, bfloat16=False)  # Its rounding would hide a real difference.
 ONE_PASS = TrainOptions(epochs=1, dim=16, uniform_negatives=5)
 
 
@@ -82,13 +83,13 @@ def test_two_ranks_take_the_steps_that_one_takes(pair, tmp_path, case):
         )
 
     alone, together = learned(job, tmp_path, Ranks()), learned(job, tmp_path, ranks)
+    assert pickle.load(other.stdout) == (tmp_path / CHECKPOINT_FILE).read_bytes()
     for name, expected in alone.items():
         if name.startswith("frequency."):
             np.testing.assert_equal(together[name], expected)
         else:  # Adam's moments are among these, and they hold the gradients at their own scale.
             error = np.linalg.norm(together[name].astype(float) - expected)
-            assert error <= 0.005 * np.linalg.norm(expected), name
-    assert pickle.load(other.stdout) == (tmp_path / CHECKPOINT_FILE).read_bytes()
+            assert error <= 0.005 * np.linalg.norm(expected) + 1e-9, name
 
 
 def test_a_rank_that_dies_between_steps_fails_the_other(pair):

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -17,7 +18,8 @@ from shortlist_models.two_tower.checkpoint import save_checkpoint
 from shortlist_models.two_tower.examples import WEEK_US
 from shortlist_models.two_tower.export import ServedTower, check_export, export_towers
 from shortlist_models.two_tower.launch import TrainingJob, WarmStart
-from shortlist_models.two_tower.loop import fit
+from shortlist_models.two_tower.loop import EarlyStopping, fit
+from shortlist_models.two_tower.model import Layout, TwoTowers
 from shortlist_models.two_tower.options import Hyperparameters, TrainOptions
 from tests.models.logs import TASTE, ignore_progress, make_dataset, make_events, shop
 
@@ -156,6 +158,20 @@ def test_training_stops_early_only_if_the_held_out_events_rank_worse(contradicts
     fit(TrainingJob(dataset, TrainOptions(dim=32), held), lambda *step: steps.append(step), QUICK)
     assert (len(steps) < steps[0][1]) == contradicts
     assert steps[-1][0] == steps[-1][1]
+
+
+def test_validation_masks_each_users_own_history():
+    random = np.random.default_rng(0)
+    items = np.concatenate([random.permutation(60)[:6] for _ in range(50)])
+    dataset = make_dataset(make_events(np.repeat(range(50), 6), items), 60)
+    held = np.arange(300) % 6 == 5
+    model = TwoTowers(dataset, Layout(16, (16,)), TrainOptions(), QUICK, held)
+    model.logits = mock.Mock(wraps=model.logits)
+    EarlyStopping(dataset, held, QUICK).has_worsened(model)
+    examples, batch, candidates = model.logits.call_args.args
+    masked = model.logits(examples, batch, candidates)[0].detach().numpy() < -1000
+    for own, event in zip(masked, batch.event, strict=True):
+        assert {*candidates[own]} == {*items[event - 5 : event]}
 
 
 def test_mixed_precision_gives_nearly_the_same_loss_and_gradients():

@@ -43,7 +43,8 @@ class Interactions:
 class Source:
     """A generator of candidates. Only `propose` must be written.
 
-    An instance is used by one thread at a time.
+    An instance is used by one thread at a time. Only the built-in sources can override
+    `fixed_weight`, `cut_at`, `stage`, `check`, `repeatable` and `affinity`.
     """
 
     backfill = True
