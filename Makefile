@@ -60,9 +60,9 @@ client: $(CLIENT)/node_modules ## Build the TypeScript client, and pack it for n
 client-types: $(VENV)/.has-dev $(CLIENT)/node_modules ## Regenerate its types from the OpenAPI document
 	$(BIN)/python -m tests.typescript
 
-lint-client: $(CLIENT)/node_modules ## Check its style and types, and the example shop's scripts
+lint-client: $(CLIENT)/node_modules ## Check its style and types, and the scripts of the console and the example shop
 	$(NPM) run lint
-	$(CLIENT)/node_modules/.bin/biome lint --error-on-warnings examples/storefront/site
+	$(CLIENT)/node_modules/.bin/biome lint --error-on-warnings examples/storefront/site app/shortlist/console/*.js
 	$(NPM) run build
 
 demo-release: $(VENV)/.has-train ## Retrain the release that the demo serves

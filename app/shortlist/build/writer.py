@@ -231,7 +231,7 @@ def _one_impression_each(events: Events) -> Events:
     """Of a user's impressions of an item, keep the first that was clicked, or else the first."""
     shown = impressions_of(events)
     event = shown.event[np.argsort(~shown.clicked, kind="stable")]
-    pairs = events.user[event].astype(np.int64) << 32 | events.item[event]
+    pairs = events.pairs(event)
     is_kept = ~events.is_impression()
     is_kept[event[np.unique(pairs, return_index=True)[1]]] = True
     return events.where(is_kept)

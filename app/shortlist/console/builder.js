@@ -66,18 +66,19 @@ export function filterBuilder(kinds, onChange) {
   /** Puts alternatives side by side, and writes "and" or "or" before each line. */
   function join() {
     const groups = alternatives(lines, (own) => own.condition(), kinds);
-    groups.forEach((group, place) =>
+    groups.forEach((group, place) => {
       group.forEach(({ element }, inGroup) => {
         element.style.order = place - groups.length;
         fill(element.firstChild, inGroup ? "or" : place ? "and" : "Where");
-      }),
-    );
+      });
+    });
   }
 
   function commit() {
     const complete = lines.map((own) => own.condition()).filter(([, , value]) => value !== "");
     join();
-    onChange((text = complete.length ? JSON.stringify(toFilter(complete, kinds)) : ""));
+    text = complete.length ? JSON.stringify(toFilter(complete, kinds)) : "";
+    onChange(text);
   }
 
   function line(condition) {
@@ -96,11 +97,16 @@ export function filterBuilder(kinds, onChange) {
       "aria-label": "Filter as JSON",
       placeholder: '{"id": {"$ne": "…"}}',
     });
-    const leave = button("", () => (build(), commit()), { class: "quiet" });
+    const useBuilder = () => {
+      build();
+      commit();
+    };
+    const leave = button("", useBuilder, { class: "quiet" });
     const name = () =>
       fill(leave, conditionsOfText() ? "Use the builder" : "Clear, and use the builder");
     input.addEventListener("change", () => {
-      onChange((text = input.value.trim()));
+      text = input.value.trim();
+      onChange(text);
       name();
     });
     fill(element, html("div.json", input, name()));

@@ -22,7 +22,8 @@ export function series(name, element) {
 /** The hue of a user's own source: by a hash of its name, or the next that no other has taken. */
 function hueOf(name) {
   let slot = [...name].reduce((sum, letter) => sum + letter.charCodeAt(0), 0) % 8;
-  while ((hueOwners[slot] ??= name) !== name) slot++;
+  while ((hueOwners[slot] ?? name) !== name) slot++;
+  hueOwners[slot] = name;
   return 215 + 300 * ((slot * GOLDEN_RATIO) % 1); // Well spread, and never the teal of `ann`.
 }
 
@@ -135,8 +136,9 @@ export function dailyChart(dates, layers, describe) {
   const column = (date, place) => {
     let reached = 0;
     const pieces = layers.map(({ values, colour }) => {
+      reached += values[place];
       const size = {
-        y: percent(y((reached += values[place]))),
+        y: percent(y(reached)),
         height: percent(1 - y(values[place])),
       };
       return colour(span(x(place + 0.12), x(place + 0.88), size));
@@ -175,7 +177,9 @@ export function scoreBars(scores) {
     const reached = { gains: 0, losses: 0 };
     const pieces = Object.entries(parts).map(([name, value]) => {
       const side = value < 0 ? "losses" : "gains";
-      return series(name, span(x(reached[side]), x((reached[side] += value))));
+      const start = reached[side];
+      reached[side] += value;
+      return series(name, span(x(start), x(reached[side])));
     });
     return chart(
       "meter",

@@ -35,7 +35,10 @@ export function controls(catalogue) {
   const seed = seedBox(catalogue);
   const trouble = html("div.trouble");
   const pickUser = latestOnly(
-    () => (fill(trouble), someUser()),
+    () => {
+      fill(trouble);
+      return someUser();
+    },
     become,
     (error) => fill(trouble, alert(error.message)),
   );
@@ -112,7 +115,10 @@ function seedBox(catalogue) {
   input.addEventListener("input", () => (isTyping = true));
   input.addEventListener("change", () => input.value || choose({ seed: [] }));
   input.addEventListener("search", () => input.value || choose({ seed: [] })); // The box's own ×.
-  input.addEventListener("blur", () => ((isTyping = false), show()));
+  input.addEventListener("blur", () => {
+    isTyping = false;
+    show();
+  });
   const list = suggestions(input, { find, onPick, mustPick: true });
   return { element: html("div.suggesting", html("label", "Item", input), list), show, learn };
 }

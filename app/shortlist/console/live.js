@@ -46,8 +46,14 @@ export function live(content, { signal, load, show, ...timing }) {
   const reload = poll({
     signal,
     ...timing,
-    load: () => (busyAfter(SLOW_MS.unasked), load()),
-    show: (result) => (settle(null), data.set(result)),
+    load() {
+      busyAfter(SLOW_MS.unasked);
+      return load();
+    },
+    show(result) {
+      settle(null);
+      data.set(result);
+    },
     fail: settle,
   });
 

@@ -46,7 +46,7 @@ export function suggestions(input, { find, onPick, mustPick = false }) {
 
   function activate(place) {
     active = place;
-    options.forEach((_, other) => (list.children[other].ariaSelected = other === place));
+    for (const other of options.keys()) list.children[other].ariaSelected = other === place;
     input.setAttribute("aria-activedescendant", place < 0 ? "" : `${id}-${place}`);
     list.children[place]?.scrollIntoView({ block: "nearest" });
   }

@@ -80,7 +80,10 @@ export function tryIt(signal) {
     html("div", html("header", html("h2", "Answers"), facts), rules, cards, rest),
     { signal, load, show },
   );
-  catalogue.watch((latest) => fill(top, (form = controls(latest)).element), signal);
+  catalogue.watch((latest) => {
+    form = controls(latest);
+    fill(top, form.element);
+  }, signal);
   address.watch(() => {
     form?.show();
     code.show();

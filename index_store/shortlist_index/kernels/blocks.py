@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from shortlist_index.arrays import Bytes, Counts, Floats, Matrix, Offsets
-from shortlist_index.kernels.compiler import start_loading
+from shortlist_index.kernels.compiler import address_of, in_every_lane, start_loading
 
 Weights = NDArray[np.int16]
 Words = NDArray[np.uint32]
@@ -37,18 +37,11 @@ def _vector(bits: int, count: int) -> Any:
 
 
 def _load(builder: Any, array: Any, offset: Any, form: Any) -> Any:
-    address = builder.bitcast(builder.gep(array.data, [offset]), form.as_pointer())
-    return builder.load(address, align=1)
+    return builder.load(address_of(builder, array, offset, form), align=1)
 
 
 def _store(builder: Any, array: Any, offset: Any, value: Any) -> None:
-    address = builder.bitcast(builder.gep(array.data, [offset]), value.type.as_pointer())
-    builder.store(value, address, align=1)
-
-
-def _in_every_lane(builder: Any, number: Any, count: int) -> Any:
-    first = builder.insert_element(ir.VectorType(number.type, count)(None), number, _INT64(0))
-    return builder.shuffle_vector(first, first, _vector(32, count)(None))
+    builder.store(value, address_of(builder, array, offset, value.type), align=1)
 
 
 def _add_pairs(builder: Any, left: Any, right: Any, count: int) -> Any:
@@ -126,9 +119,9 @@ def _dot_floats(
                 builder.store(builder.fadd(builder.load(slot), products), slot)
 
         def load_rest(array: Any, offset: Any) -> Any:
-            counts = _in_every_lane(builder, builder.sub(width, whole), lanes)
+            counts = in_every_lane(builder, builder.sub(width, whole), lanes)
             mask = builder.icmp_signed("<", _vector(64, lanes)([*range(lanes)]), counts)
-            address = builder.bitcast(builder.gep(array.data, [offset]), floats.as_pointer())
+            address = address_of(builder, array, offset, floats)
             operands = [address, ir.IntType(32)(4), mask, floats(None)]
             form = ir.FunctionType(floats, [operand.type for operand in operands])
             name = f"llvm.masked.load.v{lanes}f32.p0"
@@ -173,7 +166,7 @@ def _dot_nibbles(
             line = _load(builder, words, builder.add(start, offset), halves)
             for nibble, slot in enumerate(slots):
                 pair = _load(builder, weights, builder.add(first, _INT64(nibble)), sums.element)
-                factors = builder.bitcast(_in_every_lane(builder, pair, NIBBLE_ROWS), halves)
+                factors = builder.bitcast(in_every_lane(builder, pair, NIBBLE_ROWS), halves)
                 shifted = builder.ashr(line, halves([4 * nibble] * LANES))
                 _multiply_add(
                     builder, slot, builder.sext(shifted, wide), builder.sext(factors, wide)
@@ -181,7 +174,7 @@ def _dot_nibbles(
         floats = ir.VectorType(ir.FloatType(), NIBBLE_ROWS)
         total = builder.sitofp(reduce(builder.add, map(builder.load, slots)), floats)
         terms = cgutils.unpack_tuple(builder, arguments[5])
-        offset, unit, base = (_in_every_lane(builder, term, NIBBLE_ROWS) for term in terms)
+        offset, unit, base = (in_every_lane(builder, term, NIBBLE_ROWS) for term in terms)
         scale = _load(builder, scales, builder.mul(arguments[2], _INT64(NIBBLE_ROWS)), floats)
         score = builder.fmul(builder.fmul(builder.fadd(total, offset), unit), scale)
         _store(builder, scores, arguments[7], builder.fadd(score, base))
@@ -199,7 +192,7 @@ def _block_between(_: Any, scores: Any, start: Any, low: Any, high: Any) -> Any:
 
         def compare(operator: str, bound: Any) -> Any:
             instruction = builder.icmp_signed if is_integer else builder.fcmp_ordered
-            return instruction(operator, block, _in_every_lane(builder, bound, BLOCK_SCORES))
+            return instruction(operator, block, in_every_lane(builder, bound, BLOCK_SCORES))
 
         within = builder.and_(compare(">=", arguments[2]), compare("<", arguments[3]))
         return builder.bitcast(within, ir.IntType(BLOCK_SCORES))

@@ -14,6 +14,7 @@ from shortlist_index.kernels.cache import CompileProgress, enable_cache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SCALARS = {int: types.int64, float: types.float32}
+_INT32 = ir.IntType(32)
 _progress = CompileProgress()
 
 
@@ -53,17 +54,28 @@ def _numba_type(parameter: inspect.Parameter) -> Any:
     return types.Array(element, rank, "C", readonly=not parameter.name.startswith("out"))
 
 
+def address_of(builder: Any, array: Any, offset: Any, form: Any) -> Any:
+    """Emit a pointer to a value of that LLVM type, at `array.flat[offset]`."""
+    return builder.bitcast(builder.gep(array.data, [offset]), form.as_pointer())
+
+
+def in_every_lane(builder: Any, number: Any, count: int) -> Any:
+    """Emit a vector of that many copies."""
+    first = builder.insert_element(ir.VectorType(number.type, count)(None), number, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, count)(None))
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    start = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(start, [offset]), cgutils.voidptr_t)
+    array = context.make_array(array_type)(context, builder, array)
+    return address_of(builder, array, offset, ir.IntType(8))
 
 
 def start_loading(builder: Any, pointer: Any) -> None:
     """Emit a prefetch, from inside an intrinsic."""
-    address, int32 = builder.bitcast(pointer, cgutils.voidptr_t), ir.IntType(32)
-    form = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    form = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
     instruction = cgutils.get_or_insert_function(builder.module, form, "llvm.prefetch.p0")
-    for_reading, into_every_level, of_data = int32(0), int32(3), int32(1)
+    for_reading, into_every_level, of_data = _INT32(0), _INT32(3), _INT32(1)
     builder.call(instruction, [address, for_reading, into_every_level, of_data])
 
 

@@ -12,6 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
+from shortlist_index.kernels.compiler import address_of, in_every_lane
+
 WIDTH = 16
 
 Lanes = NewType("Lanes", object)
@@ -28,8 +30,8 @@ register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, 
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    start = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(start, [offset]), _VECTOR.as_pointer())
+    array = context.make_array(array_type)(context, builder, array)
+    return address_of(builder, array, offset, _VECTOR)
 
 
 def _call(builder: Any, name: str, result: Any, arguments: Any) -> Any:
@@ -54,8 +56,7 @@ def _store(_: Any, array: Any, offset: Any, values: Any) -> Any:
 
 def _splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
+        return in_every_lane(builder, arguments[0], WIDTH)
 
     return _lanes(types.float32), emit
 

@@ -71,9 +71,9 @@ class Events:
             quantity=None if self.quantity is None else self.quantity[keep],
         )
 
-    def pairs(self) -> Offsets:
-        """One number for each event's user and item."""
-        return self.user.astype(np.int64) << 32 | self.item
+    def pairs(self, chosen: NDArray[np.integer] | slice = slice(None)) -> Offsets:
+        """One number for the user and item of each event, or of those that are chosen."""
+        return self.user[chosen].astype(np.int64) << 32 | self.item[chosen]
 
     def is_impression(self) -> Mask:
         return np.array([name == IMPRESSION for name in self.type_names], np.bool_)[self.type]

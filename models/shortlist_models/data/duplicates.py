@@ -203,7 +203,7 @@ def _candidates(
     if events.time is not None:
         error = CLOCK_ERROR * (precision <= SECOND)
         start, end = events.time[rows] - error, events.time[rows] + precision + error
-    pair = events.user[rows].astype(np.int64) << 32 | events.item[rows]
+    pair = events.pairs(rows)
     types = events.type[rows].astype(np.int64)
     return _Candidates(rows, origin.astype(np.int64), pair, types, ids, start, end)
 

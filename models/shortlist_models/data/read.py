@@ -182,7 +182,7 @@ def _repeat_share(events: Events, event_weights: Mapping[str, EventWeight]) -> f
     positive, repeats = counts[events.type] & (events.weight > 0), 0
     cuts = np.searchsorted(events.user, events.user[::BATCH_ROWS])
     for start, end in pairwise([*cuts, len(events)]):
-        pairs = events.user[start:end].astype(np.int64) << 32 | events.item[start:end]
+        pairs = events.pairs(slice(start, end))
         pairs = np.sort(pairs[positive[start:end]])
         repeats += int(np.count_nonzero(pairs[1:] == pairs[:-1]))
     return repeats / max(1, int(np.count_nonzero(positive)))

@@ -60,7 +60,7 @@ def weights_of(propensity: NDArray[np.floating]) -> Floats:
 def _clicked(events: Events, is_shown: Mask) -> Mask:
     """A click goes to the latest impression of its item to its user."""
     involved = np.flatnonzero(is_shown | events.is_positive())
-    pair = events.user[involved].astype(np.int64) << 32 | events.item[involved]
+    pair = events.pairs(involved)
     time = involved if events.time is None else events.time[involved]
     order = np.lexsort((~is_shown[involved], time, pair))
     involved, pair, time = involved[order], pair[order], time[order]
