@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shortlist_models.two_tower.examples import HEAVIEST_LABEL, PADDING, WEEK_US, Examples
-from shortlist_models.two_tower.options import Hyperparameters
+from shortlist_models.two_tower.options import Hyperparameters, LogShape
 from tests.models.logs import make_events
 
 
@@ -65,3 +65,10 @@ def test_long_histories_of_baskets_get_fewer_passes(each, lines, passes):
     assert Hyperparameters().step_count(1000, None, examples.shape) == 1000 * passes
     assert Hyperparameters().step_count(100, None, examples.shape) == 600
     assert Hyperparameters().step_count(1000, 9, examples.shape) == 9000
+
+
+def test_only_long_histories_of_baskets_get_one_gentle_final_pass():
+    schedule = Hyperparameters().final_schedule
+    passes, lr_scale = schedule(LogShape(examples_per_user=260, examples_per_history=7))
+    assert schedule(LogShape(50, 13)) == schedule(LogShape(260, 1)) == (2, 0.5)
+    assert passes == 1 and lr_scale < 0.2

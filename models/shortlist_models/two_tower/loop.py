@@ -149,10 +149,11 @@ class _TrainingLoop:
                 self._progress(step, len(batches), self._step(chosen, hparams.incremental_lr_scale))
             return
         batches, count = [], min(int(hparams.final_replay * len(new)), len(old))
-        for _ in range(hparams.final_passes):
+        passes, lr_scale = hparams.final_schedule(self._examples.shape)
+        for _ in range(passes):
             mixed = np.concatenate([new, self._shuffled(old)[:count]])
             batches += self._batches(self._shuffled(mixed))
-        self._anneal(batches, hparams.final_lr_scale)
+        self._anneal(batches, lr_scale)
 
     def _step(self, chosen: Offsets, lr_scale: float) -> float:
         """One optimiser step on those examples. Returns the loss."""

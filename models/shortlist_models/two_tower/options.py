@@ -57,6 +57,14 @@ class LogShape(NamedTuple):
     examples_per_user: float
     examples_per_history: float
 
+    def most_passes(self) -> int | None:
+        """A history of many baskets names its user. Given more passes, the towers learn by heart
+        what that user has never bought, which is the very thing that they will be asked to predict.
+        """
+        if self.examples_per_history < _LINES_OF_A_BASKET:
+            return None
+        return max(round(_BASKET_PASSES / self.examples_per_user**0.5), 1)
+
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -107,18 +115,19 @@ class Hyperparameters:
         )
 
     def step_count(self, steps_per_epoch: int, epochs: int | None, shape: LogShape) -> int:
-        """By default a small log gets more passes, and a large one fewer, but at least one.
-
-        A history of many baskets names its user. Given more passes, the towers learn by heart what
-        that user has never bought, and that is the very thing that they will be asked to predict.
-        """
+        """By default a small log gets more passes, and a large one fewer, but at least one."""
         if epochs is not None:
             return epochs * steps_per_epoch
         usual = min(self.usual_epochs * steps_per_epoch, self.max_usual_steps)
-        if shape.examples_per_history >= _LINES_OF_A_BASKET:
-            passes = max(round(_BASKET_PASSES / shape.examples_per_user**0.5), 1)
+        if passes := shape.most_passes():
             usual = min(usual, max(passes * steps_per_epoch, _LEAST_BASKET_STEPS))
         return max(usual, steps_per_epoch, MIN_STEPS)
+
+    def final_schedule(self, shape: LogShape) -> tuple[int, float]:
+        """The passes over the held-out events, and the multiplier of their learning rates."""
+        if shape.most_passes() == 1:
+            return 1, self.final_lr_scale / 3
+        return self.final_passes, self.final_lr_scale
 
     def lr_scale(self, step: int, step_count: int) -> float:
         """The learning rates' multiplier: a linear warm-up, then a linear decay to zero."""
