@@ -120,6 +120,15 @@ def test_recall_holds_for_a_user_who_has_seen_the_nearest_items(built, seen):
     assert recall >= 0.94
 
 
+def test_a_long_history_needs_the_slower_plan_only_if_it_is_near_the_query(tmp_path):
+    built, everything = BuiltIndex(tmp_path, "ivf-sq4"), share_of_rows(1)
+    query, anywhere = built.queries[0], np.flatnonzero(share_of_rows(0.08))
+    histories = anywhere, built.truth(query, len(anywhere), everything)
+    plans = [built.search(query, 50, everything, seen).plan for seen in histories]
+    assert plans == ["overfetch", "probe"]
+    assert built.recall(50, lambda _: everything, lambda _: anywhere) >= 0.94
+
+
 def test_recall_holds_where_the_best_scores_are_closer_than_the_codes_can_tell(tmp_path):
     built = BuiltIndex(tmp_path, "ivf-sq4", items=60_000)
 

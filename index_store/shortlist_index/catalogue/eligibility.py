@@ -33,6 +33,9 @@ class Eligible:
     def blocked_rows(self) -> Rows:
         return self._sets[2][: self.blocked_count]
 
+    def blocked_among(self, rows: Rows) -> int:
+        return _count_blocked(rows, *self._sets[1:])
+
     def without(self, rows: Rows) -> "Eligible":
         return Eligible(self.allowed, np.concatenate([self.blocked_rows(), rows]))
 
@@ -83,6 +86,14 @@ def _holds(rows: Offsets, size: int, bits: Bits, slots: Rows, blocked: Rows) -> 
     for position, row in enumerate(rows):
         found[position] = 0 <= row < size and _is_eligible(row, bits, slots, blocked)
     return found
+
+
+@kernel
+def _count_blocked(rows: Rows, slots: Rows, blocked: Rows) -> int:
+    count = 0
+    for row in rows:
+        count += slots[np.uint64(slot_of(slots, blocked, row))] != EMPTY
+    return count
 
 
 @kernel

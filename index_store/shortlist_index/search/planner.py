@@ -83,9 +83,10 @@ class Planner:
     def _overfetch(self, query: Floats, k: int, eligible: Eligible) -> Hits | None:
         """Search a little deeper with no filter. None if the plan does not apply or falls short."""
         share = eligible.allowed.count / eligible.allowed.size
-        blocked = eligible.blocked_count
-        if share < _OVERFETCH_FROM_SHARE or blocked > max(k, _OVERFETCH_UP_TO_BLOCKED):
+        if share < _OVERFETCH_FROM_SHARE:
             return None
+        # Little of a long history is usually near the query. That is checked below.
+        blocked = min(eligible.blocked_count, max(k, _OVERFETCH_UP_TO_BLOCKED))
         # Deep enough, by three standard deviations, if the filter is independent of the scores.
         depth = blocked + round((k + 3 * (k * (1 - share)) ** 0.5) / share)
         # Recall is lowest among the last results, which the filter may need, so scan more.
@@ -94,6 +95,8 @@ class Planner:
         if params is None or wider is None:
             return None
         rows = self._index.candidates(query, params.candidates, wider.scan_size)
+        if blocked < eligible.blocked_count and eligible.blocked_among(rows) > blocked:
+            return None
         hits = eligible.best_of(self._vectors, rows, query, k)
         return hits if len(hits.rows) == k else None
 
