@@ -1,10 +1,14 @@
+import ast
+import gc
 import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from shortlist_index.errors import InputError, ReleaseError, UnavailableError
+from shortlist_index.store.files import load_array
 from shortlist_index.store.manifest import FORMAT, verify
 from shortlist_index.store.releases import ReleaseStore
 
@@ -68,3 +72,23 @@ def test_a_damaged_release_is_refused_by_name(store, damage, cause):
 def test_a_name_must_be_new_and_plain(store, name):
     with pytest.raises(InputError, match="--name"):
         store.new_id(name)
+
+
+def test_an_array_loads_although_other_code_is_parsed_in_the_middle_of_its_header(tmp_path):
+    np.save(tmp_path / "array.npy", np.arange(3))
+    interrupted = []
+
+    def parse_during_the_first_parse(*_):
+        frame = sys._getframe(1)
+        if frame.f_code is ast.parse.__code__ and frame in (interrupted or [frame]):
+            interrupted.append(frame)
+            ast.parse("0")
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(parse_during_the_first_parse)
+    gc.set_threshold(1)
+    try:
+        assert load_array(tmp_path / "array.npy").tolist() == [0, 1, 2]
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse_during_the_first_parse)

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shortlist_index.errors import InputError
+from shortlist_index.limits import MAX_ID_BYTES
 
 Body = TypeVar("Body", bound=Struct)
 
 MAX_BODY_BYTES = 8 << 20
 MAX_ANSWER_BYTES = 64 << 20
-MAX_ID_BYTES = 512
 MAX_LIST = 10_000
 MAX_QUERY_CHARACTERS = 256
 DEFAULT_BUDGET_MS = 20.0

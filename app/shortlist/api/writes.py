@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from shortlist.api.schema import MAX_ID_BYTES, MAX_LIST, Id, Ids, Returned, Scalar, described
+from shortlist.api.schema import MAX_LIST, Id, Ids, Returned, Scalar, described
+from shortlist_index.limits import MAX_ID_BYTES
 
 MAX_VALUE = 1e12
 

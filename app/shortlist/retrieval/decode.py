@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from shortlist.api.schema import MAX_ID_BYTES, Request
+from shortlist.api.schema import Request
 from shortlist.config import Config, ResolvedRequest
 from shortlist.retrieval.cursors import Cursor
 from shortlist.retrieval.intents import INTENTS, SEARCH, Intent, intent_of
@@ -25,6 +25,7 @@ from shortlist_index.catalogue.bitmap import Bitmap
 from shortlist_index.catalogue.eligibility import Eligible
 from shortlist_index.errors import InputError
 from shortlist_index.kernels.magnitude import is_usable
+from shortlist_index.limits import MAX_ID_BYTES
 from shortlist_index.text.fields import check_searchable
 from shortlist_models.onnx.feeds import UserState
 from shortlist_models.onnx.user_tower import UserTower

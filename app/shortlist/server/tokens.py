@@ -7,8 +7,8 @@ from time import time
 import jwt
 from starlette.exceptions import HTTPException
 
-from shortlist.api.schema import MAX_ID_BYTES
 from shortlist_index.errors import InputError
+from shortlist_index.limits import MAX_ID_BYTES
 
 TOKEN_SECRET = "SHORTLIST_TOKEN_SECRET"
 MIN_SECRET_BYTES = 32

@@ -48,7 +48,7 @@ class Population:
         """By digest: the position of each erasure since the release."""
         self._written: dict[int, dict[str, WrittenValue]] = {}
         """By row: the fields of the users who have one that the release lacks."""
-        self._merged = view.absorbed if view.release.metadata.lineage.is_complete else 0
+        self._merged = view.users.merged
         rows, owners = self._read_records(journal)
         users, events = self._read_events(journal, head, item_count)
         self._owner = np.arange(len(self.ids), dtype=np.int32)

@@ -76,21 +76,22 @@ class Users:
     def __init__(
         self,
         release: Release,
-        absorbed: int,
+        journal_identity: str | None,
         items: LiveIds,
         event_weights: Mapping[str, EventWeight],
     ) -> None:
         self.catalogue, self.ids = release.users, release.users.ids
-        self._histories, self._absorbed, self._items = release.histories, absorbed, items
+        self._histories, self._items = release.histories, items
+        self._absorbed = release.metadata.lineage.absorbed_of(journal_identity)
         self._event_weights = event_weights
         self._ratings, self._rating_scale = release.ratings, release.metadata.rating_scale
         self._buying_types = buying_types(_usual_types(release), event_weights)
-        self._merged = absorbed if release.metadata.lineage.is_complete else 0
+        self.merged = release.metadata.lineage.wholly_absorbed_of(journal_identity)
         """The position up to which the release has decided between its users file and writes."""
         self.types: list[str] = []
         self._codes: dict[str, int] = {}
         self._add_types(release.metadata.event_types)
-        self.recent_events = RecentEventCache(absorbed, items)
+        self.recent_events = RecentEventCache(self._absorbed, items)
         self._groups: dict[str, list[StoredUser]] = {}
         """The records of the batch's users, each with their aliases'."""
         self._cached_groups: LRUCache[str, list[StoredUser]] = LRUCache(
@@ -152,7 +153,7 @@ class Users:
         histories = [*filter(None, map(self.released_events, rows))]
         histories += [recent.events(self._items) for recent in recents]
         fields = members[0].fields.items()
-        written = {name: field.value for name, field in fields if field.position > self._merged}
+        written = {name: field.value for name, field in fields if field.position > self.merged}
         record = written, members[0].follows, names[1:]
         if not histories:
             return User(names[0], rows[0], None, *record)

@@ -54,7 +54,7 @@ class View:
 
         self._gpu = Failover(device, folder) if device else None
         self.items = Items(release, self._gpu)
-        self.users = Users(release, self.absorbed, self.items.ids, config.events)
+        self.users = Users(release, journal_identity, self.items.ids, config.events)
         self.trends = Trends(release, config.events)
         self.impressions: LiveImpressionCounts | None = None
         if config.explores():

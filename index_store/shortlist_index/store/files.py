@@ -12,8 +12,11 @@ Record = TypeVar("Record")
 
 
 def load_array(path: Path) -> NDArray[Any]:
-    # A plain view, since slicing np.memmap itself runs Python code.
-    return np.asarray(np.load(path, mmap_mode="r"))
+    try:
+        mapped = np.load(path, mmap_mode="r")
+    except SystemError:  # Before 3.11.8, Python fails to parse the header if another thread parses.
+        mapped = np.load(path, mmap_mode="r")
+    return np.asarray(mapped)  # A plain view, since slicing np.memmap itself runs Python code.
 
 
 def save_arrays(stem: Path, record: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import duckdb
 
 from shortlist_index.errors import InputError
+from shortlist_index.limits import MAX_ID_BYTES
 from shortlist_models.data.delimited_file import DelimitedFile
 from shortlist_models.data.files import File, open_file
 from shortlist_models.data.names import Role
@@ -17,7 +18,6 @@ from shortlist_models.data.sources import Source
 from shortlist_models.data.sql import first_line, identifier, literal
 from shortlist_models.data.typed_file import TypedFile
 
-MAX_ID_BYTES = 512
 _ROWS_SEARCHED_FOR_JSON = 10_000
 _TITLES_THAT_MAKE_A_HEADER = 20
 """Every column's queries hold the test, so with all titles the work would grow as their square."""

@@ -20,6 +20,7 @@ from shortlist.server.bodies import json_response, read_body
 from shortlist.server.metrics import Telemetry
 from shortlist.server.origins import IMAGE_ORIGINS, origins
 from shortlist_index.errors import InputError, ReleaseError
+from shortlist_index.limits import MAX_ID_BYTES
 from shortlist_index.store.location import open_store
 from shortlist_models.metrics import widest_margin
 
@@ -37,7 +38,7 @@ _POLICY = (
 )
 """The last two make the browser refuse to parse any string as markup."""
 
-_Text = Annotated[str, Query(max_length=schema.MAX_ID_BYTES)]
+_Text = Annotated[str, Query(max_length=MAX_ID_BYTES)]
 
 
 def console_routes(engine: Engine, telemetry: Telemetry) -> APIRouter:

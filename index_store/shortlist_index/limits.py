@@ -1,0 +1,3 @@
+"""The limits that files and requests share."""
+
+MAX_ID_BYTES = 512
