@@ -93,8 +93,9 @@ class Tuner:
         def reaches(scan_size: int) -> bool:
             each = self._recalls(index, k, candidate_count(k, rescore), scan_size)
             recalls[scan_size] = float(each.mean())
-            # Two standard errors to spare, so that other queries reach the target too.
-            return bool(each.mean() - 2 * each.std() / len(each) ** 0.5 >= self._target)
+            # A margin, so that other queries reach the target too, with their seen items left out.
+            margin = max(2 * each.std() / len(each) ** 0.5, (1 - self._target) / 10)
+            return bool(each.mean() - margin >= self._target)
 
         if limit < start:
             return None
