@@ -1,5 +1,6 @@
 """What a View reads from the journal: nothing if nothing is new, and a large write in slices."""
 
+import cProfile
 import random
 import sys
 from contextlib import suppress
@@ -139,6 +140,13 @@ def test_work_in_turns_waits_for_a_batch_and_goes_on_even_if_it_never_ends():
     with yielding_to(answering):
         eventually(lambda: answering.acquire.call_count > 2)
     assert (sys.getprofile(), answering.release.call_count) == (None, 0)
+
+
+def test_a_large_write_works_under_a_profiler(home):
+    engine, events = Engine.open(home), [{"user": "new", "item": "a"}] * 1000
+    with cProfile.Profile():
+        engine.retrieve()
+        assert engine.add_events(events).accepted == 1000
 
 
 def test_a_very_long_history_is_read_before_it_is_asked_for(home):

@@ -33,9 +33,11 @@ def yielding_to(answering: threading.Lock) -> Iterator[None]:
                 answering.release()
             turn_ends = perf_counter() + _TURN_SECONDS
 
-    profiler = sys.getprofile()
-    sys.setprofile(profiler or take_turns)
+    if sys.getprofile():  # A profiler's own hook could not be put back.
+        yield
+        return
+    sys.setprofile(take_turns)
     try:
         yield
     finally:
-        sys.setprofile(profiler)
+        sys.setprofile(None)

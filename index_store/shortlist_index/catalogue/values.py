@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any, Literal, NewType, cast
 
 import msgspec
@@ -45,6 +46,7 @@ NARROWEST_VECTOR, WIDEST_VECTOR = 16, 8192
 _TIMES = range(parse_time("0001-01-02"), parse_time("9999-12-31"))
 
 
+@cache
 def kind_of(field_type: FieldType) -> FieldKind:
     kind = field_type.partition("[")[0]
     return "number" if kind in ("integer", "long integer") else cast(FieldKind, kind)
@@ -102,6 +104,7 @@ def column_types(columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> dict[str,
     return {name: field_type for name, field_type in types.items() if field_type}
 
 
+@lru_cache
 def widened(current: FieldType, other: FieldType) -> FieldType | None:
     """The type that holds the values of both, if there is one."""
     if kind_of(current) != kind_of(other):

@@ -132,6 +132,10 @@ def latency(bench: Bench) -> None:
             with sending(server, bulk, 1) as posting:
                 bursts = bench.retrieve(server, posting)
             timed[f"{BULK:,} events, while it lasts"] += bursts.during_ms
+        # Last, and once, since many more changed items would start a new index.
+        with sending(server, [calls.items(BULK)], bench.seconds) as putting:
+            bursts = bench.retrieve(server, putting)
+        timed[f"{BULK:,} item changes, while it lasts"] += bursts.during_ms
     quiet = np.percentile(timed["nothing"], 99)
     rows = [
         [name, f"{len(times):,}", *_percentiles(times), f"{np.percentile(times, 99) / quiet:.1f}"]
