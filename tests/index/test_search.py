@@ -130,16 +130,28 @@ def test_a_long_history_needs_the_slower_plan_only_if_it_is_near_the_query(tmp_p
 
 
 def test_recall_holds_where_the_best_scores_are_closer_than_the_codes_can_tell(tmp_path):
-    built = BuiltIndex(tmp_path, "ivf-sq4", items=60_000)
+    built = BuiltIndex(tmp_path, "ivf-sq4", items=90_000)
 
     def lower_scores(query):
         scores = built.vectors @ query
         return scores < np.quantile(scores, 0.7)
 
     assert built.recall(10, lower_scores) >= 0.94
-    half = np.arange(60_000) % 2 == 0  # Enough rows for `probe` to stop early.
-    assert built.recall(100, lambda query: half) >= 0.94
-    assert built.search(built.queries[0], 100, half).rounds > 1
+    some = np.arange(90_000) % 25 < 6  # Too few for `overfetch`, and enough for `probe` to stop.
+    assert built.recall(100, lambda query: some) >= 0.94
+    assert built.search(built.queries[0], 100, some).rounds > 1
+
+
+@pytest.mark.parametrize("removed", [0, 100, 300, 1000])
+def test_recall_holds_under_a_wide_filter_that_also_removes_the_nearest(tmp_path, removed):
+    built, third = BuiltIndex(tmp_path, "ivf-sq4", items=66_000), np.arange(66_000) % 3 == 0
+
+    def without_nearest(query):
+        return third & ((scores := built.vectors @ query) <= np.sort(scores)[-1 - removed])
+
+    assert built.recall(100, without_nearest) >= 0.94
+    if not removed:
+        assert built.search(built.queries[0], 100, third).plan == "overfetch"
 
 
 def test_only_the_second_nearest_is_allowed(built):

@@ -121,19 +121,28 @@ def _first(
 
 
 @kernel
+def _in_order(rows: Rows, scores: Floats, k: int) -> tuple[Rows, Floats]:
+    order = best_positions(scores, k)
+    best_scores = np.empty(len(order), np.float32)
+    for rank in range(len(order)):
+        order[rank], best_scores[rank] = rows[order[rank]], scores[order[rank]]
+    return order, best_scores
+
+
+@kernel
 def _best(
     rows: Rows, scores: Floats, k: int, bits: Bits, slots: Rows, blocked: Rows
 ) -> tuple[Rows, Floats]:
     kept_rows, kept_scores = _first(rows, scores, len(rows), bits, slots, blocked)
-    order = best_positions(kept_scores, k)
-    best_scores = np.empty(len(order), np.float32)
-    for rank in range(len(order)):
-        order[rank], best_scores[rank] = kept_rows[order[rank]], kept_scores[order[rank]]
-    return order, best_scores
+    return _in_order(kept_rows, kept_scores, k)
 
 
 @kernel
 def _best_of(
     vectors: Matrix, rows: Rows, query: Floats, k: int, bits: Bits, slots: Rows, blocked: Rows
 ) -> tuple[Rows, Floats]:
-    return _best(rows, dot_rows(vectors, rows, query), k, bits, slots, blocked)
+    kept, count = np.empty(len(rows), np.int32), 0
+    for row in rows:
+        if _is_eligible(row, bits, slots, blocked):
+            kept[np.uint64(count)], count = row, count + 1
+    return _in_order(kept[:count], dot_rows(vectors, kept[:count], query), k)

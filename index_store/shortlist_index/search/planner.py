@@ -15,7 +15,10 @@ from shortlist_index.search.ivf_sq import IvfSqIndex
 from shortlist_index.search.packed_filters import ANY_ERROR, PackedFilters
 from shortlist_index.search.params import IndexSettings, SearchParams, params_for
 
-_OVERFETCH_FROM_SHARE = 0.7
+_OVERFETCH_FROM_SHARE = 0.25
+"""Below this, the searches that fall short, as under a category, waste more than the rest save."""
+_OVERFETCH_PACKABLE_FROM_SHARE = 0.7
+"""For a filter of so few rows that they can be packed."""
 _OVERFETCH_UP_TO_BLOCKED = 128
 _NOISE_MARGIN = 5.0
 """In standard deviations of quantization error."""
@@ -68,9 +71,11 @@ class Planner:
 
     def _search(self, query: Floats, k: int, eligible: Eligible) -> SearchResult:
         allowed, depth = eligible.allowed, k + eligible.blocked_count
-        if allowed.count > depth and (hits := self._overfetch(query, k, eligible)):
-            return SearchResult(hits, "overfetch")
         is_small = allowed.count <= self._packed.most_rows
+        least_share = _OVERFETCH_PACKABLE_FROM_SHARE if is_small else _OVERFETCH_FROM_SHARE
+        is_wide = allowed.count > depth and allowed.count >= least_share * allowed.size
+        if is_wide and (hits := self._overfetch(query, k, eligible)):
+            return SearchResult(hits, "overfetch")
         if not is_small or allowed.count > _PACK_FROM_SPARE_ROWS + 4 * depth:
             if is_small and (packed := self._packed.use(allowed)):
                 rows = packed.contenders(self._vectors, query, depth, self._margin)
@@ -81,10 +86,8 @@ class Planner:
         return SearchResult(eligible.best_of(self._vectors, allowed.rows(), query, k), "scan")
 
     def _overfetch(self, query: Floats, k: int, eligible: Eligible) -> Hits | None:
-        """Search a little deeper with no filter. None if the plan does not apply or falls short."""
+        """Search deeper with no filter. None if the plan does not apply or falls short."""
         share = eligible.allowed.count / eligible.allowed.size
-        if share < _OVERFETCH_FROM_SHARE:
-            return None
         # Little of a long history is usually near the query. That is checked below.
         blocked = min(eligible.blocked_count, max(k, _OVERFETCH_UP_TO_BLOCKED))
         # Deep enough, by three standard deviations, if the filter is independent of the scores.
