@@ -125,7 +125,7 @@ class Item(Returned, omit_defaults=True, gc=False):
     parts: dict[str, float] | None = None
     """With `explain`: what the score was made of."""
     because: list[str] | None = None
-    """With `explain`: up to three history items or seeds that did most for it."""
+    """With `explain`: up to three history items or seeds that did most for this item."""
     propensity: float | None = None
     """For an item that exploration placed: the chance that it had. Post it with the impression."""
 

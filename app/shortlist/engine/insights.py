@@ -16,7 +16,7 @@ from shortlist_index.errors import InputError, UnavailableError
 from shortlist_models.data.event_weights import EventWeight
 
 BACKGROUND_SLICE, REPORT_SLICE = 5000, 20_000
-"""The events that one commit counts. Other writes wait for it."""
+"""The events that one commit counts. Other writes wait for that commit."""
 _PAUSE_SECONDS = 0.005
 """Between two commits. A file lock has no queue, so a waiting write needs a moment to take it."""
 

@@ -36,7 +36,7 @@ class ReleaseWatcher:
         release = Release.open(self._store.live_folder())
         self.live = release.id
         executor = self._open(release, read_config(self._home), [])
-        # Later Views do this in the background, since a rollback must not wait for it.
+        # Later Views read long histories in the background, since a rollback must not wait.
         with Journal(self._home) as journal:
             executor.view.catch_up(journal, executor.view.long_histories(journal))
         return executor

@@ -1,7 +1,7 @@
 """Cooperative scheduling, so that a large write or a loading release holds no request up.
 
 A thread's priority would not do. One with a low priority can lose its core while it holds the GIL
-or the journal's lock, and then everything waits for it.
+or the journal's lock, and then every request waits for that thread.
 """
 
 import sys

@@ -107,7 +107,7 @@ class GpuReleases:
             loader = partial(GpuIvfPq, folder, release.index, self.gpu)
         needs = f"Release {folder.name} needs {needed / 1e9:.1f} GB on the GPU"
         if needed > self._room:
-            raise DeviceError(f"{needs}, which has {self._room / 1e9:.1f} GB for it. {advice}")
+            raise DeviceError(f"{needs}, which has {self._room / 1e9:.1f} GB of room. {advice}")
         if needed > free:
             raise DeviceError(f"{needs}, and is waiting for another release or program to leave.")
         return loader

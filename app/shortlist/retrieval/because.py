@@ -1,4 +1,4 @@
-"""`because`: for each item of an answer, the history items or seeds that did most for it."""
+"""`because`: the history items or seeds that did most for each item of an answer."""
 
 from itertools import compress
 
